@@ -1,0 +1,52 @@
+"""What tests may ask the simulator. Importable only under the simgpu launcher."""
+
+import ctypes
+import functools
+import os
+import struct
+
+# The layout of the counter table in device.cpp.
+_FIELDS = ("ops", "host_to_device", "device_to_host", "peer_copies", "syncs", "bytes_allocated")
+_ROW = struct.Struct(f"{len(_FIELDS)}q")
+
+
+@functools.cache
+def _library():
+    library = ctypes.CDLL(os.environ["SIMGPU_LIBRARY"])
+    library.simgpu_counters.restype = ctypes.c_void_p
+    library.simgpu_forked_after_use.restype = ctypes.c_bool
+    return library
+
+
+def _installed() -> int:
+    return int(os.environ["SIMGPU_COUNT"])
+
+
+def _parse(table: bytes) -> list[dict[str, int]]:
+    rows = _ROW.iter_unpack(table[: _ROW.size * _installed()])
+    return [dict(zip(_FIELDS, row, strict=True)) for row in rows]
+
+
+def physical_id(device=None) -> int:
+    """Which installed GPU `device` is, once CUDA_VISIBLE_DEVICES has been applied."""
+    import torch
+
+    with torch.cuda.device(device):
+        return _library().simgpu_physical_id(torch.cuda.current_device())
+
+
+def counters() -> list[dict[str, int]]:
+    """This process's running totals, indexed by physical id."""
+    import torch  # noqa: F401 (loads the library in the right order)
+
+    return _parse(ctypes.string_at(_library().simgpu_counters(), _ROW.size * _installed()))
+
+
+def counters_by_process() -> dict[int, list[dict[str, int]]]:
+    """counters() of each process, live or dead, that has used a device. Needs --stats."""
+    found = {}
+    for entry in os.scandir(os.environ["SIMGPU_STATS"]):
+        if entry.name.endswith(".counters"):
+            with open(entry, "rb") as file:
+                found[int(entry.name.split(".")[0])] = _parse(file.read())
+    return found

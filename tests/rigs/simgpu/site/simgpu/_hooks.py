@@ -1,0 +1,82 @@
+"""Steps into `import torch` at three points. Costs nothing in a process that never imports it."""
+
+import os
+import sys
+
+import simgpu
+
+_DISTRIBUTED_ENTRY_POINTS = ("_c10d_init", "_rpc_init", "_dist_autograd_init", "_faulty_agent_init")
+_DISTRIBUTED_OPERATORS = ("c10d::", "_c10d_functional", "_dtensor::", "symm_mem::")
+
+
+def _remove_distributed(bindings):
+    """Leave torch._C as a USE_DISTRIBUTED=0 build has it; torch's own Python does the rest."""
+    for name in _DISTRIBUTED_ENTRY_POINTS:
+        vars(bindings).pop(name, None)
+    bindings._has_distributed = lambda: False
+    get_operation = bindings._jit_get_operation
+
+    def get_local_operation(name):
+        if name.startswith(_DISTRIBUTED_OPERATORS):
+            raise RuntimeError(f"No such operator {name}")
+        return get_operation(name)
+
+    bindings._jit_get_operation = get_local_operation
+
+
+def _after_bindings(bindings):
+    from simgpu import _cuda
+
+    _cuda.add_bindings(bindings)
+    if os.environ["SIMGPU_DISTRIBUTED"] == "0":
+        _remove_distributed(bindings)
+
+
+def _before_c10d(_):
+    from simgpu import _collectives
+
+    if os.environ["NCCL_SIMGPU"] != "absent":
+        _collectives.add_nccl()
+    if os.environ["GLOO_SIMGPU"] == "no-transport":
+        _collectives.remove_gloo_transport()
+
+
+def _after_torch(torch):
+    from simgpu import _cuda
+
+    _cuda.finish(torch)
+    if torch.distributed.is_available():
+        from simgpu import _collectives
+
+        _collectives.add_kernels()
+
+
+_BEFORE = {"torch.distributed.distributed_c10d": _before_c10d}
+_AFTER = {"torch._C": _after_bindings, "torch": _after_torch}
+
+
+class _Finder:
+    def find_spec(self, name, path=None, target=None):
+        if name not in _BEFORE and name not in _AFTER:
+            return None
+        if name == "torch._C":
+            simgpu._library()
+        finders = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        if spec is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def exec_module(module):
+            _BEFORE.get(name, id)(module)
+            execute(module)
+            _AFTER.get(name, id)(module)
+
+        spec.loader.exec_module = exec_module
+        return spec
+
+
+def install():
+    """Put the finder first, moving it there if it is already installed."""
+    others = [finder for finder in sys.meta_path if not isinstance(finder, _Finder)]
+    sys.meta_path[:] = [_Finder(), *others]
