@@ -1,0 +1,1 @@
+"""The backends. Each implements `base.Collectives`; those that are ours, `base.Transport`."""

@@ -1,0 +1,213 @@
+"""What a backend must do, and the checks that all of them share."""
+
+import abc
+import contextlib
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from anyreduce._backends.arithmetic import require_reducible
+from anyreduce._errors import CollectiveError, OptionError
+from anyreduce._messages import count, name_ranks, summarize
+
+
+class Collectives(abc.ABC):
+    """The operations behind a Group. Subclasses write the underscored ones."""
+
+    def __init__(self, rank: int, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
+        self.closed = False
+        self._lock = threading.RLock()
+        self._failure: str | None = None
+        self._pid = os.getpid()
+
+    def all_reduce(self, tensor: Tensor, op: str) -> None:
+        require_reducible(tensor.dtype, op)
+        with self._collective(f"all_reduce ({op}) of {describe(tensor)}"):
+            self._all_reduce(tensor, op)
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        with self._collective(f"broadcast from rank {source} of {describe(tensor)}"):
+            self._broadcast(tensor, source)
+
+    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+        self._require_one_each(outputs, like=tensor)
+        with self._collective(f"all_gather of {describe(tensor)}"):
+            self._all_gather(outputs, tensor)
+
+    def barrier(self) -> None:
+        with self._collective("barrier"):
+            self._barrier()
+
+    def close(self) -> None:
+        # A forked child runs its parent's exit handlers, and must not end its parent's group.
+        if not self.closed and os.getpid() == self._pid:
+            self.closed = True
+            self._close()
+
+    @abc.abstractmethod
+    def _all_reduce(self, tensor: Tensor, op: str) -> None: ...
+
+    @abc.abstractmethod
+    def _broadcast(self, tensor: Tensor, source: int) -> None: ...
+
+    @abc.abstractmethod
+    def _all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None: ...
+
+    @abc.abstractmethod
+    def _barrier(self) -> None: ...
+
+    def _begin(self, description: str) -> None:  # noqa: B027
+        """Called first in each collective. Ranks that agree give the same description."""
+
+    def _report(self, error: BaseException) -> None:  # noqa: B027
+        """Called once, when the group fails, to tell the other ranks."""
+
+    def _close(self) -> None:  # noqa: B027
+        """Called once, to free what the backend holds."""
+
+    @contextlib.contextmanager
+    def _collective(self, description: str) -> Iterator[None]:
+        # Inference mode may write to any tensor: parameters, and those made in inference mode.
+        with self._lock, self._guarded(), torch.inference_mode():
+            self._begin(description)
+            yield
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """After a failure the ranks are out of step, so the group stays failed."""
+        if self._failure is not None:
+            raise CollectiveError(f"This group failed earlier, and stays failed. {self._failure}")
+        if self.closed:
+            raise CollectiveError("This group is closed. Open another with anyreduce.init().")
+        if os.getpid() != self._pid:
+            raise CollectiveError("A forked child cannot use its parent's group.")
+        try:
+            yield
+        except BaseException as error:
+            if self._failure is None:
+                ours = isinstance(error, CollectiveError)
+                self._failure = str(error) if ours else summarize(error)
+                self._report(error)
+            raise
+
+    def _require_one_each(self, tensors: Sequence[Tensor], like: Tensor) -> None:
+        found = [describe(tensor) for tensor in tensors]
+        if found != [describe(like)] * self.world_size:
+            raise OptionError(
+                f"This needs {self.world_size} tensors of {describe(like)}, one for each rank, "
+                f"but was given {found}."
+            )
+
+
+class Alone(Collectives):
+    """Backend "none": a group of one."""
+
+    def __init__(self) -> None:
+        super().__init__(rank=0, world_size=1)
+
+    def _all_reduce(self, tensor: Tensor, op: str) -> None:
+        pass
+
+    def _broadcast(self, tensor: Tensor, source: int) -> None:
+        pass
+
+    def _all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+        outputs[0].copy_(tensor)
+
+    def _barrier(self) -> None:
+        pass
+
+
+class Transfer(Protocol):
+    """A send or receive that is under way."""
+
+    def done(self) -> bool: ...
+
+    def wait(self) -> int:
+        """Returns the rank at the other end."""
+
+
+class Transport(Collectives):
+    """The further operations that it takes to stand behind torch.distributed."""
+
+    def reduce(self, tensor: Tensor, op: str, destination: int) -> None:
+        require_reducible(tensor.dtype, op)
+        with self._collective(f"reduce ({op}) to rank {destination} of {describe(tensor)}"):
+            self._reduce(tensor, op, keep=destination == self.rank)
+
+    def reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
+        require_reducible(output.dtype, op)
+        self._require_one_each(inputs, like=output)
+        with self._collective(f"reduce_scatter ({op}) of {describe(output)}"):
+            self._reduce_scatter(output, inputs, op)
+
+    def all_to_all(self, name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        """Send inputs[r] to rank r, and fill outputs[r] from it. Sizes may differ, or be zero."""
+        tensors = [*inputs, *outputs]
+        dtypes = {describe_dtype(tensor) for tensor in tensors}
+        if len(dtypes) != 1 or not len(inputs) == len(outputs) == self.world_size:
+            raise OptionError(f"{name} needs one tensor for each rank, and all of one dtype.")
+        with self._collective(f"{name} of {dtypes.pop()}"):
+            sizes = torch.tensor([tensor.numel() for tensor in tensors], device="cpu")
+            table = sizes.new_empty(self.world_size, len(sizes))
+            self._all_gather(table.unbind(), sizes)
+            sent, expected = table[:, : self.world_size], table[:, self.world_size :].t()
+            for sender, receiver in (sent != expected).nonzero().tolist():
+                raise CollectiveError(
+                    f"The ranks disagree in {name}: rank {sender} sends "
+                    f"{count(int(sent[sender, receiver]), 'element')}, but rank {receiver} "
+                    f"expects {int(expected[sender, receiver])}."
+                )
+            self._all_to_all(outputs, inputs, longest=int(sent.max()))
+
+    @abc.abstractmethod
+    def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer: ...
+
+    @abc.abstractmethod
+    def receive(self, tensor: Tensor, source: int | None, tag: int) -> Transfer: ...
+
+    def _all_reduce(self, tensor: Tensor, op: str) -> None:
+        self._reduce(tensor, op, keep=True)
+
+    @abc.abstractmethod
+    def _reduce(self, tensor: Tensor, op: str, *, keep: bool) -> None:
+        """Reduce over all ranks, and write the result into `tensor` if `keep`."""
+
+    @abc.abstractmethod
+    def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None: ...
+
+    @abc.abstractmethod
+    def _all_to_all(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], longest: int
+    ) -> None:
+        """`longest` is the most elements that any rank sends to any other."""
+
+
+def describe_dtype(tensor: Tensor) -> str:
+    if tensor.layout != torch.strided:
+        raise OptionError(
+            "Sparse tensors cannot go through anyreduce's collectives. Use to_dense(), "
+            "or for gradients, sparse=False in the embedding layer."
+        )
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{tensor.numel()} x {describe_dtype(tensor)}"
+
+
+def disagreement(descriptions: Mapping[int, str]) -> CollectiveError:
+    ranks_by_call = defaultdict(list)
+    for rank, description in sorted(descriptions.items()):
+        ranks_by_call[description].append(rank)
+    sides = "".join(f"  {name_ranks(ranks)}: {call}\n" for call, ranks in ranks_by_call.items())
+    return CollectiveError(
+        f"The ranks disagree on what to do next.\n{sides}"
+        "Every rank must make the same calls, in the same order, on the same dtype and size."
+    )

@@ -1,0 +1,143 @@
+"""Backend "gloo". Gloo only ever sees host memory: some builds crash on a GPU tensor."""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from typing_extensions import override
+
+from anyreduce._backends.base import Transfer, Transport, disagreement
+from anyreduce._backends.library import blank_bytes, errors_from, from_bytes, reduced, to_bytes
+from anyreduce._net.sockets import LOOPBACK
+
+_HOST = torch.device("cpu")
+_DESCRIPTION_BYTES = 128
+
+
+class Gloo(Transport):
+    def __init__(
+        self, store: "dist.Store", rank: int, world_size: int, timeout: float, *, local: bool
+    ) -> None:
+        super().__init__(rank, world_size)
+        gloo: Any = dist.ProcessGroupGloo
+        if local and "GLOO_SOCKET_IFNAME" not in os.environ:
+            # Left to itself, Gloo listens wherever the host's name points, or fails to look it up.
+            options = gloo._Options()
+            options._devices = [gloo.create_device(hostname=LOOPBACK)]
+            options._timeout = timedelta(seconds=timeout)
+            self._gloo = gloo(store, rank, world_size, options)
+        else:
+            self._gloo = gloo(store, rank, world_size, timedelta(seconds=timeout))
+
+    @override
+    def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:
+        with self._guarded(), errors_from("Gloo"):
+            work = self._gloo.send([to_bytes(tensor.detach(), _HOST)], destination, tag)
+        return _Transfer(lambda: self._finish(work, destination))
+
+    @override
+    def receive(self, tensor: Tensor, source: int | None, tag: int) -> Transfer:
+        data = blank_bytes(tensor, _HOST)
+        with self._guarded(), errors_from("Gloo"):
+            if source is None:
+                work = self._gloo.recv_anysource([data], tag)
+            else:
+                work = self._gloo.recv([data], source, tag)
+
+        def finish() -> int:
+            sender = self._finish(work, source)
+            with torch.inference_mode():
+                from_bytes(tensor, data)
+            return sender
+
+        return _Transfer(finish)
+
+    def _finish(self, work: "dist.Work", peer: int | None) -> int:
+        with self._guarded(), errors_from("Gloo"):
+            work.wait()
+            return work._source_rank() if peer is None else peer
+
+    @override
+    def _begin(self, description: str) -> None:
+        # Gloo itself returns wrong numbers, with no error, to ranks that disagree.
+        text = bytearray(description.encode().ljust(_DESCRIPTION_BYTES))
+        parts = self._gather_bytes(torch.frombuffer(text, dtype=torch.uint8))
+        if not all(torch.equal(part, parts[0]) for part in parts):
+            texts = (bytes(part.tolist()).decode().rstrip() for part in parts)
+            raise disagreement(dict(enumerate(texts)))
+
+    @override
+    def _reduce(self, tensor: Tensor, op: str, *, keep: bool) -> None:
+        total = reduced(tensor, op, _HOST, self.world_size, self._reduce_host)
+        if keep:
+            tensor.copy_(total)
+
+    @override
+    def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
+        stacked = torch.stack([part.to(_HOST).reshape(output.shape) for part in inputs])
+        output.copy_(reduced(stacked, op, _HOST, self.world_size, self._reduce_host)[self.rank])
+
+    @override
+    @errors_from("Gloo")
+    def _broadcast(self, tensor: Tensor, source: int) -> None:
+        sending = self.rank == source
+        data = to_bytes(tensor, _HOST) if sending else blank_bytes(tensor, _HOST)
+        self._gloo.broadcast(data, source).wait()
+        if not sending:
+            from_bytes(tensor, data)
+
+    @override
+    def _all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+        for output, part in zip(outputs, self._gather_bytes(to_bytes(tensor, _HOST)), strict=True):
+            from_bytes(output, part)
+
+    @override
+    @errors_from("Gloo")
+    def _all_to_all(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], longest: int
+    ) -> None:
+        sent = torch.cat([to_bytes(tensor, _HOST) for tensor in inputs])
+        sizes = [tensor.nbytes for tensor in outputs]
+        received = sent.new_empty(sum(sizes))
+        self._gloo.alltoall_base(received, sent, sizes, [tensor.nbytes for tensor in inputs]).wait()
+        for output, part in zip(outputs, received.split(sizes), strict=True):
+            from_bytes(output, part)
+
+    @override
+    def _barrier(self) -> None:
+        pass  # _begin has heard from every rank.
+
+    @override
+    def _close(self) -> None:
+        del self._gloo
+
+    @errors_from("Gloo")
+    def _reduce_host(self, tensor: Tensor, op: "dist.ReduceOp") -> None:
+        self._gloo.allreduce([tensor], op).wait()
+
+    @errors_from("Gloo")
+    def _gather_bytes(self, data: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(data) for _ in range(self.world_size)]
+        if data.numel():
+            self._gloo.allgather([parts], [data]).wait()
+        return parts
+
+
+class _Transfer:
+    """Gloo cannot say that a transfer is done before it has been waited for."""
+
+    def __init__(self, finish: Callable[[], int]) -> None:
+        self._finish = finish
+        self._peer: int | None = None
+
+    def done(self) -> bool:
+        return self._peer is not None
+
+    def wait(self) -> int:
+        if self._peer is None:
+            self._peer = self._finish()
+        return self._peer

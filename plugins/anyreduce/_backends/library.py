@@ -1,0 +1,67 @@
+"""What NCCL and Gloo have in common: the forms of tensor they take, and how they fail."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from anyreduce._backends.arithmetic import accumulator, divide
+from anyreduce._errors import AnyReduceError, CollectiveError
+from anyreduce._messages import summarize
+
+_LOGICAL = {"sum": "max", "product": "min"}
+
+
+def reduced(
+    tensor: Tensor,
+    op: str,
+    device: torch.device,
+    world_size: int,
+    all_reduce: Callable[[Tensor, "dist.ReduceOp"], None],
+) -> Tensor:
+    """A reduced copy of `tensor` on `device`, made in a dtype and with an op that both have."""
+    dtype = accumulator(tensor.dtype, op)
+    if dtype == torch.bool:
+        dtype, op = torch.uint8, _LOGICAL.get(op, op)
+    elif dtype == torch.int16:
+        dtype = torch.int32
+    total = torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor)
+    if total.numel():
+        all_reduce(
+            torch.view_as_real(total) if total.is_complex() else total,
+            getattr(dist.ReduceOp, "SUM" if op == "mean" else op.upper()),
+        )
+    if op == "mean":
+        divide(total, world_size)
+    return total
+
+
+def blank_bytes(tensor: Tensor, device: torch.device) -> Tensor:
+    return torch.empty(tensor.nbytes, dtype=torch.uint8, device=device)
+
+
+def to_bytes(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy on `device` as bytes, which can be moved whatever the dtype."""
+    data = blank_bytes(tensor, device)
+    data.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return data
+
+
+def from_bytes(tensor: Tensor, data: Tensor) -> None:
+    if tensor.numel():
+        tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
+
+
+@contextlib.contextmanager
+def errors_from(library: str) -> Iterator[None]:
+    try:
+        yield
+    except AnyReduceError:
+        raise
+    except RuntimeError as error:
+        raise CollectiveError(
+            f"{library} failed, with {summarize(error)}\n"
+            "If another rank has died or stalled, its own output has the cause."
+        ) from error

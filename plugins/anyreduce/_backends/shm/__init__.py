@@ -1,0 +1,1 @@
+"""Backend "shm": data through a small shared ring, signals over sockets. One host only."""

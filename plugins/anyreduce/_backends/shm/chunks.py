@@ -1,0 +1,41 @@
+"""Copies a range of a tensor's elements, so that no tensor is ever copied whole."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+
+def read_chunk(tensor: Tensor, start: int, buffer: Tensor) -> None:
+    """Fill the flat `buffer` with the elements from `start` on, as far as there are any."""
+    for piece, span in _paired(tensor, start, buffer):
+        span.copy_(piece)
+
+
+def write_chunk(tensor: Tensor, start: int, buffer: Tensor) -> None:
+    """The reverse of read_chunk."""
+    for piece, span in _paired(tensor, start, buffer):
+        piece.copy_(span)
+
+
+def _paired(tensor: Tensor, start: int, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    offset = 0
+    for piece in _pieces(tensor, start, min(start + buffer.numel(), tensor.numel())):
+        yield piece, buffer[offset : offset + piece.numel()].view(piece.shape)
+        offset += piece.numel()
+
+
+def _pieces(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
+    """Views that cover elements `start` to `stop`, in row-major order whatever the strides."""
+    if start < stop and tensor.is_contiguous():
+        yield tensor.view(-1)[start:stop]
+        return
+    while start < stop:
+        row_size = tensor.numel() // len(tensor)
+        row, offset = divmod(start, row_size)
+        if offset == 0 and (rows := (stop - start) // row_size):
+            yield tensor[row : row + rows]
+            start += rows * row_size
+        else:
+            end = min(row_size, offset + stop - start)
+            yield from _pieces(tensor[row], offset, end)
+            start += end - offset

@@ -1,0 +1,78 @@
+"""What differs between operating systems: local sockets, and memory that has no file.
+
+All of it vanishes with the last process. multiprocessing.shared_memory would not: it leaks after
+SIGKILL, and it gives SIGBUS in Docker's 64 MB /dev/shm.
+"""
+
+import contextlib
+import mmap
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+
+from anyreduce._net.invitation import new_token
+from anyreduce._net.rendezvous import Rendezvous
+from anyreduce._net.sockets import LOOPBACK, adopt, listen
+
+if sys.platform == "win32":
+
+    @contextlib.contextmanager
+    def local_listener() -> Iterator[tuple[socket.socket, str]]:
+        with listen(0, local=True) as listener:
+            yield listener, str(listener.getsockname()[1])
+
+    def local_connection(address: str) -> socket.socket:
+        return adopt(socket.create_connection((LOOPBACK, int(address))))
+
+    def share_memory(
+        rendezvous: Rendezvous, mesh: Mapping[int, socket.socket], size: int
+    ) -> mmap.mmap:
+        name = rendezvous.gather(f"anyreduce-{new_token()}")[0]
+        return mmap.mmap(-1, size, tagname=name)
+
+else:
+    _LINUX = sys.platform == "linux"
+
+    @contextlib.contextmanager
+    def local_listener() -> Iterator[tuple[socket.socket, str]]:
+        # Linux has names that are not files. Elsewhere the path is limited to about 100 bytes,
+        # which the user's temporary folder may exceed.
+        address = f"\0anyreduce-{new_token()}" if _LINUX else f"/tmp/anyreduce-{new_token()}"
+        with adopt(socket.socket(socket.AF_UNIX)) as listener:
+            listener.bind(address)
+            try:
+                listener.listen(128)
+                yield listener, address
+            finally:
+                if not _LINUX:
+                    os.unlink(address)
+
+    def local_connection(address: str) -> socket.socket:
+        sock = adopt(socket.socket(socket.AF_UNIX))
+        sock.connect(address)
+        return sock
+
+    def share_memory(
+        rendezvous: Rendezvous, mesh: Mapping[int, socket.socket], size: int
+    ) -> mmap.mmap:
+        with contextlib.ExitStack() as cleanup:
+            if rendezvous.rank == 0:
+                descriptor = _nameless_file()
+                cleanup.callback(os.close, descriptor)
+                os.ftruncate(descriptor, size)
+                for sock in mesh.values():
+                    socket.send_fds(sock, [b"m"], [descriptor])
+            rendezvous.gather()  # It has been sent, so receiving it cannot block.
+            if rendezvous.rank != 0:
+                _, (descriptor,), _, _ = socket.recv_fds(mesh[0], 1, 1)
+                cleanup.callback(os.close, descriptor)
+            return mmap.mmap(descriptor, size)
+
+    def _nameless_file() -> int:
+        # Some Linux builds of Python lack it, having been made against an old C library.
+        if _LINUX and hasattr(os, "memfd_create"):
+            return os.memfd_create("anyreduce")
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())

@@ -1,0 +1,40 @@
+"""The key-value store that torch.distributed needs before it can open a group."""
+
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from anyreduce._net.rendezvous import Rendezvous
+from anyreduce._net.sockets import LOOPBACK, listen
+
+
+def host_store(timeout: float, *, local: bool) -> "dist.TCPStore":
+    # Given only an address, a TCPStore listens on every interface.
+    listener = listen(0, local=local)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        LOOPBACK,
+        port,
+        is_master=True,
+        timeout=timedelta(seconds=timeout),
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=False,  # Windows builds have none, yet ask for it by default.
+    )
+
+
+def join_store(address: str, port: int, timeout: float) -> "dist.TCPStore":
+    return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout), use_libuv=False)
+
+
+def store_address(rendezvous: Rendezvous, *, local: bool) -> str:
+    return LOOPBACK if local or rendezvous.rank == 0 else rendezvous.address
+
+
+def shared_store(rendezvous: Rendezvous, *, local: bool) -> "dist.TCPStore":
+    """A fresh store on rank 0, and every other rank's connection to it."""
+    hosted = host_store(rendezvous.timeout, local=local) if rendezvous.rank == 0 else None
+    port = rendezvous.gather(hosted and hosted.port)[0]
+    store = hosted or join_store(store_address(rendezvous, local=local), port, rendezvous.timeout)
+    rendezvous.gather()  # Or a rank 0 with little to do could exit before the others connect.
+    return store

@@ -1,0 +1,85 @@
+"""Facts and trial results in, a Plan out. Pure, so ranks with the same input cannot disagree."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from anyreduce._errors import BackendError
+from anyreduce._facts import RankFacts
+from anyreduce._messages import name_ranks
+from anyreduce._options import Options
+from anyreduce._placement import ranks_sharing_a_gpu
+from anyreduce._plan import Plan
+
+PREFERENCE = ("nccl", "shm", "gloo")
+MOST_SHM_RANKS = 16
+
+
+def choose(options: Options, ranks: Sequence[RankFacts], failures: Mapping[str, str]) -> Plan:
+    """The best plan that neither the facts nor `failures`, the trials failed so far, rule out."""
+    if len(ranks) == 1:
+        return Plan("none", "none", tuple(ranks))
+    passed_over: dict[str, str] = {}
+    for backend in PREFERENCE if options.backend == "auto" else (options.backend,):
+        reason = _OBJECTIONS[backend](options, ranks) or failures.get(backend)
+        if reason is None:
+            return Plan(
+                backend, "native" if backend == "nccl" else "cpu", tuple(ranks), passed_over
+            )
+        passed_over[backend] = reason
+
+    if options.backend != "auto":
+        raise BackendError(
+            f'backend="{options.backend}" was asked for, but {passed_over[options.backend]}.\n'
+            'Use backend="auto", and leave ANYREDUCE_BACKEND unset, to get one that works here.'
+        )
+    reasons = "".join(f"  not {backend}: {reason}\n" for backend, reason in passed_over.items())
+    raise BackendError(
+        f"No backend works for these {len(ranks)} ranks.\n{reasons}"
+        f"Run on one host with at most {MOST_SHM_RANKS} ranks, or install a torch whose Gloo works."
+    )
+
+
+def on_one_host(ranks: Sequence[RankFacts]) -> bool:
+    return len({facts.host_id for facts in ranks}) == 1
+
+
+def _against_none(options: Options, ranks: Sequence[RankFacts]) -> str:
+    return f"it serves one rank, and there are {len(ranks)}"
+
+
+def _against_nccl(options: Options, ranks: Sequence[RankFacts]) -> str | None:
+    for rank, facts in enumerate(ranks):
+        if not facts.device.startswith("cuda"):
+            return f"NCCL needs a CUDA GPU for each rank, and rank {rank} is on {facts.device}"
+    if sharing := ranks_sharing_a_gpu(ranks):
+        return f"{name_ranks(sharing)} share a GPU, which NCCL refuses"
+    if options.reduction != "auto":
+        return f'NCCL cannot do reduction="{options.reduction}"'
+    return _not_built("NCCL", ranks)
+
+
+def _against_shm(options: Options, ranks: Sequence[RankFacts]) -> str | None:
+    if not on_one_host(ranks):
+        return "the ranks are on different hosts, or in different containers"
+    if len(ranks) > MOST_SHM_RANKS:
+        return f"it serves at most {MOST_SHM_RANKS} ranks"
+    return None
+
+
+def _against_gloo(options: Options, ranks: Sequence[RankFacts]) -> str | None:
+    return _not_built("Gloo", ranks)
+
+
+def _not_built(library: str, ranks: Sequence[RankFacts]) -> str | None:
+    for part, name in (("distributed", "torch.distributed"), (library.lower(), library)):
+        if lacking := [rank for rank, facts in enumerate(ranks) if part not in facts.built_with]:
+            where = "" if len(lacking) == len(ranks) else f" on {name_ranks(lacking)}"
+            return f"torch was built without {name}{where}"
+    return None
+
+
+_OBJECTIONS: dict[str, Callable[[Options, Sequence[RankFacts]], str | None]] = {
+    "none": _against_none,
+    "nccl": _against_nccl,
+    "shm": _against_shm,
+    "gloo": _against_gloo,
+}

@@ -1,0 +1,27 @@
+"""Every error is its message and nothing more, so that it survives pickling."""
+
+
+class AnyReduceError(RuntimeError):
+    """The base of every error that anyreduce raises."""
+
+
+class OptionError(AnyReduceError):
+    """An argument or environment variable is unknown, or has a value that cannot be used."""
+
+
+class PlacementError(AnyReduceError):
+    """The device that was asked for cannot be used."""
+
+
+class BackendError(AnyReduceError):
+    """The backend that was asked for does not work here, or none does."""
+
+
+class CollectiveError(AnyReduceError):
+    """A rank is gone, late, or doing something other than the rest. The group is unusable."""
+
+
+def error_named(name: str) -> type[AnyReduceError]:
+    """The class for an error that another rank has reported by name."""
+    kinds = (OptionError, PlacementError, BackendError, CollectiveError)
+    return next((kind for kind in kinds if kind.__name__ == name), AnyReduceError)

@@ -1,0 +1,32 @@
+"""The logger, and the phrases that messages share."""
+
+import logging
+import sys
+from collections.abc import Iterable
+
+log = logging.getLogger("anyreduce")
+
+
+def announce(message: object) -> None:
+    """Log at INFO, visibly even where logging was never set up: a fallback must not be silent."""
+    if log.level == logging.NOTSET:
+        log.setLevel(logging.INFO)
+    if log.hasHandlers():
+        log.info("%s", message)
+    elif log.isEnabledFor(logging.INFO):
+        print(message, file=sys.stderr, flush=True)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "rank 1 and rank 2", so that a search of the logs for one rank finds it."""
+    *first, last = (f"rank {rank}" for rank in sorted(ranks))
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def count(number: float, noun: str) -> str:
+    return f"{number:g} {noun}{'' if number == 1 else 's'}"
+
+
+def summarize(error: BaseException) -> str:
+    """An exception on one short line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

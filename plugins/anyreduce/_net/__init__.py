@@ -1,0 +1,1 @@
+"""Sockets between ranks. Standard library only, so it works without torch.distributed."""

@@ -1,0 +1,143 @@
+"""Short messages between ranks, with every way in which a peer can fail turned into an error."""
+
+import collections
+import contextlib
+import selectors
+import socket
+import struct
+import time
+from collections.abc import Collection
+
+from anyreduce._errors import CollectiveError
+from anyreduce._messages import name_ranks, summarize
+from anyreduce._net.patience import SLICE, Patience
+from anyreduce._net.sockets import Selector
+
+_HEADER = struct.Struct("!BI")
+_MESSAGE, _FAILURE, _GOODBYE = 1, 2, 3
+_LARGEST_MESSAGE = 16 << 20
+# A peer may finish its last operation and exit while another's signal is still on its way here.
+_GRACE = 0.5
+
+
+def failure_frame(reason: str) -> bytes:
+    return _frame(_FAILURE, reason.encode())
+
+
+def _frame(kind: int, payload: bytes) -> bytes:
+    return _HEADER.pack(kind, len(payload)) + payload
+
+
+class Links:
+    """One rank's connections to its peers."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._sockets: dict[int, socket.socket] = {}
+        self._selector = Selector()
+        self._partial: dict[int, bytearray] = {}
+        self._inbox: dict[int, collections.deque[bytes]] = {}
+        self._gone_since: dict[int, float] = {}
+        self._said_goodbye: set[int] = set()
+        self._reported: str | None = None
+
+    @property
+    def peers(self) -> Collection[int]:
+        return self._sockets.keys()
+
+    def add(self, peer: int, sock: socket.socket) -> None:
+        sock.setblocking(True)
+        self._sockets[peer] = sock
+        self._partial[peer] = bytearray()
+        self._inbox[peer] = collections.deque()
+        self._selector.register(sock, selectors.EVENT_READ, peer)
+
+    def send(self, message: bytes, peers: Collection[int] | None = None) -> None:
+        self._send(_frame(_MESSAGE, message), self.peers if peers is None else peers)
+
+    def receive(self, patience: Patience, blame: Collection[int] = ()) -> dict[int, bytes]:
+        """The next message of every peer. `blame` names who is late, if it is not the peers."""
+        while waiting := [peer for peer, inbox in self._inbox.items() if not inbox]:
+            self._raise_if_hopeless(waiting)
+            patience.check(blame or waiting)
+            self._read(SLICE)
+        return {peer: inbox.popleft() for peer, inbox in self._inbox.items()}
+
+    def check(self) -> None:
+        """Raise if a peer has died or has reported a failure. Does not wait."""
+        self._read(0)
+        self._raise_if_hopeless(())
+
+    def report(self, error: BaseException) -> None:
+        """Pass on the first cause, or the peers would blame this rank when it exits."""
+        reason = str(error)
+        if not isinstance(error, CollectiveError):
+            reason = f"The group failed on rank {self._rank}, with {summarize(error)}"
+        self._send(failure_frame(reason), self.peers)
+
+    def close(self) -> None:
+        self._send(_frame(_GOODBYE, b""), self.peers)
+        for sock in self._sockets.values():
+            sock.close()
+        self._selector.close()
+
+    def _send(self, frame: bytes, peers: Collection[int]) -> None:
+        for peer in peers:
+            # The reading side finds out too, and knows more: a dying peer may have said why.
+            with contextlib.suppress(OSError):
+                self._sockets[peer].sendall(frame)
+
+    def _read(self, timeout: float) -> None:
+        if len(self._gone_since) == len(self._sockets):
+            return  # Windows cannot select() on nothing.
+        for key, _ in self._selector.select(timeout):
+            peer = key.data
+            try:
+                data = self._sockets[peer].recv(65536)
+            except OSError:
+                data = b""
+            if data:
+                self._partial[peer] += data
+                self._unpack(peer)
+            else:
+                self._gone_since[peer] = time.monotonic()
+                self._selector.unregister(key.fileobj)
+
+    def _unpack(self, peer: int) -> None:
+        partial = self._partial[peer]
+        while len(partial) >= _HEADER.size:
+            kind, length = _HEADER.unpack_from(partial)
+            if kind not in (_MESSAGE, _FAILURE, _GOODBYE) or length > _LARGEST_MESSAGE:
+                raise CollectiveError(
+                    f"What answers at the address of rank {peer} is not anyreduce.\n"
+                    "Give this job a MASTER_PORT that no other program uses."
+                )
+            end = _HEADER.size + length
+            if len(partial) < end:
+                return
+            payload = bytes(partial[_HEADER.size : end])
+            del partial[:end]
+            if kind == _MESSAGE:
+                self._inbox[peer].append(payload)
+            elif kind == _GOODBYE:
+                self._said_goodbye.add(peer)
+            elif self._reported is None:
+                self._reported = payload.decode(errors="replace")
+
+    def _raise_if_hopeless(self, waiting: Collection[int]) -> None:
+        if self._reported is not None:
+            raise CollectiveError(self._reported)
+        if not self._gone_since:
+            return
+        dead = self._gone_since.keys() - self._said_goodbye
+        now = time.monotonic()
+        if any(peer in waiting or now - self._gone_since[peer] > _GRACE for peer in dead):
+            raise CollectiveError(
+                f"Lost {name_ranks(dead)}: the process has died or was killed.\n"
+                "Look for the cause in its own output. With none, suspect a lack of memory."
+            )
+        if left := self._said_goodbye.intersection(waiting):
+            raise CollectiveError(
+                f"Lost {name_ranks(left)}: it left the group while others still needed it.\n"
+                "Look for an error in its own output, or for a step that only some ranks take."
+            )

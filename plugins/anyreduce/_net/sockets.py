@@ -1,0 +1,36 @@
+"""Making sockets that a forked child does not keep open."""
+
+import os
+import selectors
+import socket
+import weakref
+
+LOOPBACK = "127.0.0.1"
+# Neither holds a descriptor of its own, which a forked child would share.
+Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+_adopted: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def adopt(sock: socket.socket) -> socket.socket:
+    """Close `sock` in forked children, or a DataLoader worker would hide its parent's death."""
+    if sock.family in (socket.AF_INET, socket.AF_INET6):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    _adopted.add(sock)
+    return sock
+
+
+def listen(port: int, *, local: bool) -> socket.socket:
+    """A TCP listener on loopback or, for ranks on other hosts, on every interface."""
+    if not local and socket.has_dualstack_ipv6():
+        return adopt(socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True))
+    return adopt(socket.create_server((LOOPBACK if local else "", port)))
+
+
+def _close_inherited() -> None:
+    for sock in list(_adopted):
+        sock.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)

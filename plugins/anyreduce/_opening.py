@@ -1,0 +1,124 @@
+"""Tries the backend that a Plan names, and opens it if it works. Called on all ranks at once."""
+
+import contextlib
+import functools
+from typing import TYPE_CHECKING
+
+import torch
+
+from anyreduce._backends.base import Collectives, Transport
+from anyreduce._backends.gloo import Gloo
+from anyreduce._backends.nccl import Nccl
+from anyreduce._backends.self_test import check_values
+from anyreduce._backends.shm.transport import SLOT_BYTES, Shm
+from anyreduce._backends.store import shared_store
+from anyreduce._chooser import on_one_host
+from anyreduce._errors import BackendError, CollectiveError
+from anyreduce._group import Group, uses_torch_distributed
+from anyreduce._messages import summarize
+from anyreduce._net.rendezvous import Rendezvous
+from anyreduce._plan import Plan
+from anyreduce._probe.trial import Probe
+from anyreduce._torchmetrics import redirect_torchmetrics
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+    from anyreduce._backends.process_group import Connect
+
+# More than one slot of the ring holds.
+_SELF_TEST_ELEMENTS = SLOT_BYTES // 4 + 1000
+
+
+def try_to_open(plan: Plan, rendezvous: Rendezvous, *, named: bool) -> Group | str:
+    """The open Group, or the reason against its backend. `named` is false under `auto`."""
+    device = torch.device(plan.ranks[rendezvous.rank].device)
+    with contextlib.ExitStack() as cleanup:
+        if plan.backend == "shm":
+            opened = _try_shm(plan, device, rendezvous, cleanup)
+        else:
+            opened = _try_library(plan, device, rendezvous, cleanup, named)
+        return opened if isinstance(opened, str) else Group(plan, opened, cleanup.pop_all())
+
+
+def make_current(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def _try_shm(
+    plan: Plan, device: torch.device, rendezvous: Rendezvous, cleanup: contextlib.ExitStack
+) -> Collectives | str:
+    """Needs no child process: it is ours, and it can neither crash nor hang."""
+    make_current(device)
+    try:
+        shm = Shm.open(rendezvous)
+    except OSError as error:
+        raise CollectiveError(
+            f"Rank {rendezvous.rank} cannot set up shared memory: {summarize(error)}\n"
+            'If a sandbox forbids it, use backend="gloo".'
+        ) from error
+    cleanup.callback(shm.close)
+    try:
+        rendezvous.gather_results(lambda: check_values(shm, device, _SELF_TEST_ELEMENTS))
+    except BackendError as error:
+        return f"it failed its self-test ({error})"
+
+    if uses_torch_distributed(plan):
+        connect = functools.partial(Shm.through_store, secret=rendezvous.token)
+        _serve(plan, shm, connect, shared_store(rendezvous, local=True), rendezvous, cleanup)
+    else:
+        cleanup.enter_context(redirect_torchmetrics(shm))
+    return shm
+
+
+def _try_library(
+    plan: Plan,
+    device: torch.device,
+    rendezvous: Rendezvous,
+    cleanup: contextlib.ExitStack,
+    named: bool,
+) -> Collectives | str:
+    probe = Probe(plan.backend, plan.ranks, rendezvous)
+    verdict = probe.verdict()
+    # Untried, a backend could hang, so auto passes it over. One that was named gets its chance.
+    if verdict.failure and (verdict.conclusive or not named):
+        return verdict.failure
+
+    make_current(device)  # Only now: a GPU in exclusive mode has room for one process.
+    local = on_one_host(plan.ranks)
+    store = shared_store(rendezvous, local=local)
+    rank, world_size, timeout = rendezvous.rank, rendezvous.world_size, rendezvous.timeout
+    collectives: Collectives
+    try:
+        if plan.backend == "nccl":
+            collectives = Nccl(store, rank, world_size, device, timeout)
+        else:
+            connect = functools.partial(Gloo, local=local)
+            collectives = connect(store, rank, world_size, timeout)
+            _serve(plan, collectives, connect, store, rendezvous, cleanup)
+        cleanup.callback(collectives.close)
+        check_values(collectives, device, _SELF_TEST_ELEMENTS)
+        rendezvous.gather()
+    except RuntimeError as error:
+        probe.forget()
+        raise BackendError(
+            f"{plan.backend} failed as it started, which no probe had foreseen: {error}\n"
+            'Run again to have it probed afresh, or use backend="shm".'
+        ) from error
+    return collectives
+
+
+def _serve(
+    plan: Plan,
+    transport: Transport,
+    connect: "Connect",
+    store: "Store",
+    rendezvous: Rendezvous,
+    cleanup: contextlib.ExitStack,
+) -> None:
+    from anyreduce._backends.process_group import open_default_group
+
+    cleanup.callback(
+        open_default_group(plan.backend, transport, connect, store, rendezvous.timeout)
+    )

@@ -1,0 +1,114 @@
+"""Turns what users type into checked values. Looks at no hardware."""
+
+import dataclasses
+import difflib
+import math
+import os
+import re
+from collections.abc import Collection, Iterable
+from datetime import timedelta
+from numbers import Integral, Real
+
+import torch
+
+from anyreduce._errors import OptionError
+
+BACKENDS = ("auto", "none", "nccl", "shm", "gloo")
+REDUCTIONS = ("auto", "cpu")
+# Long, because a slow rank is normal: rank 0 may be saving a checkpoint.
+DEFAULT_TIMEOUT = 1800.0
+# Longer ones overflow the nanosecond clocks in torch.distributed.
+_LONGEST_TIMEOUT = 1e9
+
+DeviceLike = str | int | torch.device
+TimeoutLike = float | timedelta | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    backend: str = "auto"
+    reduction: str = "auto"
+    timeout: float = DEFAULT_TIMEOUT
+
+    @classmethod
+    def parse(cls, backend: object, reduction: object, timeout: object) -> "Options":
+        return cls(
+            parse_choice("backend", backend, BACKENDS),
+            parse_choice("reduction", reduction, REDUCTIONS),
+            _parse_timeout(timeout),
+        )
+
+    def with_environment(self) -> "Options":
+        """ANYREDUCE_BACKEND replaces auto, and never a backend that the program names."""
+        value = os.environ.get("ANYREDUCE_BACKEND", "").strip()
+        if self.backend != "auto" or not value:
+            return self
+        backend = parse_choice("ANYREDUCE_BACKEND", value, BACKENDS)
+        return dataclasses.replace(self, backend=backend)
+
+
+def parse_choice(name: str, value: object, choices: Collection[str]) -> str:
+    cleaned = value.strip().lower() if isinstance(value, str) else repr(value)
+    if isinstance(value, str) and cleaned in choices:
+        return cleaned
+    raise OptionError(
+        f"{name}={value!r} is unknown.{_suggest(cleaned, choices)} "
+        f"Use one of {', '.join(map(repr, choices))}."
+    )
+
+
+def refuse_unknown(names: Iterable[str], known: Collection[str], caller: str) -> None:
+    for name in names:
+        if name not in known:
+            raise OptionError(
+                f"{caller} has no option {name!r}.{_suggest(str(name), known)} "
+                f"Its options are {', '.join(known)}."
+            )
+
+
+def parse_device(value: object) -> str:
+    """The canonical spelling: "auto", "gpu", "cpu", "mps", "cuda", "cuda:1", "xpu" or "xpu:1"."""
+    text = ""
+    if isinstance(value, str | torch.device | Integral):
+        text = "".join(str(value).lower().split())
+    if match := re.fullmatch(r"(?:(?:cuda|gpu):)?([0-9]+)", text):
+        return f"cuda:{int(match[1])}"
+    if match := re.fullmatch(r"(cpu|mps)(?::0)?", text):
+        return match[1]
+    if re.fullmatch(r"auto|gpu|cuda|xpu|xpu:(0|[1-9][0-9]*)", text):
+        return text
+    raise OptionError(
+        f"device={value!r} is not a device. "
+        'Use "auto", "cpu", "cuda", one GPU such as "cuda:1", "mps" or "xpu".'
+    )
+
+
+def seconds_from_environment(variable: str, default: float) -> float:
+    text = os.environ.get(variable, "").strip()
+    try:
+        seconds = float(text) if text else default
+    except ValueError:
+        seconds = math.nan
+    return _checked_seconds(variable, text, seconds)
+
+
+def _parse_timeout(value: object) -> float:
+    seconds = math.nan
+    if value is None:
+        seconds = DEFAULT_TIMEOUT
+    elif isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, Real) and not isinstance(value, bool):
+        seconds = float(value)
+    return _checked_seconds("timeout", value, seconds)
+
+
+def _checked_seconds(name: str, given: object, seconds: float) -> float:
+    if not seconds > 0:
+        raise OptionError(f"{name}={given!r} cannot be used. Give a positive number of seconds.")
+    return min(seconds, _LONGEST_TIMEOUT)
+
+
+def _suggest(word: str, choices: Collection[str]) -> str:
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

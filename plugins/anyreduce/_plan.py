@@ -1,0 +1,34 @@
+"""What the ranks have agreed to do."""
+
+import dataclasses
+
+from anyreduce._facts import RankFacts
+from anyreduce._messages import count
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Where each rank runs and how the ranks talk. Every rank holds an equal one.
+
+    Attributes:
+        backend: "none", "nccl", "shm" or "gloo".
+        reduction: Where sums are made: "cpu" in host memory, "native" by NCCL, or "none".
+        ranks: Each rank's `host`, `device`, `physical_gpu` and `gpu_name`, in rank order.
+        passed_over: The reason against each backend that `auto` would have preferred.
+    """
+
+    backend: str
+    reduction: str
+    ranks: tuple[RankFacts, ...]
+    passed_over: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
+
+    def __str__(self) -> str:
+        lines = [f"anyreduce: {count(len(self.ranks), 'rank')}, backend {self.backend}"]
+        for rank, facts in enumerate(self.ranks):
+            detail = facts.note
+            if facts.physical_gpu is not None:
+                detail = f"physical GPU {facts.physical_gpu}, {facts.gpu_name}"
+            line = f"  rank {rank}: {facts.device} on {facts.host}"
+            lines.append(f"{line} ({detail})" if detail else line)
+        lines += (f"  not {backend}: {reason}" for backend, reason in self.passed_over.items())
+        return "\n".join(lines)

@@ -1,0 +1,69 @@
+"""The child: forms a real group on the real device, and checks the values that come back."""
+
+import faulthandler
+import json
+import os
+import sys
+import threading
+
+import torch
+
+from anyreduce._backends.base import Collectives
+from anyreduce._backends.gloo import Gloo
+from anyreduce._backends.nccl import Nccl
+from anyreduce._backends.self_test import check_values
+from anyreduce._backends.store import join_store
+from anyreduce._errors import BackendError
+from anyreduce._messages import summarize
+from anyreduce._probe.child import FAILED, PASSED, READY, Job, say
+
+# 8 MiB. NCCL sends small messages another way, which can work when the main one does not.
+_ELEMENTS = 2 << 20
+
+
+def main() -> None:
+    job = Job(**json.loads(sys.argv[1]))
+    device = torch.device(job.device)
+    try:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        torch.ones(2 * _ELEMENTS, device=device).cpu()
+        say(READY)
+        if not sys.stdin.readline():
+            return
+        _end_when_abandoned(job.timeout)
+        collectives = _connect(job, device)
+        check_values(collectives, device, _ELEMENTS)
+    except BackendError as error:
+        say(FAILED, str(error))
+    except Exception as error:
+        say(FAILED, f"raised {summarize(error.__cause__ or error)}")
+    else:
+        say(PASSED)
+    sys.stdin.readline()  # The other children may still need this one's connections.
+
+
+def _connect(job: Job, device: torch.device) -> Collectives:
+    # Longer than the parent waits, so that a hang is reported as one.
+    timeout = 2 * job.timeout
+    store = join_store(job.address, job.port, timeout)
+    if job.backend == "nccl":
+        return Nccl(store, job.rank, job.world_size, device, timeout)
+    return Gloo(store, job.rank, job.world_size, timeout, local=job.local)
+
+
+def _end_when_abandoned(timeout: float) -> None:
+    """A hung child must not outlive a parent that was killed, and go on holding the GPU."""
+    faulthandler.dump_traceback_later(2 * timeout, exit=True)  # Works while the GIL is held.
+
+    def exit_with_parent() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    if sys.platform != "win32":  # There, a pending read of stdin stalls the loading of DLLs.
+        threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # Taking down a broken backend can hang.

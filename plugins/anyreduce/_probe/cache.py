@@ -1,0 +1,84 @@
+"""Remembers verdicts for each user. Anything wrong with the cache is a miss."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+import time
+from pathlib import Path
+
+import platformdirs
+import psutil
+import torch
+
+FAILURE_LIFETIME = 3600.0
+_SETTINGS = ("NCCL_", "TORCH_NCCL_", "GLOO_", "LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_DEVICE_ORDER")
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    failure: str | None  # None is a pass.
+    conclusive: bool = True
+
+
+def folder() -> Path:
+    chosen = os.environ.get("ANYREDUCE_CACHE_DIR", "").strip()
+    return Path(chosen or platformdirs.user_cache_dir("anyreduce", appauthor=False)) / "probes"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def fingerprint() -> str:
+    """Changes with anything on this host that can cure or break a backend."""
+    return digest(
+        torch.__version__,
+        torch.__file__,
+        _driver_version(),
+        {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)},
+        psutil.boot_time() // 60,  # Windows reports it with a jitter of a second.
+        shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else None,
+    )
+
+
+def recall(key: str) -> Verdict | None:
+    try:
+        entry = json.loads(_path(key).read_bytes())
+        failure, age = entry["failure"], time.time() - entry["time"]
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return None
+    if failure is None or (isinstance(failure, str) and 0 <= age < FAILURE_LIFETIME):
+        return Verdict(failure)
+    return None
+
+
+def remember(key: str, verdict: Verdict) -> None:
+    # Not atomic, and it need not be: a torn entry is a miss, and ranks write the same verdict.
+    with contextlib.suppress(OSError):
+        folder().mkdir(parents=True, exist_ok=True)
+        _path(key).write_text(json.dumps({"failure": verdict.failure, "time": time.time()}))
+
+
+def forget(key: str) -> None:
+    with contextlib.suppress(OSError):
+        _path(key).unlink()
+
+
+def _path(key: str) -> Path:
+    return folder() / f"{key}.json"
+
+
+def _driver_version() -> str | None:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            return str(pynvml.nvmlSystemGetDriverVersion())
+        finally:
+            pynvml.nvmlShutdown()
+    except (pynvml.NVMLError, OSError):
+        return None

@@ -1,0 +1,86 @@
+"""One probe process, as its parent sees it."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import psutil
+
+STARTING, READY, PASSED, FAILED = "starting", "ready", "passed", "failed"
+# NCCL writes to the same stream.
+_MARKER = "anyreduce-probe: "
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    backend: str
+    device: str
+    rank: int
+    world_size: int
+    address: str
+    port: int
+    local: bool
+    timeout: float
+
+
+def say(state: str, detail: str = "") -> None:
+    print(f"\n{_MARKER}{json.dumps([state, detail])}", flush=True)
+
+
+class Child:
+    def __init__(self, job: Job) -> None:
+        self.status = (STARTING, "")
+        # A module, so that the user's script is not imported again. It must find the same
+        # packages as this process, which may have added to sys.path.
+        path = os.pathsep.join(entry for entry in sys.path if isinstance(entry, str) and entry)
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "anyreduce._probe", json.dumps(dataclasses.asdict(job))],
+            env={**os.environ, "PYTHONPATH": path},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            bufsize=0,
+        )
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def begin(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError):  # The reader reports a child that has died.
+            self._process.stdin.write(b"\n")
+
+    def close(self) -> None:
+        assert self._process.stdin
+        # In a virtual environment on Windows, python.exe is a launcher with the real one beneath.
+        with contextlib.suppress(psutil.Error):
+            for descendant in psutil.Process(self._process.pid).children(recursive=True):
+                descendant.kill()
+        self._process.kill()
+        self._process.stdin.close()
+        self._reader.join(timeout=5)  # A process that is stuck in a driver can take longer to die.
+
+    def _read(self) -> None:
+        assert self._process.stdout
+        last_words = ""
+        with self._process.stdout as output:
+            for raw in output:
+                line = raw.decode(errors="replace").strip()
+                if line.startswith(_MARKER):
+                    state, detail = json.JSONDecoder().raw_decode(line.removeprefix(_MARKER))[0]
+                    self.status = (state, detail)
+                elif line:
+                    last_words = f", after printing: {line[:200]}"
+        code = self._process.wait()
+        if self.status[0] in (STARTING, READY):
+            self.status = (FAILED, f"crashed with {_describe_exit(code)}{last_words}")
+
+
+def _describe_exit(code: int) -> str:
+    with contextlib.suppress(ValueError):
+        return signal.Signals(-code).name
+    return f"exit code {code:#x}" if code > 255 else f"exit code {code}"

@@ -1,0 +1,136 @@
+"""From a request to an open Group: place, meet, compare facts, choose, try, open."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from anyreduce._backends.base import Alone
+from anyreduce._chooser import choose
+from anyreduce._errors import AnyReduceError, BackendError, CollectiveError, OptionError
+from anyreduce._facts import Machine, RankFacts
+from anyreduce._group import Group
+from anyreduce._launcher_variables import read_invitation, read_ranks
+from anyreduce._messages import announce
+from anyreduce._net.invitation import Invitation
+from anyreduce._net.rendezvous import meet
+from anyreduce._opening import make_current, try_to_open
+from anyreduce._options import (
+    DEFAULT_TIMEOUT,
+    DeviceLike,
+    Options,
+    TimeoutLike,
+    parse_device,
+    refuse_unknown,
+)
+from anyreduce._placement import locate, require_distinct_gpus, resolve
+
+# How long a rank that cannot start waits for the others, only to tell them why.
+_BAD_NEWS_TIMEOUT = 10.0
+
+
+def init(
+    backend: str = "auto",
+    device: DeviceLike = "auto",
+    reduction: str = "auto",
+    timeout: TimeoutLike = DEFAULT_TIMEOUT,
+    **unknown: object,
+) -> Group:
+    """Place this process on a device, and join the job's other ranks.
+
+    Reads RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, as torchrun sets them.
+    Without them, this is a group of one.
+
+    Args:
+        backend: "auto", "nccl", "shm" or "gloo". Only "auto" falls back.
+        device: "auto" for the best one present, "cpu", "cuda" for one GPU each, one GPU such as
+            "cuda:1", "mps" or "xpu".
+        reduction: "auto", or "cpu" to sum in host memory.
+        timeout: How long to wait for another rank, in seconds or as a timedelta.
+    """
+    refuse_unknown(unknown, ("backend", "device", "reduction", "timeout"), "anyreduce.init()")
+    options, asked = Options.parse(backend, reduction, timeout), parse_device(device)
+    rank, local_rank, world_size = read_ranks()
+
+    def place() -> RankFacts:
+        machine = Machine.here()
+        return locate(resolve(asked, machine, local_rank), machine, asked)
+
+    if world_size == 1:
+        group = open_alone(options, place())
+    else:
+        invitation = read_invitation(rank, world_size, options.timeout)
+        group = open_together(options, place, invitation, one_gpu_each=asked in ("cuda", "gpu"))
+    if group.rank == 0:
+        announce(group.plan)
+    return group
+
+
+def open_alone(options: Options, facts: RankFacts) -> Group:
+    """No port, no probe, and nothing from torch.distributed."""
+    plan = choose(options.with_environment(), [facts], failures={})
+    make_current(torch.device(facts.device))
+    return Group(plan, Alone(), contextlib.ExitStack())
+
+
+def open_together(
+    options: Options,
+    place: Callable[[], RankFacts],
+    invitation: Invitation,
+    *,
+    one_gpu_each: bool = False,
+) -> Group:
+    """Every rank calls this, and all return with the same Plan or raise the same error."""
+    try:
+        _require_no_default_group()
+        options = options.with_environment()
+        own = {
+            "facts": dataclasses.asdict(place()),
+            "asked": f'backend="{options.backend}", reduction="{options.reduction}"',
+            "one_gpu_each": one_gpu_each,
+        }
+    except AnyReduceError as error:
+        _spread_bad_news(error, invitation, min(options.timeout, _BAD_NEWS_TIMEOUT))
+        raise
+
+    with meet(invitation, options.timeout) as rendezvous:
+        reports = rendezvous.gather_results(lambda: own)
+        _require_same_request([report["asked"] for report in reports])
+        ranks = [RankFacts.from_json(report["facts"]) for report in reports]
+        if any(report["one_gpu_each"] for report in reports):
+            require_distinct_gpus(ranks)
+        failures: dict[str, str] = {}
+        while True:
+            plan = choose(options, ranks, failures)
+            opened = try_to_open(plan, rendezvous, named=options.backend != "auto")
+            if isinstance(opened, Group):
+                return opened
+            failures[plan.backend] = opened
+
+
+def _spread_bad_news(error: AnyReduceError, invitation: Invitation, timeout: float) -> None:
+    def fail() -> None:
+        raise error
+
+    with contextlib.suppress(CollectiveError, type(error)), meet(invitation, timeout) as rendezvous:
+        rendezvous.gather_results(fail)
+
+
+def _require_no_default_group() -> None:
+    if dist.is_available() and dist.is_initialized():
+        raise BackendError(
+            f"torch.distributed has a default group already, over {dist.get_backend()}, and "
+            "anyreduce opens its own.\nRemove the call to init_process_group(), or close the "
+            "earlier group first."
+        )
+
+
+def _require_same_request(requests: list[str]) -> None:
+    for rank, request in enumerate(requests):
+        if request != requests[0]:
+            raise OptionError(
+                f"Rank 0 asked for {requests[0]}, but rank {rank} for {request}.\n"
+                "Give every rank the same options, and the same ANYREDUCE_BACKEND."
+            )

@@ -1,0 +1,47 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# These run inside the simulator, from tests/rigs/test_rigs.py.
+collect_ignore = [] if "SIMGPU_LIBRARY" in os.environ else ["rigs/simgpu"]
+
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "RAY_ADDRESS")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _stay_on_loopback(tmp_path_factory):
+    """For every process that a test starts, also where there are no network namespaces."""
+    home = tmp_path_factory.mktemp("home")
+    # Without this file, ray.init() asks cloud-metadata services where it is running.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in os.environ:
+            if name.startswith("ANYREDUCE_") or name in _LAUNCHER_VARIABLES:
+                patch.delenv(name)
+        variables = {
+            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"),
+            "HOME": home,
+            "USERPROFILE": home,
+            "ANYREDUCE_CACHE_DIR": home / "cache",
+            "RAY_USAGE_STATS_ENABLED": 0,
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,  # Makes the node's address 127.0.0.1.
+            "RAY_worker_niceness": 0,
+            "OMP_NUM_THREADS": 1,
+        }
+        for name, value in variables.items():
+            patch.setenv(name, str(value))
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """A probe cache of this test's own."""
+    monkeypatch.setenv("ANYREDUCE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"

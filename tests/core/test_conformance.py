@@ -1,0 +1,178 @@
+"""One suite for every backend. Each rank checks each result against a single-process reference."""
+
+import hashlib
+import random
+
+import pytest
+import torch
+
+import anyreduce
+from tests.support.machines import CPU, Host
+from tests.support.processes import caught, run_ranks
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+OPS = {
+    **dict.fromkeys(FLOATS + INTEGERS, ("sum", "mean", "min", "max", "product")),
+    torch.bool: ("sum", "min", "max", "product"),
+    torch.complex64: ("sum", "mean"),
+    torch.complex128: ("sum", "mean"),
+}
+LAYOUTS = {
+    "plain": lambda tensor: tensor.clone(),
+    "reversed": lambda tensor: _reverse(_reverse(tensor).contiguous()).clone(),
+    "gapped": lambda tensor: torch.stack([tensor, tensor], dim=-1)[..., 0],
+}
+# The last two span several slots of the shm ring, and end in the middle of one.
+SHAPES = [(), (0,), (3, 0), (1,), (7,), (5, 3), (2, 3, 4), (300_001,), (613, 431)]
+
+SETUPS = [
+    ("none", 1, Host(1, distributed=False), "cuda"),
+    ("nccl", 2, Host(2), "cuda"),
+    ("gloo", 3, CPU, "cpu"),
+    ("gloo", 2, Host(2, gloo="crashes-on-gpu"), "cuda"),
+    ("shm", 3, CPU, "cpu"),
+    ("shm", 2, Host(1), "cuda:0"),
+    ("shm", 5, Host(2, distributed=False), "auto"),
+]
+
+
+def _reverse(tensor):
+    return tensor.permute(list(reversed(range(tensor.dim()))))
+
+
+def values(seed, rank, shape, dtype):
+    generator = torch.Generator().manual_seed(seed * 100 + rank)
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(shape, generator=generator, dtype=dtype)
+    low, high = (0, 2) if dtype == torch.bool else (0, 200) if dtype == torch.uint8 else (-99, 100)
+    return torch.randint(low, high, shape, generator=generator).to(dtype)
+
+
+def reference(tensors, op):
+    dtype = tensors[0].dtype
+    exact = dtype.is_floating_point or dtype.is_complex
+    wide = torch.complex128 if dtype.is_complex else torch.float64 if exact else torch.int64
+    stacked = torch.stack(tensors).to(wide)
+    if op == "mean":
+        return stacked.sum(0).div(len(tensors), rounding_mode=None if exact else "trunc").to(dtype)
+    function = {"sum": torch.sum, "min": torch.amin, "max": torch.amax, "product": torch.prod}[op]
+    return function(stacked, 0).to(dtype)
+
+
+def check_call(group, seed, call, dtype, shape, layout):
+    """Returns a digest of the result's bits."""
+    everyone = [values(seed, rank, shape, dtype) for rank in range(group.world_size)]
+    own = LAYOUTS[layout](everyone[group.rank].to(group.device))
+    tolerance = {"rtol": 0, "atol": 0}
+    if call == "all_gather":
+        result, expected = group.all_gather(own), torch.stack(everyone)
+    elif call == "broadcast":
+        source = seed % group.world_size
+        group.broadcast(own, src=source)
+        result, expected = own, everyone[source]
+    else:
+        group.all_reduce(own, op=call)
+        result, expected, tolerance = own, reference(everyone, call), {}
+    assert result.device == group.device
+    what = f"{call} of {dtype} {shape}, {layout}, seed {seed}"
+    torch.testing.assert_close(result.cpu(), expected, **tolerance, msg=lambda m: f"{what}: {m}")
+    flat = torch.empty(result.numel(), dtype=dtype).copy_(result.reshape(-1))
+    return hashlib.sha256(flat.view(torch.uint8).numpy().tobytes()).hexdigest()
+
+
+def every_dtype_and_op(group):
+    return [
+        check_call(group, 1, call, dtype, (5, 3), "plain")
+        for dtype, ops in OPS.items()
+        for call in (*ops, "broadcast", "all_gather")
+    ]
+
+
+def every_shape_and_layout(group):
+    return [
+        check_call(group, 2, call, torch.float32, shape, layout)
+        for shape in SHAPES
+        for layout in LAYOUTS
+        for call in ("mean", "broadcast", "all_gather")
+    ]
+
+
+def a_random_sequence(group):
+    chance, digests = random.Random(0), []
+    for seed in range(120):
+        dtype = chance.choice(list(OPS))
+        call = chance.choice([*OPS[dtype], "broadcast", "all_gather"])
+        shape = [chance.choice([0, 1, 2, 3, 17, 64, 97]) for _ in range(chance.randrange(4))]
+        with torch.inference_mode(chance.random() < 0.3):
+            layout = chance.choice(list(LAYOUTS))
+            digests.append(check_call(group, seed, call, dtype, shape, layout))
+        if chance.random() < 0.2:
+            group.barrier()
+    return digests
+
+
+def half_precision_accumulates_widely(group):
+    large = torch.full((3,), 60000.0, dtype=torch.float16, device=group.device)
+    assert group.all_reduce(large, "mean").tolist() == [60000.0] * 3
+
+
+def tensors_that_autograd_guards(group):
+    total = group.world_size
+    parameter = torch.nn.Parameter(torch.ones(2, device=group.device))
+    assert group.all_reduce(parameter).tolist() == [total, total]
+    with torch.inference_mode():
+        made_there = torch.ones(2, device=group.device)
+    assert group.all_reduce(made_there).tolist() == [total, total]
+    assert not group.all_gather(parameter).is_inference()
+
+
+def host_tensors_beside_the_gpu(group):
+    gathered = group.all_gather(torch.tensor(group.rank))
+    assert gathered.is_cpu
+    assert gathered.tolist() == list(range(group.world_size))
+
+
+def bad_arguments_leave_the_group_usable(group):
+    ones = torch.ones(2, device=group.device)
+    for words, call in {
+        "Did you mean 'sum'": lambda: group.all_reduce(ones, "summ"),
+        "not defined for torch.bool": lambda: group.all_reduce(ones.bool(), "mean"),
+        "src=9 is not a rank": lambda: group.broadcast(ones, src=9),
+        "this is a list": lambda: group.all_gather([1]),
+        "Sparse": lambda: group.all_reduce(torch.ones(2).to_sparse()),
+    }.items():
+        error = caught(call)
+        assert isinstance(error, anyreduce.OptionError), error
+        assert words in str(error)
+    assert group.all_reduce(ones, " SUM ").tolist() == [group.world_size] * 2
+
+
+CHECKS = [
+    every_dtype_and_op,
+    every_shape_and_layout,
+    a_random_sequence,
+    half_precision_accumulates_widely,
+    tensors_that_autograd_guards,
+    host_tensors_beside_the_gpu,
+    bad_arguments_leave_the_group_usable,
+]
+
+
+def run_checks(backend, device):
+    with anyreduce.init(backend=backend, device=device, timeout=60) as group:
+        digests = {check.__name__: check(group) for check in CHECKS}
+    return group.plan, digests, caught(group.barrier)
+
+
+@pytest.mark.parametrize(("backend", "world_size", "host", "device"), SETUPS, ids=str)
+def test_results_match_one_process_and_all_ranks_hold_the_same_bits(
+    backend, world_size, host, device
+):
+    results = run_ranks(run_checks, world_size, backend, device, host=host)
+    first_plan, first_digests, _ = results[0]
+    assert first_plan.backend == backend
+    for plan, digests, after_closing in results:
+        assert plan == first_plan
+        assert digests == first_digests
+        assert "This group is closed" in str(after_closing)

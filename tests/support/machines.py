@@ -1,0 +1,118 @@
+"""The machines that tests run on: real GPUs where there are enough, else simulated ones."""
+
+import dataclasses
+import functools
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+SIMGPU = Path(__file__).parents[1] / "rigs" / "simgpu" / "simgpu"
+
+
+@dataclasses.dataclass(frozen=True)
+class Host:
+    gpus: int = 0
+    nccl: str = "working"
+    gloo: str = "working"
+    distributed: bool = True
+    mask: str | None = None
+
+    def __str__(self):
+        changed = (
+            f"{field.name}={getattr(self, field.name)}"
+            for field in dataclasses.fields(self)
+            if getattr(self, field.name) != field.default
+        )
+        return ",".join(changed) or "cpu"
+
+    def launcher(self):
+        """The start of a command that runs on such a machine, and variables to go with it."""
+        if self._is_real():
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(self.gpus))))
+            first = ",".join(visible.split(",")[: self.gpus]) or "-1"
+            return [], {"CUDA_VISIBLE_DEVICES": self.mask or first}
+        require_simgpu(f"this machine is not {self}")
+        options = [f"--gpus={self.gpus}", f"--nccl={self.nccl}", f"--gloo={self.gloo}"]
+        options += [] if self.distributed else ["--no-distributed"]
+        return [sys.executable, str(SIMGPU), *options], {"CUDA_VISIBLE_DEVICES": self.mask}
+
+    def _is_real(self):
+        if (self.nccl, self.gloo, self.distributed) != ("working", "working", True):
+            return False
+        if self.gpus > 1 and not torch.distributed.is_nccl_available():
+            return False
+        count = torch.cuda.device_count()
+        return count == self.gpus if self.mask else count >= self.gpus
+
+
+CPU = Host()
+
+
+def unavailable(reason):
+    """CI must run everything, so there a skip is a failure."""
+    if os.environ.get("CI"):
+        pytest.fail(f"cannot be skipped in CI: {reason}")
+    pytest.skip(reason)
+
+
+def require_simgpu(need):
+    if obstacle := _obstacle_to_simgpu():
+        unavailable(f"{need}, and simgpu needs {obstacle}")
+
+
+@functools.cache
+def _obstacle_to_simgpu():
+    if sys.platform != "linux":
+        return "Linux"
+    if not torch.__version__.startswith("2.13.") or torch.version.cuda or torch.version.hip:
+        return f"the CPU build of torch 2.13, not {torch.__version__}"
+    if not shutil.which(os.environ.get("CXX", "c++")):
+        return "a C++ compiler"
+    return None
+
+
+def physical_gpu(device):
+    """Which GPU `device` really is, found without anyreduce's help."""
+    if "SIMGPU_LIBRARY" in os.environ:
+        import simgpu
+
+        return str(simgpu.physical_id(device))
+    import pynvml
+
+    pynvml.nvmlInit()
+    uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+    return str(pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetHandleByUUID(uuid)))
+
+
+def whereabouts(module):
+    """The physical GPUs, or the other devices, that a module's parameters are on."""
+    devices = {parameter.device for parameter in module.parameters()}
+    return {f"GPU {physical_gpu(d)}" if d.type == "cuda" else d.type for d in devices}
+
+
+def weights(module):
+    return torch.cat([parameter.detach().cpu().flatten() for parameter in module.parameters()])
+
+
+# Two GPUs in each state of health: what auto must pick, and what it must say against NCCL.
+TWO_GPU_HOSTS = [
+    (Host(2), "nccl", None),
+    (Host(4, nccl="absent", gloo="no-transport", mask="3,1"), "shm", "built without NCCL"),
+    (Host(2, nccl="broken"), "shm", "unhandled system error"),
+    (Host(2, nccl="hangs"), "shm", "hung for 3 s"),
+    (Host(2, nccl="corrupts"), "shm", "wrong values"),
+    (Host(2, distributed=False), "shm", "built without torch.distributed"),
+]
+
+
+def probe_patience(host):
+    """Variables that cut short a hang which is sure to come."""
+    return {"ANYREDUCE_PROBE_TIMEOUT": "3"} if host.nccl == "hangs" else {}
+
+
+def expected_gpus(host):
+    return (host.mask or "0,1").split(",")

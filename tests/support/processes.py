@@ -1,0 +1,145 @@
+"""Runs a function of a test module in real processes: one, or one for each rank."""
+
+import contextlib
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.support.machines import CPU
+from tests.support.worker import Raised
+
+ROOT = Path(__file__).parents[2]
+TIMEOUT = 300
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def caught(function, *args, **kwargs):
+    """The exception that a call raises, for a worker to hand back among other results."""
+    try:
+        function(*args, **kwargs)
+    except (Exception, KeyboardInterrupt) as error:
+        return error
+    raise AssertionError(f"{function} raised nothing")
+
+
+class Job:
+    """Use as a context manager: it ends every process that it started."""
+
+    def __init__(self, function=None, *args, host=CPU, env=None, **kwargs):
+        self._prefix, variables = host.launcher()
+        self._env = {**variables, **(env or {})}
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self.folder = Path(self._scratch.name)
+        (self.folder / "call").write_bytes(pickle.dumps((function, args, kwargs)))
+        self.port = free_port()
+        self.processes = []
+
+    def start(self, *arguments, launcher=(), env=None):
+        """Start `python *arguments`, which by default calls the job's function."""
+        arguments = arguments or [*launcher, "-m", "tests.support.worker", self.folder]
+        variables = {**os.environ, "PYTHONPATH": ROOT, **self._env, **(env or {})}
+        with open(self.folder / f"output-{len(self.processes)}", "wb") as output:
+            process = subprocess.Popen(
+                [*self._prefix, sys.executable, *map(str, arguments)],
+                env={name: str(value) for name, value in variables.items() if value is not None},
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self.processes.append(process)
+        return process
+
+    def start_rank(self, rank, world_size, **env):
+        variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size}
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port}
+        return self.start(env=variables | env)
+
+    def start_ranks(self, world_size):
+        return [self.start_rank(rank, world_size) for rank in range(world_size)]
+
+    def wait(self, processes=None):
+        for process in processes or self.processes:
+            process.wait(TIMEOUT)
+
+    def result(self, rank=0):
+        path = self.folder / f"outcome-{rank}"
+        assert path.exists(), f"rank {rank} left no outcome"
+        outcome = pickle.loads(path.read_bytes())
+        if isinstance(outcome, Raised):
+            raise outcome.error
+        return outcome
+
+    def results(self, world_size):
+        self.wait()
+        wait_until(lambda: not self.survivors())
+        assert [process.returncode for process in self.processes] == [0] * len(self.processes)
+        return [self.result(rank) for rank in range(world_size)]
+
+    def output(self):
+        paths = sorted(self.folder.glob("output-*"))
+        return "".join(path.read_text(errors="replace") for path in paths)
+
+    def survivors(self):
+        """The live processes of this job, orphans included."""
+        found = []
+        for root in self.processes:
+            with contextlib.suppress(psutil.Error):
+                if root.poll() is None:
+                    found += [psutil.Process(root.pid), *psutil.Process(root.pid).children(True)]
+        sessions = {root.pid for root in self.processes}
+        for process in psutil.process_iter() if hasattr(os, "getsid") else ():
+            with contextlib.suppress(psutil.Error, OSError):
+                if os.getsid(process.pid) in sessions and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for process in self.survivors():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.wait()
+        print(self.output())  # pytest shows it if the test fails.
+        self._scratch.cleanup()
+
+
+def run(function, *args, **kwargs):
+    """Call `function` in a fresh process, and return its result."""
+    return run_script(function, 1, *args, **kwargs)[0]
+
+
+def run_script(function, world_size, *args, **kwargs):
+    """Call a `function` that starts the other ranks itself, and return each rank's result."""
+    with Job(function, *args, **kwargs) as job:
+        job.start()
+        return job.results(world_size)
+
+
+def run_ranks(function, world_size, *args, **kwargs):
+    """Call `function` on each rank, with torchrun's variables set, and return the results."""
+    with Job(function, *args, **kwargs) as job:
+        job.start_ranks(world_size)
+        return job.results(world_size)
