@@ -1,0 +1,46 @@
+"""Lightning assigns the devices. This checks its choice, and explains it."""
+
+import torch
+
+from anyreduce import PlacementError
+from anyreduce._facts import Machine, RankFacts
+from anyreduce._messages import count
+from anyreduce._placement import locate, resolve
+
+
+def check_request(accelerator: object, devices: object) -> None:
+    """Lightning's own errors give no cause, and under a mistyped mask it takes the CPU."""
+    if accelerator not in ("auto", "gpu", "cuda"):
+        return
+    machine, wanted = Machine.here(), _read_devices(devices)
+    if isinstance(wanted, list):
+        if not machine.has_mps:
+            for index in wanted:
+                resolve(f"cuda:{index}", machine, asked=f"devices={devices!r}")
+        return
+    best = resolve(str(accelerator), machine, asked=f'accelerator="{accelerator}"')
+    if best.type == "cuda" and wanted > machine.gpu_count:
+        masks = "".join(f" under {mask}" for mask in machine.masks)
+        raise PlacementError(
+            f"devices={devices!r} was asked for, but this process sees "
+            f"{count(machine.gpu_count, 'GPU')}{masks}.\nUse devices={machine.gpu_count}."
+        )
+
+
+def facts_of(device: torch.device) -> RankFacts:
+    machine = Machine.here()
+    if device.type == "cuda":
+        device = resolve(f"cuda:{device.index or 0}", machine)
+    return locate(device, machine, asked=str(device) if machine.gpu_count else "auto")
+
+
+def _read_devices(devices: object) -> list[int] | int:
+    """Indices, or a number of devices. Anything else is 0, and left for Lightning to judge."""
+    if isinstance(devices, str):
+        entries = [entry.strip() for entry in devices.split(",") if entry.strip()]
+        if not entries or not all(entry.isdecimal() for entry in entries):
+            return 0
+        return [int(entry) for entry in entries] if "," in devices else int(entries[0])
+    if isinstance(devices, list | tuple):
+        return list(devices) if all(type(i) is int and i >= 0 for i in devices) else 0
+    return devices if isinstance(devices, int) else 0

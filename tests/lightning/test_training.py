@@ -1,0 +1,91 @@
+"""Training under the strategy, proved against stock Lightning in one process."""
+
+import functools
+import os
+
+import pytest
+import torch
+
+from anyreduce_lightning import AnyReduceStrategy
+from tests.lightning.models import ManualClassifier, train
+from tests.support.machines import (
+    CPU,
+    TWO_GPU_HOSTS,
+    Host,
+    expected_gpus,
+    probe_patience,
+)
+from tests.support.processes import run, run_script
+
+
+def train_stock():
+    stock = {"accelerator": "cpu", "devices": 1, "enable_checkpointing": False}
+    return {
+        "plain": train(**stock),
+        "accumulating": train(**stock, accumulate_grad_batches=2, gradient_clip_val=0.1),
+    }
+
+
+@functools.cache
+def one_process():
+    return run(train_stock)
+
+
+def assert_matches_one_process(results, variant="plain"):
+    expected = one_process()[variant]
+    for result in results:
+        assert result["plan"] == results[0]["plan"]
+        assert torch.equal(result["weights"], results[0]["weights"])
+        torch.testing.assert_close(result["weights"], expected["weights"], rtol=0, atol=1e-10)
+        assert result["metrics"] == pytest.approx(expected["metrics"], rel=0, abs=1e-10)
+
+
+def test_one_gpu_needs_no_torch_distributed():
+    result = run(train, strategy="anyreduce", host=Host(1, distributed=False))
+    assert result["seen_on"] == {"GPU 0"}
+    assert result["plan"].backend == "none"
+    assert_matches_one_process([result])
+
+
+@pytest.mark.parametrize(("host", "backend", "against_nccl"), TWO_GPU_HOSTS, ids=str)
+def test_two_gpus(host, backend, against_nccl):
+    results = run_script(
+        train, 2, devices=2, strategy="anyreduce", host=host, env=probe_patience(host)
+    )
+    plan, gpus = results[0]["plan"], expected_gpus(host)
+    assert [result["seen_on"] for result in results] == [{f"GPU {gpu}"} for gpu in gpus]
+    assert [rank.physical_gpu for rank in plan.ranks] == gpus
+    assert plan.backend == backend
+    assert against_nccl in plan.passed_over["nccl"] if against_nccl else not plan.passed_over
+    assert_matches_one_process(results)
+
+
+def test_two_gpus_over_a_gloo_that_crashes_on_gpu_tensors():
+    host = Host(2, nccl="absent", gloo="crashes-on-gpu")
+    results = run_script(train, 2, devices=2, strategy=AnyReduceStrategy("gloo"), host=host)
+    assert [result["seen_on"] for result in results] == [{"GPU 0"}, {"GPU 1"}]
+    assert results[0]["plan"].backend == "gloo"
+    assert_matches_one_process(results)
+
+
+def train_twice():
+    options = {"accelerator": "cpu", "devices": 3, "strategy": "anyreduce"}
+    return (
+        train(**options, accumulate_grad_batches=2, gradient_clip_val=0.1),
+        train(ManualClassifier, **options),
+    )
+
+
+@pytest.mark.parametrize("host", [CPU, Host(distributed=False)], ids=str)
+def test_accumulation_and_manual_optimization_on_three_ranks(host):
+    accumulating, manual = zip(*run_script(train_twice, 3, host=host), strict=True)
+    assert_matches_one_process(accumulating, "accumulating")
+    assert_matches_one_process(manual)
+
+
+def test_the_parent_of_spawned_ranks_gets_the_weights_and_the_plan():
+    strategy = AnyReduceStrategy(start_method="fork" if hasattr(os, "fork") else "spawn")
+    result = run(train, accelerator="cpu", devices=2, strategy=strategy)
+    assert result["plan"].backend == "shm"
+    expected = one_process()["plain"]["weights"]
+    torch.testing.assert_close(result["weights"], expected, rtol=0, atol=1e-10)
