@@ -1,0 +1,93 @@
+"""Ray waits for ever for resources that a cluster does not have. This says so instead."""
+
+import math
+import time
+
+import ray
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+
+from anyreduce import PlacementError
+from anyreduce._facts import Machine
+from anyreduce._messages import count, log
+from anyreduce_rllib._upstream import cluster_can_grow
+
+_ROUNDING = 1e-6
+_BOOKKEEPING_LAG = 3.0  # Seconds for which Ray may still count the GPUs of actors that are gone.
+
+
+def cluster_gpus() -> float:
+    return float(ray.cluster_resources().get("GPU", 0))
+
+
+def require_room(config: AlgorithmConfig) -> None:
+    if not config.num_learners:
+        return
+    shortage = _gpu_shortage(config) or _cpu_shortage(config)
+    if shortage and not cluster_can_grow():
+        raise PlacementError(shortage)
+    if shortage:
+        log.warning("Waiting for the Ray cluster to grow. %s", shortage)
+
+
+def warn_if_gpus_are_taken(config: AlgorithmConfig) -> None:
+    """Only a warning: whoever holds them may be about to finish."""
+    needed = (config.num_learners or 0) * (config.num_gpus_per_learner or 0)
+    if not needed or ray.util.get_current_placement_group():
+        return
+    deadline = time.monotonic() + _BOOKKEEPING_LAG
+    while (free := ray.available_resources().get("GPU", 0)) + _ROUNDING < needed <= cluster_gpus():
+        if time.monotonic() > deadline:
+            log.warning(
+                "The learners need %s and will wait, since only %g of the Ray cluster's are free. "
+                "If an earlier Algorithm holds them, call its stop().",
+                count(needed, "GPU"),
+                free,
+            )
+            return
+        time.sleep(0.1)
+
+
+def _gpu_shortage(config: AlgorithmConfig) -> str | None:
+    learners, each = config.num_learners or 0, config.num_gpus_per_learner
+    if not each:
+        return None
+    total = cluster_gpus()
+    by_node = [node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]]
+    # A fraction cannot straddle two GPUs, nor a learner two nodes.
+    seats = sum(
+        gpus // each if each >= 1 else gpus * math.floor(1 / each + _ROUNDING) for gpus in by_node
+    )
+    runners = (config.num_env_runners or 0) * (config.num_gpus_per_env_runner or 0)
+    if learners <= seats and learners * each + runners <= total + _ROUNDING:
+        return None
+
+    problem = f"num_learners={learners} with {count(each, 'GPU')} each"
+    if runners:
+        problem += f", and {count(runners, 'GPU')} for env runners,"
+    problem += f" was asked for, but the Ray cluster has {count(total, 'GPU')}.\n"
+    if (seen := Machine.here().gpu_count) > total:
+        return (
+            f"{problem}torch sees {count(seen, 'GPU')} here, so Ray has missed some or was told "
+            f"otherwise. Call ray.init(num_gpus={seen}) before building."
+        )
+    if total:
+        return f"{problem}Use fewer learners, or let them share: num_gpus_per_learner=0.5."
+    return f'{problem}Add a node with a GPU, or use device="cpu".'
+
+
+def _cpu_shortage(config: AlgorithmConfig) -> str | None:
+    each: str | float = config.num_cpus_per_learner
+    if each == "auto":
+        each = 0 if config.num_gpus_per_learner else 1
+    elif config.num_gpus_per_learner and each == 1:
+        each = 0  # The default of older Rays, which then reserve none.
+    runners = (config.num_env_runners or 0) * (config.num_cpus_per_env_runner or 0)
+    needed = (config.num_learners or 0) * float(each or 0) + runners
+    total = ray.cluster_resources().get("CPU", 0)
+    if needed <= total + _ROUNDING:
+        return None
+    return (
+        f"num_learners={config.num_learners} and num_env_runners={config.num_env_runners} need "
+        f"{count(needed, 'CPU')}, but the Ray cluster has {total:g}.\n"
+        f"Use fewer, or call ray.init(num_cpus={math.ceil(needed)}) before building."
+    )

@@ -1,0 +1,113 @@
+"""Which device each learner gets. Ray assigns the GPUs of remote ones; this checks its choice."""
+
+import math
+
+import ray
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+
+from anyreduce import PlacementError, Plan
+from anyreduce._facts import Machine, RankFacts
+from anyreduce._messages import announce
+from anyreduce._placement import locate, resolve
+from anyreduce_rllib._cluster import cluster_gpus
+from anyreduce_rllib._settings import Settings
+from anyreduce_rllib._upstream import cluster_is_this_process, in_ray_worker
+
+
+def gpus_per_learner(config: AlgorithmConfig) -> float:
+    """The `num_gpus_per_learner` that goes with our `device` option."""
+    device, own = Settings.of(config).device, float(config.num_gpus_per_learner or 0)
+    learners = max(config.num_learners or 0, 1)
+    if device is None:
+        if not own and config.num_gpus:
+            announce(
+                f"anyreduce: RLlib's new API stack ignores resources(num_gpus={config.num_gpus}). "
+                "Taking it to mean a GPU for each learner."
+            )
+            return min(float(config.num_gpus), 1)
+        return config.num_gpus_per_learner or 0
+    if device == "auto":
+        present = Machine.here().gpu_count
+        if config.num_learners and ray.is_initialized():
+            # Where torch sees a GPU and Ray does not, ask for it: the CPU would be a silent fall.
+            present = int(cluster_gpus()) or present
+        return (own or _share(math.ceil(learners / present))) if present else 0
+    if device.startswith("cuda:"):
+        return min(own or 1, _share(learners))
+    if device == "cuda" or (device == "gpu" and not _has_other_gpu()):
+        return own or 1
+    return 0
+
+
+def require_devices(config: AlgorithmConfig) -> None:
+    """Fail now, in the driver, wherever a learner would be sure to."""
+    if not config.num_learners:
+        place_learner(config)
+        return
+    device, asked = _request(config)
+    # On any other cluster, the driver's machine says nothing about the learners'.
+    if cluster_is_this_process():
+        resolve(device, Machine.here(), asked=asked)
+    if device.startswith("cuda:") and device != "cuda:0":
+        raise PlacementError(
+            f"{asked} was asked for, but Ray chooses the GPUs of remote learners.\n"
+            'Use num_learners=0, or device="cuda" with only that GPU in CUDA_VISIBLE_DEVICES.'
+        )
+
+
+def place_learner(config: AlgorithmConfig) -> RankFacts:
+    """Called in the process of the learner itself."""
+    device, asked = _request(config)
+    machine, concrete = Machine.here(), device
+    if config.num_learners and config.num_gpus_per_learner:
+        concrete = f"cuda:{_assigned_gpu(machine)}"
+    elif config.num_learners and device == "auto" and machine.gpu_count:
+        concrete = "cpu"  # Ray has no GPU to reserve, so any that shows is not ours to take.
+    elif device in ("auto", "gpu", "cuda") and machine.gpu_count:
+        concrete = f"cuda:{config.local_gpu_idx or _assigned_gpu(machine)}"
+        asked = f"local_gpu_idx={config.local_gpu_idx}" if config.local_gpu_idx else asked
+    try:
+        return locate(resolve(concrete, machine, asked=asked), machine, device)
+    except PlacementError as error:
+        if in_ray_worker() and not ray.get_gpu_ids() and machine.cuda_build:
+            raise PlacementError(
+                f"{error}\nThis is a Ray task or actor that reserved no GPU. Give it num_gpus=1."
+            ) from None
+        raise
+
+
+def require_placed_as_asked(config: AlgorithmConfig, plan: Plan) -> None:
+    if not config.num_learners or Settings.of(config).device != "cuda:0":
+        return
+    meant = Machine.here().physical_gpu(0)
+    for rank, facts in enumerate(plan.ranks):
+        if facts.physical_gpu != meant:
+            raise PlacementError(
+                f'device="cuda:0" is physical GPU {meant}, but Ray put learner {rank} on physical '
+                f'GPU {facts.physical_gpu}.\nFree that GPU, or use device="cuda" to take any.'
+            )
+
+
+def _request(config: AlgorithmConfig) -> tuple[str, str]:
+    """The device, and the words in which it was asked for."""
+    if (device := Settings.of(config).device) is not None:
+        return device, f'device="{device}"'
+    gpus = config.num_gpus_per_learner
+    return "cuda" if gpus else "cpu", f"num_gpus_per_learner={gpus:g}"
+
+
+def _assigned_gpu(machine: Machine) -> int:
+    """The index here of the GPU that Ray reserved. It is 0 unless Ray was told to set no mask."""
+    reserved = [str(id_).strip() for id_ in ray.get_gpu_ids()] if in_ray_worker() else []
+    indices = range(machine.gpu_count)
+    return next((index for index in indices if machine.physical_gpu(index) in reserved), 0)
+
+
+def _share(learners: int) -> float:
+    """Rounded down to what Ray can count, so that they all fit on one GPU."""
+    return math.floor(1000 / learners) / 1000
+
+
+def _has_other_gpu() -> bool:
+    machine = Machine.here()
+    return not machine.gpu_count and (machine.has_mps or machine.xpu_count > 0)

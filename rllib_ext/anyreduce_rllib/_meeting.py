@@ -1,0 +1,66 @@
+"""Introduces remote learners to each other, in place of Ray Train's process group."""
+
+import dataclasses
+import os
+from typing import Any
+
+import ray
+from ray.train.backend import Backend, BackendConfig
+from typing_extensions import override
+
+from anyreduce import AnyReduceError
+from anyreduce._facts import host_id
+from anyreduce._net.invitation import Invitation
+from anyreduce._net.sockets import LOOPBACK
+
+# Each learner has an actor process to itself.
+_invitation: Invitation | None = None
+
+
+class MeetingConfig(BackendConfig):
+    @property
+    @override
+    def backend_cls(self) -> type[Backend]:
+        return _Meeting
+
+
+class _Meeting(Backend):
+    @override
+    def on_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
+        """Runs in the driver, when the learners exist and before they are built."""
+        learners = len(worker_group)
+        if learners == 1:
+            return
+        one_host = len(set(worker_group.execute(host_id))) == 1
+        invitation = worker_group.execute_single(0, _issue, learners, one_host)
+        backend = os.environ.get("ANYREDUCE_BACKEND")
+        ray.get(
+            [
+                worker_group.execute_single_async(rank, _accept, invitation.for_rank(rank), backend)
+                for rank in range(learners)
+            ]
+        )
+
+
+def invitation_of_this_learner() -> Invitation:
+    if _invitation is None:
+        raise AnyReduceError(
+            "This Learner is one of several, but was built on its own. "
+            "Use config.build_learner_group(), or num_learners=0."
+        )
+    return _invitation
+
+
+def _issue(learners: int, one_host: bool) -> Invitation:
+    global _invitation
+    _invitation = Invitation.issue(
+        learners, LOOPBACK if one_host else ray.util.get_node_ip_address()
+    )
+    return dataclasses.replace(_invitation, listener=None)
+
+
+def _accept(invitation: Invitation, backend: str | None) -> None:
+    global _invitation
+    _invitation = _invitation or invitation  # Rank 0's own has the listener.
+    if backend is not None:  # Actors have the cluster's environment, and not the driver's.
+        os.environ["ANYREDUCE_BACKEND"] = backend

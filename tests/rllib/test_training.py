@@ -1,0 +1,43 @@
+"""PPO trains where it was asked to, judged by the parameters themselves."""
+
+import pytest
+
+from anyreduce_rllib import configure
+from tests.rllib.runs import assert_trained_as_one_model, cluster, small_ppo, train
+from tests.support.machines import TWO_GPU_HOSTS, Host, expected_gpus, probe_patience
+from tests.support.processes import run
+
+
+def train_on_one_gpu():
+    with cluster():
+        return [train(configure(small_ppo(num_learners=n, num_gpus_per_learner=1))) for n in (0, 1)]
+
+
+@pytest.mark.oldest_ray
+def test_one_gpu_needs_no_torch_distributed():
+    for plan, before, after in run(train_on_one_gpu, host=Host(1, distributed=False)):
+        assert plan.backend == "none"
+        assert_trained_as_one_model(before, after, ["GPU 0"])
+
+
+def train_on_two_gpus(backend="auto"):
+    with cluster():
+        return train(configure(small_ppo(num_learners=2), device="gpu", backend=backend))
+
+
+@pytest.mark.parametrize(("host", "backend", "against_nccl"), TWO_GPU_HOSTS, ids=str)
+def test_two_gpus(host, backend, against_nccl):
+    plan, before, after = run(train_on_two_gpus, host=host, env=probe_patience(host))
+    gpus = [rank.physical_gpu for rank in plan.ranks]
+    assert sorted(gpus) == sorted(expected_gpus(host))
+    assert plan.backend == backend
+    assert against_nccl in plan.passed_over["nccl"] if against_nccl else not plan.passed_over
+    assert_trained_as_one_model(before, after, [f"GPU {gpu}" for gpu in gpus])
+
+
+@pytest.mark.oldest_ray
+def test_two_gpus_over_a_gloo_that_crashes_on_gpu_tensors():
+    host = Host(2, nccl="absent", gloo="crashes-on-gpu")
+    plan, before, after = run(train_on_two_gpus, "gloo", host=host)
+    assert plan.backend == "gloo"
+    assert_trained_as_one_model(before, after, ["GPU 0", "GPU 1"])
