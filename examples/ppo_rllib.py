@@ -1,0 +1,91 @@
+"""PPO in RLlib, on the best device present. Exits non-zero if the agent does not learn."""
+
+import argparse
+import os
+import sys
+import time
+
+import ray
+import torch
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+
+import anyreduce
+import anyreduce_rllib
+
+STEPS_PER_ITERATION = 2048
+MINIBATCH_SIZE = 256
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--env", "--environment", default="CartPole-v1", help="a gymnasium id")
+    parser.add_argument("--ranks", type=int, default=1, help="how many learners")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:1, ...")
+    parser.add_argument("--backend", default="auto", help="auto, nccl, shm or gloo")
+    parser.add_argument("--target", type=float, default=200, help="stop at this mean return")
+    parser.add_argument("--iterations", type=int, default=40, help="give up after this many")
+    arguments = parser.parse_args()
+    if min(arguments.ranks, arguments.iterations) < 1:
+        parser.error("--ranks and --iterations must be at least 1")
+    return arguments
+
+
+def make_config(arguments: argparse.Namespace) -> PPOConfig:
+    config = PPOConfig()
+    config.environment(arguments.env)
+    config.env_runners(num_env_runners=0, num_envs_per_env_runner=8)
+    # With 0, the one learner runs in this process.
+    config.learners(num_learners=arguments.ranks if arguments.ranks > 1 else 0)
+    config.training(
+        train_batch_size_per_learner=STEPS_PER_ITERATION // arguments.ranks,
+        minibatch_size=MINIBATCH_SIZE // arguments.ranks,
+        num_epochs=8,
+        lr=1e-3,
+        lambda_=0.95,
+        vf_clip_param=1e4,
+    )
+    config.rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[64, 64], vf_share_layers=False))
+    config.reporting(metrics_num_episodes_for_smoothing=20)
+    config.debugging(seed=0)
+
+    # The one line that anyreduce needs. Building the algorithm prints the plan.
+    return anyreduce_rllib.configure(config, device=arguments.device, backend=arguments.backend)
+
+
+def train(arguments: argparse.Namespace) -> bool:
+    config = make_config(arguments)
+    # Ray does not find the GPUs of every machine, so it is told what torch sees.
+    cpus = max(os.cpu_count() or 1, arguments.ranks)
+    ray.init("local", num_cpus=cpus, num_gpus=torch.cuda.device_count(), include_dashboard=False)
+    algorithm = config.build_algo()
+    started = time.monotonic()
+    try:
+        for iteration in range(1, arguments.iterations + 1):
+            sampled = algorithm.train()["env_runners"]
+            mean_return = sampled.get("episode_return_mean", float("nan"))
+            seconds = time.monotonic() - started
+            progress = f"iteration {iteration:3}  mean return {mean_return:6.1f}  {seconds:4.0f} s"
+            print(progress, flush=True)
+            if mean_return >= arguments.target:
+                return True
+        return False
+    finally:
+        algorithm.stop()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    try:
+        learned = train(arguments)
+    except anyreduce.AnyReduceError as error:
+        sys.exit(f"{type(error).__name__}: {error}")
+    if not learned:
+        sys.exit(f"Did not reach a mean return of {arguments.target:g}.")
+    print(f"Learned: the mean return reached {arguments.target:g}.")
+
+
+if __name__ == "__main__":
+    main()
