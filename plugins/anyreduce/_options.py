@@ -70,7 +70,7 @@ def parse_device(value: object) -> str:
     """The canonical spelling: "auto", "gpu", "cpu", "mps", "cuda", "cuda:1", "xpu" or "xpu:1"."""
     text = ""
     if isinstance(value, str | torch.device | Integral):
-        text = "".join(str(value).lower().split())
+        text = re.sub(r"\s*:\s*", ":", str(value).strip().lower())
     if match := re.fullmatch(r"(?:(?:cuda|gpu):)?([0-9]+)", text):
         return f"cuda:{int(match[1])}"
     if match := re.fullmatch(r"(cpu|mps)(?::0)?", text):

@@ -44,8 +44,9 @@ def caught(function, *args, **kwargs):
 class Job:
     """Use as a context manager: it ends every process that it started."""
 
-    def __init__(self, function=None, *args, host=CPU, env=None, **kwargs):
-        self._prefix, variables = host.launcher()
+    def __init__(self, function=None, *args, host=CPU, env=None, under=(), **kwargs):
+        prefix, variables = host.launcher()
+        self._prefix = [*under, *prefix]
         self._env = {**variables, **(env or {})}
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self.folder = Path(self._scratch.name)

@@ -17,7 +17,7 @@ _HEADER = struct.Struct("!BI")
 _MESSAGE, _FAILURE, _GOODBYE = 1, 2, 3
 _LARGEST_MESSAGE = 16 << 20
 # A peer may finish its last operation and exit while another's signal is still on its way here.
-_GRACE = 0.5
+_GRACE = 0.3
 
 
 def failure_frame(reason: str) -> bytes:

@@ -1,6 +1,6 @@
 """Checks the simulator against CUDA's documented behaviour.
 
-Run: simgpu --gpus 2 python -m pytest test_simgpu.py
+It runs inside the simulator: tests/rigs/test_rigs.py starts it.
 """
 
 import copy
@@ -31,7 +31,7 @@ def python(code, *options, **env):
 
 def test_tensors_are_plain_cuda_tensors():
     x = torch.arange(4.0, device="cuda:1") * 2
-    assert type(x) is torch.Tensor and x.is_cuda and x.device == torch.device(1)
+    assert (type(x), x.is_cuda, x.device) == (torch.Tensor, True, torch.device(1))
     assert repr(x) == "tensor([0., 2., 4., 6.], device='cuda:1')"
     with torch.cuda.device(1):
         assert torch.ones(1).cuda().device.index == 1
@@ -69,14 +69,15 @@ def test_views_out_arguments_and_resizing():
     x = torch.zeros(2, 3, device="cuda:1")
     x.t()[1].add_(1)
     out = torch.empty(0, device="cuda:1")
-    assert torch.add(x, 1, out=out) is out and out.tolist() == [[1, 2, 1]] * 2
+    assert torch.add(x, 1, out=out) is out
+    assert out.tolist() == [[1, 2, 1]] * 2
     assert out.resize_(100).untyped_storage().device == x.device
     with pytest.raises(RuntimeError, match="single memory location"):
         x.view(-1)[1:].add_(x.view(-1)[:-1])
 
 
 @pytest.mark.parametrize(
-    "make, shape",
+    ("make", "shape"),
     [
         (lambda: nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU()), (5, 4)),
         (
@@ -121,7 +122,8 @@ def test_each_device_has_its_own_generator():
 
 def test_non_blocking_copy_needs_its_own_device_synchronized():
     host = torch.ones(3, device="cuda:1").to("cpu", non_blocking=True)
-    assert host.is_pinned() and host.isnan().all()
+    assert host.is_pinned()
+    assert host.isnan().all()
     torch.cuda.synchronize(0)
     assert host.isnan().all()
     torch.cuda.synchronize(1)
@@ -159,7 +161,8 @@ def test_counters():
     change = [
         after[1][k] - before[1][k] for k in ("ops", "host_to_device", "device_to_host", "syncs")
     ]
-    assert change == [1, 1, 1, 2] and after[0]["ops"] == before[0]["ops"]
+    assert change == [1, 1, 1, 2]
+    assert after[0]["ops"] == before[0]["ops"]
 
 
 def test_visible_devices_are_fixed_at_first_use():
@@ -187,11 +190,14 @@ def test_no_distributed():
     assert python(code, "--no-distributed") == "False cuda:0"
 
 
-RANK = """import sys, torch, torch.distributed as dist
+RANK = """import faulthandler, os, sys, torch, torch.distributed as dist
+faulthandler.enable()
 backend, store, rank, device = sys.argv[1:]
 dist.init_process_group(backend, init_method=f"file://{store}", rank=int(rank), world_size=2)
 x = torch.full((1, 1), int(rank) + 1.0, device=device)
 total = x.clone()
+if os.environ["NCCL_SIMGPU"] == "hangs":
+    faulthandler.dump_traceback_later(2, exit=True)
 dist.all_reduce(total)
 torch.cuda.set_device(device)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))
@@ -205,8 +211,22 @@ dist.barrier()
 dist.destroy_process_group()"""
 
 
+def output_of_two_ranks(folder, fault, backend, devices):
+    command = [*LAUNCHER, "--gpus=2", fault, sys.executable, "-c", RANK, backend, folder / "store"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    ranks = [
+        subprocess.Popen([*command, str(rank), device], **pipes)
+        for rank, device in enumerate(devices.split())
+    ]
+    try:
+        return "".join(rank.communicate(timeout=120)[0] for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
 @pytest.mark.parametrize(
-    "nccl, backend, devices, expected",
+    ("nccl", "backend", "devices", "expected"),
     [
         ("working", "nccl", "cuda:0 cuda:1", "result 3.0 1.5 [0, 1]"),
         ("absent", "gloo", "cuda:0 cuda:1", "result 3.0 1.5 [0, 1]"),
@@ -217,22 +237,11 @@ dist.destroy_process_group()"""
     ],
 )
 def test_two_ranks(tmp_path, nccl, backend, devices, expected):
-    command = [*LAUNCHER, "--gpus", "2", "--nccl", nccl, sys.executable, "-c", RANK, backend]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    ranks = [
-        subprocess.Popen([*command, tmp_path / "store", str(rank), device], **pipes)
-        for rank, device in enumerate(devices.split())
-    ]
-    try:
-        for rank in ranks:
-            assert expected in rank.communicate(timeout=120)[0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    assert output_of_two_ranks(tmp_path, f"--nccl={nccl}", backend, devices).count(expected) >= 2
 
 
 @pytest.mark.parametrize(
-    "fault, backend, expected",
+    ("fault", "backend", "expected"),
     [
         ("--nccl=corrupts", "nccl", "result 0.0"),
         ("--nccl=hangs", "nccl", "Timeout"),
@@ -241,14 +250,7 @@ def test_two_ranks(tmp_path, nccl, backend, devices, expected):
     ],
 )
 def test_injected_faults(tmp_path, fault, backend, expected):
-    watchdog = "import faulthandler as f; f.enable(); f.dump_traceback_later(20, exit=True)\n"
-    command = [*LAUNCHER, "--gpus", "2", fault, sys.executable, "-c", watchdog + RANK, backend]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    ranks = [
-        subprocess.Popen([*command, tmp_path / "store", str(rank), f"cuda:{rank}"], **pipes)
-        for rank in range(2)
-    ]
-    assert expected in "".join(rank.communicate(timeout=120)[0] for rank in ranks)
+    assert expected in output_of_two_ranks(tmp_path, fault, backend, "cuda:0 cuda:1")
 
 
 def test_registered_host_memory_is_pinned():

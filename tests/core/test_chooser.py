@@ -1,0 +1,78 @@
+import dataclasses
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import anyreduce
+from anyreduce._chooser import PREFERENCE, choose
+from anyreduce._facts import RankFacts
+from anyreduce._options import BACKENDS, Options
+
+FULL = ("distributed", "nccl", "gloo")
+
+
+def rank(gpu=None, host="a", built_with=FULL):
+    device = "cpu" if gpu is None else "cuda:0"
+    physical = None if gpu is None else str(gpu)
+    return RankFacts(host, device, physical, "card", host_id=host, built_with=built_with)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "failures", "backend", "reasons"),
+    [
+        ([rank(0, built_with=())], {}, "none", []),
+        ([rank(0), rank(1)], {}, "nccl", []),
+        ([rank(0), rank(0, "b")], {}, "nccl", []),
+        ([rank(0), rank(1)], {"nccl": "it hung"}, "shm", ["it hung"]),
+        ([rank(0), rank(1), rank(0)], {}, "shm", ["rank 0 and rank 2 share a GPU"]),
+        ([rank(0), rank()], {}, "shm", ["rank 1 is on cpu"]),
+        ([rank(0), rank(1, built_with=FULL[::2])], {}, "shm", ["without NCCL on rank 1"]),
+        ([rank(), rank(host="b")], {}, "gloo", ["on cpu", "different hosts"]),
+        ([rank()] * 17, {}, "gloo", ["on cpu", "at most 16 ranks"]),
+    ],
+)
+def test_what_auto_picks(ranks, failures, backend, reasons):
+    plan = choose(Options(), ranks, failures)
+    assert plan.backend == backend
+    for reason, said in zip(reasons, plan.passed_over.values(), strict=True):
+        assert reason in said
+        assert said in str(plan)
+
+
+def test_a_named_reduction_rules_out_nccl():
+    plan = choose(Options(reduction="cpu"), [rank(0), rank(1)], {})
+    assert (plan.backend, plan.reduction) == ("shm", "cpu")
+
+
+def test_when_nothing_works_every_reason_is_given():
+    with pytest.raises(anyreduce.BackendError, match=r"(?s)not nccl.*not shm.*not gloo: it broke"):
+        choose(Options(), [rank(), rank(host="b")], {"gloo": "it broke"})
+
+
+any_rank = st.builds(
+    rank, st.none() | st.integers(0, 3), st.sampled_from("ab"), st.sampled_from([(), FULL])
+)
+
+
+@given(
+    st.lists(any_rank, min_size=2, max_size=4),
+    st.sampled_from(BACKENDS),
+    st.dictionaries(st.sampled_from(PREFERENCE), st.just("it failed")),
+)
+def test_only_auto_falls_back_and_facts_survive_json(ranks, asked, failures):
+    def outcome(ranks):
+        try:
+            return choose(Options(asked), ranks, failures)
+        except anyreduce.BackendError as error:
+            return str(error)
+
+    plan = outcome(ranks)
+    as_json = json.dumps([dataclasses.asdict(facts) for facts in ranks])
+    assert outcome([RankFacts.from_json(fields) for fields in json.loads(as_json)]) == plan
+    if isinstance(plan, anyreduce.Plan):
+        assert plan.backend not in (*failures, "none")
+        assert asked in ("auto", plan.backend)
+        skipped = PREFERENCE[: PREFERENCE.index(plan.backend)] if asked == "auto" else ()
+        assert tuple(plan.passed_over) == skipped

@@ -1,0 +1,126 @@
+"""How ranks find each other, and what happens when they do not."""
+
+import contextlib
+import os
+import socket
+import sys
+
+import psutil
+import pytest
+import torch
+
+import anyreduce
+from tests.support.machines import Host
+from tests.support.processes import Job, caught, run_ranks, wait_until
+
+
+def total(contribution=1, **options):
+    with anyreduce.init(device="cpu", **options) as group:
+        addresses = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+        assert addresses <= {"127.0.0.1"}
+        return group.all_reduce(torch.tensor(contribution)).item()
+
+
+def test_importing_has_no_side_effects():
+    code = (
+        "import os, sys, torch; before = dict(os.environ); import anyreduce;"
+        "print('result', torch.cuda.is_initialized(), before == os.environ,"
+        " {'ray', 'lightning', 'torchmetrics'} & sys.modules.keys())"
+    )
+    with Job(host=Host(1)) as job:
+        job.start("-c", code)
+        job.wait()
+        assert "result False True set()" in job.output()
+
+
+def open_twice():
+    return [total(backend=backend) for backend in ("shm", "gloo")]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="torchrun's store needs libuv")
+def test_under_torchrun():
+    with Job(open_twice) as job:
+        address = ["--master-addr=127.0.0.1", f"--master-port={job.port}"]
+        job.start(launcher=["-m", "torch.distributed.run", "--nproc-per-node=2", *address])
+        assert job.results(2) == [[2, 2]] * 2
+        assert job.output().count("anyreduce: 2 ranks, backend shm") == 1
+
+
+def connect(port):
+    with contextlib.suppress(OSError):
+        return socket.create_connection(("127.0.0.1", port), timeout=60)
+
+
+def test_strangers_and_other_jobs_are_turned_away():
+    with Job(total, env={"ANYREDUCE_TOKEN": "ours"}) as ours, Job(total, 100) as theirs:
+        theirs.port = ours.port
+        ours.start_rank(0, 2)
+        silent, halting, babbling = (wait_until(lambda: connect(ours.port)) for _ in range(3))
+        with silent, halting, babbling:
+            halting.sendall(b"hel")
+            babbling.sendall(b"GET / HTTP/1.1\r\n" * 9)
+            theirs.start_ranks(2)
+            theirs.wait()
+            ours.start_rank(1, 2)
+            assert ours.results(2) == [2, 2]
+        with pytest.raises(anyreduce.CollectiveError, match="cannot listen on port"):
+            theirs.result(0)
+        with pytest.raises(anyreduce.CollectiveError, match="belongs to another job"):
+            theirs.result(1)
+
+
+def test_two_jobs_at_once_keep_to_themselves():
+    with Job(total, 1) as one, Job(total, 100) as other:
+        one.start_ranks(2)
+        other.start_ranks(2)
+        assert (one.results(2), other.results(2)) == ([2, 2], [200, 200])
+
+
+def test_a_rank_does_not_join_a_listener_that_lacks_the_token():
+    with Job(caught, total) as job, socket.create_server(("127.0.0.1", job.port)) as listener:
+        listener.settimeout(60)
+        job.start_rank(1, 2)
+        with listener.accept()[0] as impostor:
+            impostor.sendall(
+                b"\x01\x00\x00\x00\x20" + impostor.recv(32)
+            )  # Echoes the rank's proof.
+            job.wait()
+        assert "does not know this job's token" in str(job.result(1))
+
+
+def test_a_rank_that_never_joins_is_named_by_all():
+    with Job(caught, total, timeout=5) as job:
+        job.start_rank(0, 3)
+        job.start_rank(1, 3)
+        for error in job.results(2):
+            assert isinstance(error, anyreduce.CollectiveError)
+            assert "Gave up on rank 2 after 5 s" in str(error)
+
+
+def start_badly():
+    rank = int(os.environ["RANK"])
+    errors = [
+        caught(anyreduce.init, device="cuda:7" if rank == 1 else "cuda:0"),
+        caught(anyreduce.init, backend=["shm", "gloo"][rank]),
+        caught(anyreduce.init, device="cuda"),
+        caught(anyreduce.init, backend="none"),
+    ]
+    with anyreduce.init():
+        errors.append(caught(anyreduce.init))
+    os.environ["WORLD_SIZE"] = str(2 + rank)
+    return [*errors, caught(anyreduce.init)]
+
+
+def test_a_mistake_on_one_rank_is_reported_on_all():
+    for errors in run_ranks(start_badly, 2, host=Host(1)):
+        expected = [
+            (anyreduce.PlacementError, 'device="cuda:7" was asked for'),
+            (anyreduce.OptionError, 'but rank 1 for backend="gloo"'),
+            (anyreduce.PlacementError, "means one GPU for each rank"),
+            (anyreduce.BackendError, "it serves one rank, and there are 2"),
+            (anyreduce.BackendError, "has a default group already"),
+            (anyreduce.CollectiveError, "Rank 1 counts 3 ranks"),
+        ]
+        for error, (kind, words) in zip(errors, expected, strict=True):
+            assert isinstance(error, kind)
+            assert words in str(error)

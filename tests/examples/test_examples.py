@@ -1,0 +1,40 @@
+import re
+
+import pytest
+
+from tests.support.machines import CPU, Host
+from tests.support.processes import ROOT, Job
+
+pytestmark = pytest.mark.parametrize("example", ["ppo_rllib.py", "ppo_lightning.py"])
+
+
+def run_example(example, flags="", host=CPU):
+    with Job(host=host) as job:
+        process = job.start(ROOT / "examples" / example, *flags.split())
+        job.wait()
+        returns = re.findall(r"iteration +\d+ +mean return +(\S+)", job.output())
+        return process.returncode, job.output(), list(map(float, returns))
+
+
+def test_with_no_arguments_it_takes_the_gpu_and_learns(example):
+    code, output, returns = run_example(example, host=Host(1, distributed=False))
+    assert "rank 0: cuda:0" in output
+    assert returns[0] < 50
+    assert max(returns[:-1]) < 200 <= returns[-1]
+    assert code == 0
+
+
+def test_two_ranks_learn_on_the_cpu(example):
+    code, output, returns = run_example(example, "--ranks 2 --backend shm")
+    assert "2 ranks, backend shm" in output
+    assert "rank 1: cpu" in output
+    assert returns[-1] >= 200
+    assert code == 0
+
+
+def test_it_fails_if_it_does_not_learn(example):
+    code, output, returns = run_example(example, "--env Pendulum-v1 --device cpu --iterations 1")
+    assert len(returns) == 1
+    assert returns[0] < 0
+    assert "Did not reach a mean return of 200" in output
+    assert code == 1
