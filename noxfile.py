@@ -1,39 +1,40 @@
-"""`nox` runs the tests, `nox -s example` trains PPO, and `nox -s lint` checks the code."""
+"""`nox` runs the tests, and `nox -s example` trains PPO. `nox --list` shows the other lanes."""
 
+import json
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import nox
+import platformdirs
 from nox.command import CommandFailed
 
-TORCH = "2.13.0"
-RAY, OLDEST_RAY = "ray[rllib]==2.61.0", "ray[rllib]==2.42.1"
-LIGHTNING = "lightning==2.6.6"
-TEST_TOOLS = ("hypothesis", "pytest", "pytest-timeout")
-TORCH_INDEX = "https://download.pytorch.org/whl"
-LOOPBACK_ONLY = Path(__file__).parent / "tests" / "rigs" / "loopback-only"
+TORCH, RAY, LIGHTNING = "torch==2.13.0", "ray[rllib]==2.61.0", "lightning==2.6.6"
+OLDEST_TORCH, OLDEST_RAY, OLDEST_LIGHTNING = (
+    "torch==2.4.0",
+    "ray[rllib]==2.41.0",
+    "lightning==2.4.0",
+)
+NEWEST_TORCH = "torch==2.16.0"
+DEAD_GLOO_TORCH = "torch==2.9.1"  # On Windows.
+SILENT_CPU_RAY = "ray[rllib]==2.42.1"  # The last to ignore a local learner's GPU.
+TEST_TOOLS = ("hypothesis", "numpy", "pytest", "pytest-timeout", "torchmetrics")
 
-nox.options.sessions = ["tests", "oldest_ray"]
+TORCH_INDEX = "https://download.pytorch.org/whl"
+RIGS = Path(__file__).resolve().parent / "tests" / "rigs"
+SOURCE_ROOTS = ("plugins", "rllib_ext", "lightning_ext")
+
+nox.options.sessions = ["tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The whole suite, on the tested versions. Arguments after -- go to pytest."""
+    """The test suite. Arguments after -- go to pytest."""
     install(session, RAY, LIGHTNING, *TEST_TOOLS)
     run_pytest(session, *session.posargs)
-
-
-@nox.session
-def oldest_ray(session: nox.Session) -> None:
-    """The RLlib tests that depend on Ray's version, on the oldest one tested."""
-    if sys.version_info >= (3, 13):
-        session.skip(f"{OLDEST_RAY} has no wheel for this Python")
-    install(session, OLDEST_RAY, *TEST_TOOLS)
-    run_pytest(session, "-m", "oldest_ray", "tests/rllib")
 
 
 @nox.session
@@ -52,24 +53,78 @@ def lint(session: nox.Session) -> None:
     session.run("mypy")
 
 
-def install(session: nox.Session, *requirements: str) -> None:
+@nox.session
+def old_frameworks(session: nox.Session) -> None:
+    """The oldest Ray and Lightning, on the torch that simgpu needs. Python 3.12 at most."""
+    install(session, OLDEST_RAY, OLDEST_LIGHTNING, *TEST_TOOLS)
+    run_pytest(session, "-m", "old_releases")
+    session.install(SILENT_CPU_RAY)
+    run_pytest(session, "tests/rllib", "-k", "one_gpu")
+
+
+@nox.session(python="3.10")
+def oldest(session: nox.Session) -> None:
+    """The oldest of everything. On Linux, a download of several gigabytes."""
+    session.install("-e", ".", OLDEST_TORCH, OLDEST_RAY, OLDEST_LIGHTNING, *TEST_TOOLS)
+    run_pytest(session, *session.posargs, may_skip=True)
+
+
+@nox.session(python="3.13")
+def newest(session: nox.Session) -> None:
+    """The newest of everything. On Linux, a download of several gigabytes."""
+    session.install("-e", ".", NEWEST_TORCH, RAY, LIGHTNING, *TEST_TOOLS)
+    run_pytest(session, *session.posargs, may_skip=True)
+
+
+@nox.session
+def installed(session: nox.Session) -> None:
+    """The examples, installed from a wheel, an sdist and the last commit."""
+    torch = install(session, "build", *TEST_TOOLS)
+    variables = {"TORCH_REQUIREMENT": json.dumps(torch), "LOOPBACK_ONLY": json.dumps(isolation())}
+    session.run("python", "-m", "pytest", "tests/installed", env=variables)
+
+
+@nox.session(python=False)
+@nox.parametrize("torch", [DEAD_GLOO_TORCH, NEWEST_TORCH], ids=["dead_gloo", "newest"])
+def wine(session: nox.Session, torch: str) -> None:
+    """The real Windows builds, under Wine. Needs Linux, micromamba, and Wine or apt-get."""
+    home = platformdirs.user_cache_path("windows-python") / torch.replace("==", "-")
+    variables = {"WINDOWS_PYTHON_HOME": str(home), "PYTHONPATH": ":".join(SOURCE_ROOTS)}
+    python = str(RIGS / "windows-python")
+    frameworks = [RAY, LIGHTNING] if torch == DEAD_GLOO_TORCH else []
+    own = nox.project.load_toml("pyproject.toml")["project"]["dependencies"]
+    session.run(python, "--setup", torch, *frameworks, *own, *TEST_TOOLS, env=variables)
+
+    pytest = [str(RIGS / "loopback-only"), python, "-m", "pytest"]
+    session.run(*pytest, *(session.posargs or ["tests/core"]), env=variables)
+    if frameworks and not session.posargs:
+        session.run(*pytest, "-m", "wine", "tests/lightning", "tests/rllib", env=variables)
+
+
+def install(session: nox.Session, *requirements: str) -> list[str]:
+    """Returns the arguments that pip found torch with."""
     if sys.platform == "darwin" or (has_nvidia_gpu() and sys.platform != "win32"):
-        session.install(f"torch=={TORCH}")
+        session.install(*(torch := [TORCH]))
     elif has_nvidia_gpu():  # For Windows, PyPI has only the CPU build.
-        session.install(f"torch=={TORCH}", "--index-url", f"{TORCH_INDEX}/cu130")
+        session.install(*(torch := [TORCH, "--index-url", f"{TORCH_INDEX}/cu130"]))
     else:  # Small, and what simgpu needs.
         try:
-            session.install(f"torch=={TORCH}+cpu")
+            session.install(*(torch := [f"{TORCH}+cpu"]))
         except CommandFailed:
-            session.install(f"torch=={TORCH}+cpu", "--index-url", f"{TORCH_INDEX}/cpu")
+            session.install(*(torch := [f"{TORCH}+cpu", "--index-url", f"{TORCH_INDEX}/cpu"]))
     session.install("-e", ".", *requirements)
+    return torch
 
 
-def run_pytest(session: nox.Session, *arguments: str) -> None:
-    # Elsewhere, tests/conftest.py alone keeps the tests on loopback.
-    isolated = sys.platform == "linux" and succeeds(str(LOOPBACK_ONLY), "true")
-    prefix = [str(LOOPBACK_ONLY)] if isolated else []
-    session.run(*prefix, "python", "-m", "pytest", *arguments, external=True)
+def run_pytest(session: nox.Session, *arguments: str, may_skip: bool = False) -> None:
+    variables = {"CI": ""} if may_skip else {}
+    session.run(*isolation(), "python", "-m", "pytest", *arguments, env=variables, external=True)
+
+
+def isolation() -> list[str]:
+    """Where this is empty, tests/conftest.py alone keeps the tests on loopback."""
+    rig = str(RIGS / "loopback-only")
+    return [rig] if sys.platform == "linux" and succeeds(rig, "true") else []
 
 
 def has_nvidia_gpu() -> bool:

@@ -9,8 +9,9 @@ pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# These run inside the simulator, from tests/rigs/test_rigs.py.
-collect_ignore = [] if "SIMGPU_LIBRARY" in os.environ else ["rigs/simgpu"]
+# The first are run by tests/rigs/test_rigs.py, and the second by `nox -s installed`.
+_RUN_ONLY_WITH = {"rigs/simgpu": "SIMGPU_LIBRARY", "installed": "TORCH_REQUIREMENT"}
+collect_ignore = [folder for folder, name in _RUN_ONLY_WITH.items() if name not in os.environ]
 
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "RAY_ADDRESS")
 
@@ -29,11 +30,12 @@ def _stay_on_loopback(tmp_path_factory):
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"),
             "HOME": home,
             "USERPROFILE": home,
-            "ANYREDUCE_CACHE_DIR": home / "cache",
+            "ANYREDUCE_CACHE_DIR": home / "Zoë 长 cache",
             "RAY_USAGE_STATS_ENABLED": 0,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,  # Makes the node's address 127.0.0.1.
             "RAY_worker_niceness": 0,
             "OMP_NUM_THREADS": 1,
+            "PYTHONIOENCODING": "cp437",  # The console of cmd.exe.
         }
         for name, value in variables.items():
             patch.setenv(name, str(value))

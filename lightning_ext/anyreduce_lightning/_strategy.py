@@ -24,6 +24,7 @@ from anyreduce._objects import broadcast_object
 from anyreduce._options import DEFAULT_TIMEOUT, Options, TimeoutLike, refuse_unknown
 from anyreduce._replica import DDP_OPTIONS, Replica, synchronize_state
 from anyreduce._startup import open_alone, open_together
+from anyreduce._versions import LIGHTNING, warn_if_untested
 from anyreduce_lightning import _live_group
 from anyreduce_lightning._devices import facts_of
 from anyreduce_lightning._gather import gather_with_gradients
@@ -63,6 +64,7 @@ class AnyReduceStrategy(HookedDDPStrategy):
         known = ("backend", "reduction", "timeout", *_STRATEGY_OPTIONS, *DDP_OPTIONS)
         refuse_unknown(kwargs, known, "AnyReduceStrategy")
         self._options = Options.parse(backend, reduction, timeout)
+        warn_if_untested(LIGHTNING)
         super().__init__(**kwargs)
 
     @property

@@ -17,6 +17,11 @@ from torch import nn
 from typing_extensions import override
 
 from anyreduce import Plan
+from anyreduce._versions import replace_attribute, require_attributes
+
+require_attributes(DDPStrategy, "_configure_launcher", "_setup_model", "setup_distributed")
+require_attributes(DDPStrategy(), "_ddp_kwargs", "_ddp_comm_hook", "_layer_sync", "_start_method")
+require_attributes(_MultiProcessingLauncher, "get_extra_results", "update_main_process_results")
 
 
 class HookedDDPStrategy(DDPStrategy):
@@ -91,18 +96,18 @@ def check_devices_first(
             check(given.get("accelerator", "auto"), given.get("devices", "auto"))
         stock(*args, **kwargs)
 
-    _replace(_AcceleratorConnector, "__init__", init)
+    replace_attribute(_AcceleratorConnector, "__init__", init)
 
 
 def count_one_device_as_not_distributed(ours: type[HookedDDPStrategy]) -> None:
     """Any DDPStrategy counts as distributed, which brings in a sampler and shuts out the Tuner."""
-    stock = vars(_AcceleratorConnector)["is_distributed"].fget
+    stock = inspect.getattr_static(_AcceleratorConnector, "is_distributed").fget
 
     def is_distributed(connector: _AcceleratorConnector) -> bool:
         strategy = connector.strategy
         return not strategy._alone if isinstance(strategy, ours) else bool(stock(connector))
 
-    _replace(_AcceleratorConnector, "is_distributed", property(is_distributed))
+    replace_attribute(_AcceleratorConnector, "is_distributed", property(is_distributed))
 
 
 def allow_all_gather_without_distributed(ours: type[HookedDDPStrategy]) -> None:
@@ -119,14 +124,10 @@ def allow_all_gather_without_distributed(ours: type[HookedDDPStrategy]) -> None:
             group = "world"
         return stock(self, data, group, sync_grads)
 
-    _replace(LightningModule, "all_gather", all_gather)
+    replace_attribute(LightningModule, "all_gather", all_gather)
 
 
 def offer_prepare_data_barrier(offer: Callable[[], AbstractContextManager[None] | None]) -> None:
     """Around prepare_data(), Lightning opens a Gloo group of its own whatever the backend."""
-    stock = vars(data_connector)["_InfiniteBarrier"]
-    _replace(data_connector, "_InfiniteBarrier", lambda: offer() or stock())
-
-
-def _replace(owner: object, name: str, replacement: object) -> None:
-    setattr(owner, name, replacement)
+    stock = inspect.getattr_static(data_connector, "_InfiniteBarrier")
+    replace_attribute(data_connector, "_InfiniteBarrier", lambda: offer() or stock())

@@ -21,6 +21,10 @@ class CollectiveError(AnyReduceError):
     """A rank is gone, late, or doing something other than the rest. The group is unusable."""
 
 
+class DependencyError(AnyReduceError, ImportError):
+    """An adapter's framework is missing, too old, or has changed in a way that breaks it."""
+
+
 def error_named(name: str) -> type[AnyReduceError]:
     """The class for an error that another rank has reported by name."""
     kinds = (OptionError, PlacementError, BackendError, CollectiveError)

@@ -14,6 +14,7 @@ from anyreduce._options import parse_choice
 from anyreduce._placement import require_on_device
 from anyreduce._plan import Plan
 from anyreduce._replica import Replica
+from anyreduce._versions import TORCH, warn_if_untested
 
 
 class Group:
@@ -27,6 +28,7 @@ class Group:
     """
 
     def __init__(self, plan: Plan, collectives: Collectives, cleanup: contextlib.ExitStack) -> None:
+        warn_if_untested(TORCH)
         self.plan = plan
         self.rank, self.world_size = collectives.rank, collectives.world_size
         self.device = torch.device(plan.ranks[self.rank].device)

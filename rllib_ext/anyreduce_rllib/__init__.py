@@ -1,8 +1,11 @@
 """RLlib's learners on the device that was asked for, over a backend that works."""
 
-from anyreduce_rllib._api import configure, plan_of
-from anyreduce_rllib._hooks import install as _install
+from anyreduce._versions import RAY as _RAY
+
+with _RAY.adapting(extra="rllib"):
+    from anyreduce_rllib._api import configure, plan_of
+    from anyreduce_rllib._hooks import install as _install
+
+    _install()
 
 __all__ = ["configure", "plan_of"]
-
-_install()

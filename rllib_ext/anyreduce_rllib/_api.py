@@ -8,6 +8,7 @@ from ray.rllib.core.learner.learner_group import LearnerGroup
 
 from anyreduce import AnyReduceError, OptionError, Plan
 from anyreduce._options import DEFAULT_TIMEOUT, DeviceLike, TimeoutLike
+from anyreduce._versions import RAY, warn_if_untested
 from anyreduce_rllib._hooks import plan_of_learners
 from anyreduce_rllib._settings import Settings
 
@@ -38,6 +39,7 @@ def configure(
         )
     given = {"device": device, "backend": backend, "reduction": reduction, "timeout": timeout}
     Settings.parse({**given, **unknown}, "configure()").store_in(config)
+    warn_if_untested(RAY)
     return config
 
 

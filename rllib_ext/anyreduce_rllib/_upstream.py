@@ -5,6 +5,7 @@ The replacements step aside for any config that has not opted in.
 
 import contextlib
 import functools
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -16,14 +17,26 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.learner import learner_group
 from ray.rllib.core.learner.learner_group import LearnerGroup
+from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 
 from anyreduce import Group
+from anyreduce._versions import replace_attribute, require_attributes
 
 OptedIn = Callable[[object], bool]
 Build = Callable[[AlgorithmConfig], None]
 
+require_attributes(
+    TorchLearner,
+    "_make_modules_ddp_if_necessary",
+    "_update",
+    "distributed",
+    "postprocess_gradients",
+)
+require_attributes(worker, "_global_node", "global_worker", "WORKER_MODE")
+require_attributes(state.state, "get_cluster_config")
+
 if TYPE_CHECKING:
-    from ray.rllib.core.learner.torch.torch_learner import TorchLearner as _Learner
+    _Learner = TorchLearner
 else:
     _Learner = object  # A mixin: the user's class comes after it.
 
@@ -88,12 +101,12 @@ class LearnerHooks(_Learner):
 
 def wrap_learner_class(opted_in: OptedIn, wrap: Callable[[type], type]) -> None:
     """When it is read, so that the user's class can be set before or after configure()."""
-    stock = vars(AlgorithmConfig)["learner_class"].fget
+    stock = inspect.getattr_static(AlgorithmConfig, "learner_class").fget
 
     def learner_class(config: AlgorithmConfig) -> Any:
         return wrap(stock(config)) if opted_in(config) else stock(config)
 
-    _replace(AlgorithmConfig, "learner_class", property(learner_class, doc=stock.__doc__))
+    replace_attribute(AlgorithmConfig, "learner_class", property(learner_class, doc=stock.__doc__))
 
 
 def before_validation(opted_in: OptedIn, settle: Callable[[AlgorithmConfig], None]) -> None:
@@ -105,7 +118,7 @@ def before_validation(opted_in: OptedIn, settle: Callable[[AlgorithmConfig], Non
             settle(config)
         stock(config)
 
-    _replace(AlgorithmConfig, "validate", validate)
+    replace_attribute(AlgorithmConfig, "validate", validate)
 
 
 def before_algorithm_setup(opted_in: OptedIn, check: Callable[[AlgorithmConfig], None]) -> None:
@@ -117,7 +130,7 @@ def before_algorithm_setup(opted_in: OptedIn, check: Callable[[AlgorithmConfig],
             check(algorithm.config)
         stock(algorithm, config)
 
-    _replace(Algorithm, "setup", setup)
+    replace_attribute(Algorithm, "setup", setup)
 
 
 def around_learner_group_init(
@@ -138,7 +151,7 @@ def around_learner_group_init(
             learners._is_shut_down = True
             raise
 
-    _replace(LearnerGroup, "__init__", init)
+    replace_attribute(LearnerGroup, "__init__", init)
 
 
 def replace_train_backend(ours: type, make_config: Callable[[], object]) -> None:
@@ -148,7 +161,7 @@ def replace_train_backend(ours: type, make_config: Callable[[], object]) -> None
     def get_backend_config(learner_class: Any) -> object:
         return make_config() if issubclass(learner_class, ours) else stock(learner_class)
 
-    _replace(learner_group, "_get_backend_config", get_backend_config)
+    replace_attribute(learner_group, "_get_backend_config", get_backend_config)
 
 
 def in_ray_worker() -> bool:
@@ -171,7 +184,3 @@ def cluster_can_grow() -> bool:
     config = state.state.get_cluster_config()
     limits = [group.max_count for group in config.node_group_configs] if config else []
     return -1 in limits or sum(limits) > sum(node["Alive"] for node in ray.nodes())
-
-
-def _replace(owner: object, name: str, replacement: object) -> None:
-    setattr(owner, name, replacement)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import anyreduce
-from tests.support.machines import CPU, Host
+from tests.support.machines import CPU, ONE_GPU, Host
 from tests.support.processes import caught, run_ranks
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -27,10 +27,11 @@ LAYOUTS = {
 SHAPES = [(), (0,), (3, 0), (1,), (7,), (5, 3), (2, 3, 4), (300_001,), (613, 431)]
 
 SETUPS = [
-    ("none", 1, Host(1, distributed=False), "cuda"),
-    ("nccl", 2, Host(2), "cuda"),
-    ("gloo", 3, CPU, "cpu"),
+    ("none", 1, ONE_GPU, "cuda"),
+    ("nccl", 2, Host(2, nccl="working"), "cuda"),
+    ("gloo", 3, Host(gloo="working"), "cpu"),
     ("gloo", 2, Host(2, gloo="crashes-on-gpu"), "cuda"),
+    *([("gloo", 2, ONE_GPU, "cuda:0")] if ONE_GPU.distributed else []),
     ("shm", 3, CPU, "cpu"),
     ("shm", 2, Host(1), "cuda:0"),
     ("shm", 5, Host(2, distributed=False), "auto"),

@@ -1,5 +1,7 @@
 """Other people's torch.distributed calls, unchanged, over our backends."""
 
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -150,7 +152,11 @@ def use_everything(backend):
     [
         ("shm", CPU),
         ("shm", Host(3, nccl="absent", gloo="no-transport")),
-        ("gloo", Host(3, gloo="crashes-on-gpu")),
+        # Where there is no simulator, the real Gloo of that platform.
+        (
+            "gloo",
+            Host(3, gloo="crashes-on-gpu") if sys.platform == "linux" else Host(gloo="working"),
+        ),
     ],
     ids=str,
 )

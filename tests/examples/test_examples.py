@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.support.machines import CPU, Host
+from tests.support.machines import CPU, ONE_GPU
 from tests.support.processes import ROOT, Job
 
 pytestmark = pytest.mark.parametrize("example", ["ppo_rllib.py", "ppo_lightning.py"])
@@ -17,7 +17,7 @@ def run_example(example, flags="", host=CPU):
 
 
 def test_with_no_arguments_it_takes_the_gpu_and_learns(example):
-    code, output, returns = run_example(example, host=Host(1, distributed=False))
+    code, output, returns = run_example(example, host=ONE_GPU)
     assert "rank 0: cuda:0" in output
     assert returns[0] < 50
     assert max(returns[:-1]) < 200 <= returns[-1]

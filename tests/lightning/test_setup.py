@@ -35,6 +35,7 @@ def fit_on_one_device():
     assert not psutil.Process().children()
 
 
+@pytest.mark.old_releases
 def test_one_device_is_a_plain_run_and_logs_its_plan_once():
     with Job(fit_on_one_device, env={"LOCAL_RANK": 1}) as job:  # As a launcher may leave it.
         job.start()
@@ -71,6 +72,7 @@ def impossible_requests():
     return [*errors, caught(L.Trainer, strategy="anyreduce")]
 
 
+@pytest.mark.old_releases
 def test_devices_that_are_not_there():
     errors = run(impossible_requests, host=Host(4, mask="0,2,3"))
     assert all(isinstance(error, anyreduce.PlacementError) for error in errors)
@@ -102,6 +104,7 @@ def test_sync_batchnorm_is_refused_without_torch_distributed():
             job.result()
 
 
+@pytest.mark.old_releases
 def test_the_private_names_of_lightning_that_we_rely_on():
     stock = DDPStrategy(find_unused_parameters=True, ddp_comm_hook=print, start_method="spawn")
     assert stock._ddp_kwargs == {"find_unused_parameters": True}

@@ -1,7 +1,7 @@
 """Training under the strategy, proved against stock Lightning in one process."""
 
 import functools
-import os
+import sys
 
 import pytest
 import torch
@@ -10,12 +10,13 @@ from anyreduce_lightning import AnyReduceStrategy
 from tests.lightning.models import ManualClassifier, train
 from tests.support.machines import (
     CPU,
+    ONE_GPU,
     TWO_GPU_HOSTS,
     Host,
     expected_gpus,
     probe_patience,
 )
-from tests.support.processes import run, run_script
+from tests.support.processes import Job, run, run_script
 
 
 def train_stock():
@@ -40,8 +41,9 @@ def assert_matches_one_process(results, variant="plain"):
         assert result["metrics"] == pytest.approx(expected["metrics"], rel=0, abs=1e-10)
 
 
+@pytest.mark.old_releases
 def test_one_gpu_needs_no_torch_distributed():
-    result = run(train, strategy="anyreduce", host=Host(1, distributed=False))
+    result = run(train, strategy="anyreduce", host=ONE_GPU)
     assert result["seen_on"] == {"GPU 0"}
     assert result["plan"].backend == "none"
     assert_matches_one_process([result])
@@ -60,6 +62,7 @@ def test_two_gpus(host, backend, against_nccl):
     assert_matches_one_process(results)
 
 
+@pytest.mark.old_releases
 def test_two_gpus_over_a_gloo_that_crashes_on_gpu_tensors():
     host = Host(2, nccl="absent", gloo="crashes-on-gpu")
     results = run_script(train, 2, devices=2, strategy=AnyReduceStrategy("gloo"), host=host)
@@ -76,6 +79,7 @@ def train_twice():
     )
 
 
+@pytest.mark.old_releases
 @pytest.mark.parametrize("host", [CPU, Host(distributed=False)], ids=str)
 def test_accumulation_and_manual_optimization_on_three_ranks(host):
     accumulating, manual = zip(*run_script(train_twice, 3, host=host), strict=True)
@@ -83,8 +87,20 @@ def test_accumulation_and_manual_optimization_on_three_ranks(host):
     assert_matches_one_process(manual)
 
 
+@pytest.mark.wine
+def test_where_gloo_is_dead_stock_fails_and_ours_trains():
+    options = {"accelerator": "cpu", "devices": 2, "host": Host(gloo="no-transport")}
+    with Job(train, strategy="ddp", env={"USE_LIBUV": 0}, **options) as stock:
+        stock.start()
+        stock.wait()
+        assert "unsupported gloo device" in stock.output()
+    assert_matches_one_process(run_script(train, 2, strategy="anyreduce", **options))
+
+
+@pytest.mark.wine
+@pytest.mark.old_releases
 def test_the_parent_of_spawned_ranks_gets_the_weights_and_the_plan():
-    strategy = AnyReduceStrategy(start_method="fork" if hasattr(os, "fork") else "spawn")
+    strategy = AnyReduceStrategy(start_method="fork" if sys.platform == "linux" else "spawn")
     result = run(train, accelerator="cpu", devices=2, strategy=strategy)
     assert result["plan"].backend == "shm"
     expected = one_process()["plain"]["weights"]

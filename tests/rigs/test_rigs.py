@@ -28,6 +28,7 @@ def test_loopback_only_leaves_nothing_but_loopback():
     assert up.split() == ["lo"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only on Linux can CI run everything")
 @pytest.mark.parametrize(("ci", "outcome"), [("", pytest.skip), ("true", pytest.fail)])
 def test_a_gpu_test_that_cannot_run_skips_with_the_reason_and_fails_in_ci(monkeypatch, ci, outcome):
     monkeypatch.setenv("CI", ci)

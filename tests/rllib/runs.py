@@ -1,6 +1,8 @@
 """Small PPO runs, and what their learners really hold."""
 
 import contextlib
+import os
+import subprocess
 
 import ray
 import torch
@@ -13,6 +15,8 @@ from tests.support.machines import weights, whereabouts
 @contextlib.contextmanager
 def cluster(**resources):
     resources = {"num_cpus": 2, "num_gpus": torch.cuda.device_count(), **resources}
+    if "WINEPREFIX" in os.environ:  # Wine cannot send Ctrl-Break, which Ray stops processes with.
+        ray._private.services.ConsolePopen.terminate = subprocess.Popen.terminate
     ray.init(include_dashboard=False, object_store_memory=100 << 20, **resources)
     try:
         yield

@@ -13,7 +13,7 @@ from torch import nn
 import anyreduce
 from anyreduce_rllib import configure, plan_of
 from tests.rllib.runs import cluster, look, on_each, small_ppo
-from tests.support.machines import Host
+from tests.support.machines import ONE_GPU
 from tests.support.processes import caught, run
 
 SPACES = {"observation_space": gym.spaces.Box(-9, 9, (4,)), "action_space": gym.spaces.Discrete(2)}
@@ -105,7 +105,7 @@ def train_custom_classes():
 
 
 def test_two_learners_that_share_a_gpu_match_one_stock_learner():
-    clipped, skipping, added, stuck = run(train_custom_classes, host=Host(1, distributed=False))
+    clipped, skipping, added, stuck = run(train_custom_classes, host=ONE_GPU)
     for learners, stock in (clipped, skipping):
         assert [learner["seen_on"] for learner in learners] == [{"GPU 0"}] * 2
         for learner in learners:

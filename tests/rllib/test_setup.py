@@ -27,7 +27,7 @@ from tests.support.machines import Host
 from tests.support.processes import Job, caught, run, wait_until
 
 
-@pytest.mark.oldest_ray
+@pytest.mark.old_releases
 def test_a_config_that_did_not_opt_in_is_stock():
     configure(small_ppo())
     config = small_ppo()
@@ -38,7 +38,7 @@ def test_a_config_that_did_not_opt_in_is_stock():
         plan_of(config)
 
 
-@pytest.mark.oldest_ray
+@pytest.mark.old_releases
 def test_the_option_is_plain_data_that_survives_what_tune_does():
     config = configure(small_ppo(num_learners=2), device="GPU:0", backend="NCCL", timeout=5)
     stored = json.loads(json.dumps(config.learner_config_dict["anyreduce"]))
@@ -93,7 +93,7 @@ def refusals_without_a_gpu():
         return [refusal(num_learners=n, num_gpus_per_learner=1) for n in (0, 1)]
 
 
-@pytest.mark.oldest_ray
+@pytest.mark.old_releases
 @pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs a CPU-only torch")
 def test_a_gpu_on_a_cpu_only_torch():
     for error in run(refusals_without_a_gpu):
@@ -140,7 +140,7 @@ def ask_a_separately_started_cluster():
         started.shutdown()
 
 
-@pytest.mark.oldest_ray
+@pytest.mark.old_releases
 def test_a_cluster_that_can_grow_gets_a_warning_and_a_fixed_one_an_error():
     with Job(ask_a_separately_started_cluster) as job:
         job.start()
@@ -148,7 +148,7 @@ def test_a_cluster_that_can_grow_gets_a_warning_and_a_fixed_one_an_error():
         assert job.output().count("Waiting for the Ray cluster to grow") == 1
 
 
-@pytest.mark.oldest_ray
+@pytest.mark.old_releases
 def test_the_private_names_of_ray_that_we_rely_on():
     for owner, names in {
         learner_group.LearnerGroup.__init__: "_get_backend_config( _backend_executor _is_shut_down",

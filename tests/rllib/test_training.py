@@ -4,7 +4,7 @@ import pytest
 
 from anyreduce_rllib import configure
 from tests.rllib.runs import assert_trained_as_one_model, cluster, small_ppo, train
-from tests.support.machines import TWO_GPU_HOSTS, Host, expected_gpus, probe_patience
+from tests.support.machines import ONE_GPU, TWO_GPU_HOSTS, Host, expected_gpus, probe_patience
 from tests.support.processes import run
 
 
@@ -13,9 +13,9 @@ def train_on_one_gpu():
         return [train(configure(small_ppo(num_learners=n, num_gpus_per_learner=1))) for n in (0, 1)]
 
 
-@pytest.mark.oldest_ray
+@pytest.mark.old_releases
 def test_one_gpu_needs_no_torch_distributed():
-    for plan, before, after in run(train_on_one_gpu, host=Host(1, distributed=False)):
+    for plan, before, after in run(train_on_one_gpu, host=ONE_GPU):
         assert plan.backend == "none"
         assert_trained_as_one_model(before, after, ["GPU 0"])
 
@@ -35,9 +35,21 @@ def test_two_gpus(host, backend, against_nccl):
     assert_trained_as_one_model(before, after, [f"GPU {gpu}" for gpu in gpus])
 
 
-@pytest.mark.oldest_ray
+@pytest.mark.old_releases
 def test_two_gpus_over_a_gloo_that_crashes_on_gpu_tensors():
     host = Host(2, nccl="absent", gloo="crashes-on-gpu")
     plan, before, after = run(train_on_two_gpus, "gloo", host=host)
     assert plan.backend == "gloo"
     assert_trained_as_one_model(before, after, ["GPU 0", "GPU 1"])
+
+
+def train_on_the_cpu():
+    with cluster():
+        return train(configure(small_ppo(num_learners=2)))
+
+
+@pytest.mark.wine
+def test_two_cpu_learners():
+    plan, before, after = run(train_on_the_cpu)
+    assert plan.backend == "shm"
+    assert_trained_as_one_model(before, after, ["cpu", "cpu"])

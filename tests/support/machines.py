@@ -15,9 +15,11 @@ SIMGPU = Path(__file__).parents[1] / "rigs" / "simgpu" / "simgpu"
 
 @dataclasses.dataclass(frozen=True)
 class Host:
+    """What a test needs. `nccl` and `gloo` take simgpu's modes, or None for whatever is there."""
+
     gpus: int = 0
-    nccl: str = "working"
-    gloo: str = "working"
+    nccl: str | None = None
+    gloo: str | None = None
     distributed: bool = True
     mask: str | None = None
 
@@ -31,30 +33,46 @@ class Host:
 
     def launcher(self):
         """The start of a command that runs on such a machine, and variables to go with it."""
-        if self._is_real():
+        if self._is_this_one():
             visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(self.gpus))))
             first = ",".join(visible.split(",")[: self.gpus]) or "-1"
             return [], {"CUDA_VISIBLE_DEVICES": self.mask or first}
         require_simgpu(f"this machine is not {self}")
-        options = [f"--gpus={self.gpus}", f"--nccl={self.nccl}", f"--gloo={self.gloo}"]
-        options += [] if self.distributed else ["--no-distributed"]
+        options = [f"--gpus={self.gpus}"] + ([] if self.distributed else ["--no-distributed"])
+        options += [f"--nccl={self.nccl or 'working'}", f"--gloo={self.gloo or 'working'}"]
         return [sys.executable, str(SIMGPU), *options], {"CUDA_VISIBLE_DEVICES": self.mask}
 
-    def _is_real(self):
-        if (self.nccl, self.gloo, self.distributed) != ("working", "working", True):
-            return False
-        if self.gpus > 1 and not torch.distributed.is_nccl_available():
-            return False
-        count = torch.cuda.device_count()
-        return count == self.gpus if self.mask else count >= self.gpus
+    def _is_this_one(self):
+        real = _this_machine()
+        return (
+            (real.gpus == self.gpus if self.mask else real.gpus >= self.gpus)
+            and self.nccl in (None, real.nccl)
+            and self.gloo in (None, real.gloo)
+            and self.distributed == real.distributed
+        )
+
+
+@functools.cache
+def _this_machine():
+    dist, gpus = torch.distributed, torch.cuda.device_count()
+    if not dist.is_available():
+        return Host(gpus, "absent", "absent", distributed=False)
+    try:
+        dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")
+        gloo = "working"
+    except RuntimeError:
+        gloo = "no-transport"
+    return Host(gpus, "working" if dist.is_nccl_available() else "absent", gloo)
 
 
 CPU = Host()
+# With no torch.distributed, unless there is a real GPU: a real torch cannot have it taken away.
+ONE_GPU = Host(1, distributed=torch.cuda.device_count() > 0 and torch.distributed.is_available())
 
 
 def unavailable(reason):
-    """CI must run everything, so there a skip is a failure."""
-    if os.environ.get("CI"):
+    """On Linux, CI can run everything, so there a skip is a failure."""
+    if os.environ.get("CI") and sys.platform == "linux":
         pytest.fail(f"cannot be skipped in CI: {reason}")
     pytest.skip(reason)
 
@@ -100,7 +118,7 @@ def weights(module):
 
 # Two GPUs in each state of health: what auto must pick, and what it must say against NCCL.
 TWO_GPU_HOSTS = [
-    (Host(2), "nccl", None),
+    (Host(2, nccl="working"), "nccl", None),
     (Host(4, nccl="absent", gloo="no-transport", mask="3,1"), "shm", "built without NCCL"),
     (Host(2, nccl="broken"), "shm", "unhandled system error"),
     (Host(2, nccl="hangs"), "shm", "hung for 3 s"),

@@ -17,6 +17,7 @@ from tests.support.worker import Raised
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 300
+ODD_NAME = "Zoë 长 #1 "  # As users' folders are named.
 
 
 def free_port():
@@ -48,7 +49,7 @@ class Job:
         prefix, variables = host.launcher()
         self._prefix = [*under, *prefix]
         self._env = {**variables, **(env or {})}
-        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._scratch = tempfile.TemporaryDirectory(prefix=ODD_NAME, ignore_cleanup_errors=True)
         self.folder = Path(self._scratch.name)
         (self.folder / "call").write_bytes(pickle.dumps((function, args, kwargs)))
         self.port = free_port()
@@ -57,7 +58,8 @@ class Job:
     def start(self, *arguments, launcher=(), env=None):
         """Start `python *arguments`, which by default calls the job's function."""
         arguments = arguments or [*launcher, "-m", "tests.support.worker", self.folder]
-        variables = {**os.environ, "PYTHONPATH": ROOT, **self._env, **(env or {})}
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        variables = {**os.environ, "PYTHONPATH": path, **self._env, **(env or {})}
         with open(self.folder / f"output-{len(self.processes)}", "wb") as output:
             process = subprocess.Popen(
                 [*self._prefix, sys.executable, *map(str, arguments)],
@@ -99,7 +101,7 @@ class Job:
 
     def output(self):
         paths = sorted(self.folder.glob("output-*"))
-        return "".join(path.read_text(errors="replace") for path in paths)
+        return "".join(path.read_text("utf-8", errors="replace") for path in paths)
 
     def survivors(self):
         """The live processes of this job, orphans included."""

@@ -1,0 +1,80 @@
+"""Which releases of torch and the frameworks are supported, and what happens outside them."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import re
+import warnings
+from collections.abc import Iterator
+
+from anyreduce._errors import DependencyError
+
+
+@dataclasses.dataclass(frozen=True)
+class Dependency:
+    package: str
+    requirement: str
+    oldest: str
+    newest: str  # That was tested. pyproject.toml has no upper bounds, so pip never downgrades.
+
+    @property
+    def version(self) -> str:
+        return str(importlib.import_module(self.package).__version__)
+
+    @contextlib.contextmanager
+    def adapting(self, extra: str) -> Iterator[None]:
+        """Around the import of an adapter: says what to install if that fails."""
+        install = f'Run: pip install "{self.requirement}>={self.oldest}"'
+        try:
+            if _release(self.version) < _release(self.oldest):
+                raise DependencyError(
+                    f"anyreduce needs {self.package} {self.oldest} or newer, and this is "
+                    f"{self.version}.\n{install}"
+                )
+            yield
+        except DependencyError:
+            raise
+        except (ImportError, AttributeError) as error:
+            name = getattr(error, "name", None) or ""
+            if isinstance(error, ModuleNotFoundError) and not name.startswith(f"{self.package}."):
+                raise DependencyError(
+                    f"anyreduce_{extra} needs the extra anyreduce[{extra}], and there is no module "
+                    f"named {name!r}.\n{install}"
+                ) from error
+            raise DependencyError(
+                f"{self.package} {self.version} lacks something that anyreduce relies on, and "
+                f"training could go wrong without it: {error}\nUpdate anyreduce, or run: "
+                f'pip install "{self.requirement}=={self.newest}.*"'
+            ) from error
+
+
+TORCH = Dependency("torch", "torch", "2.4", "2.16")
+RAY = Dependency("ray", "ray[rllib]", "2.41", "2.61")
+LIGHTNING = Dependency("lightning", "lightning", "2.4", "2.6")
+
+
+@functools.cache
+def warn_if_untested(dependency: Dependency) -> None:
+    """Once in each process."""
+    if _release(dependency.version) > _release(dependency.newest):
+        warnings.warn(
+            f"anyreduce was tested up to {dependency.package} {dependency.newest}, and this is "
+            f"{dependency.version}. If something fails, update anyreduce or go back to that.",
+            stacklevel=3,
+        )
+
+
+def require_attributes(owner: object, *names: str) -> None:
+    """An override of a hook that is gone would never be called, and nothing would say so."""
+    for name in names:
+        getattr(owner, name)
+
+
+def replace_attribute(owner: object, name: str, replacement: object) -> None:
+    require_attributes(owner, name)
+    setattr(owner, name, replacement)
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"[0-9]+", version)[:2])

@@ -1,0 +1,83 @@
+"""Installs as a user would, outside the checkout. It needs a package index: `nox -s installed`."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import venv
+
+import pytest
+
+from tests.support.processes import ODD_NAME, ROOT
+
+LOOPBACK_ONLY = json.loads(os.environ.get("LOOPBACK_ONLY", "[]"))
+ACCOUNT = {name: os.environ[name] for name in ("HOME", "USERPROFILE") if name in os.environ}
+
+pytestmark = pytest.mark.timeout(1200)
+
+
+class User:
+    def __init__(self, folder):
+        self.folder = folder
+        venv.create(folder / "env", with_pip=True)
+        self._python = folder / "env" / ("Scripts" if sys.platform == "win32" else "bin") / "python"
+        shutil.copytree(ROOT / "examples", folder, dirs_exist_ok=True)
+        (folder / "plugins").mkdir()
+        (folder / "plugins" / "__init__.py").write_text("OWNER = 'the user'")
+
+    def pip(self, *arguments):
+        # The real home folder has pip's settings.
+        subprocess.run(
+            [self._python, "-m", "pip", "-q", *arguments], env=os.environ | ACCOUNT, check=True
+        )
+
+    def python(self, *arguments):
+        command = [*LOOPBACK_ONLY, self._python, *arguments]
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, encoding="cp437")
+        return done.stdout + done.stderr
+
+    def torch_installed_at(self):
+        (record,) = self.folder.glob("env/**/torch-*.dist-info/RECORD")
+        return record, record.stat().st_mtime_ns
+
+
+@pytest.fixture(scope="module")
+def user(tmp_path_factory):
+    user = User(tmp_path_factory.mktemp("user") / ODD_NAME.strip().replace("#", ""))
+    user.pip("install", *json.loads(os.environ["TORCH_REQUIREMENT"]))
+    yield user
+    shutil.rmtree(user.folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    built = tmp_path_factory.mktemp("dist")
+    build = [sys.executable, "-m", "build", "--outdir", built, ROOT]
+    subprocess.run(build, env=os.environ | ACCOUNT, check=True)
+    wheel, sdist = (next(built.glob(pattern)).as_uri() for pattern in ("*.whl", "*.tar.gz"))
+    return {"wheel": wheel, "sdist": sdist, "git": f"git+{ROOT.as_uri()}"}
+
+
+@pytest.mark.parametrize(
+    ("source", "extra", "absent", "framework"),
+    [
+        ("wheel", "lightning", "rllib", "ray"),
+        ("sdist", "lightning", "rllib", "ray"),
+        ("git", "rllib", "lightning", "lightning"),
+    ],
+)
+def test_the_example_runs(user, sources, source, extra, absent, framework):
+    torch_before = user.torch_installed_at()
+    user.pip("uninstall", "--yes", "anyreduce", framework)
+    user.pip("install", f"anyreduce[{extra},examples] @ {sources[source]}")
+    assert user.torch_installed_at() == torch_before
+    assert len(list(user.folder.glob("env/**/anyreduce*/py.typed"))) == 3
+
+    assert "Learned" in user.python(f"ppo_{extra}.py", "--device=cpu", "--ranks=2")
+    assert user.python("-c", "import anyreduce, plugins; print(plugins.OWNER)").startswith(
+        "the user"
+    )
+    refusal = user.python("-c", f"import anyreduce_{absent}")
+    assert f"needs the extra anyreduce[{absent}]" in refusal
+    assert f'pip install "{framework}' in refusal
