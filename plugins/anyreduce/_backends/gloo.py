@@ -11,7 +11,14 @@ from torch import Tensor
 from typing_extensions import override
 
 from anyreduce._backends.base import Transfer, Transport, disagreement
-from anyreduce._backends.library import blank_bytes, errors_from, from_bytes, reduced, to_bytes
+from anyreduce._backends.library import (
+    blank,
+    blank_bytes,
+    errors_from,
+    from_bytes,
+    reduced,
+    to_bytes,
+)
 from anyreduce._net.sockets import LOOPBACK
 
 _HOST = torch.device("cpu")
@@ -102,7 +109,7 @@ class Gloo(Transport):
     ) -> None:
         sent = torch.cat([to_bytes(tensor, _HOST) for tensor in inputs])
         sizes = [tensor.nbytes for tensor in outputs]
-        received = sent.new_empty(sum(sizes))
+        received = blank([sum(sizes)], torch.uint8, _HOST)
         self._gloo.alltoall_base(received, sent, sizes, [tensor.nbytes for tensor in inputs]).wait()
         for output, part in zip(outputs, received.split(sizes), strict=True):
             from_bytes(output, part)
@@ -121,7 +128,7 @@ class Gloo(Transport):
 
     @errors_from("Gloo")
     def _gather_bytes(self, data: Tensor) -> list[Tensor]:
-        parts = [torch.empty_like(data) for _ in range(self.world_size)]
+        parts = [blank_bytes(data, _HOST) for _ in range(self.world_size)]
         if data.numel():
             self._gloo.allgather([parts], [data]).wait()
         return parts

@@ -1,7 +1,7 @@
 """What NCCL and Gloo have in common: the forms of tensor they take, and how they fail."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,7 @@ def reduced(
         dtype, op = torch.uint8, _LOGICAL.get(op, op)
     elif dtype == torch.int16:
         dtype = torch.int32
-    total = torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor)
+    total = blank(tensor.shape, dtype, device).copy_(tensor)
     if total.numel():
         all_reduce(
             torch.view_as_real(total) if total.is_complex() else total,
@@ -38,8 +38,13 @@ def reduced(
     return total
 
 
+@torch.inference_mode(False)  # In older torch, Gloo's threads may not write to such tensors.
+def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
 def blank_bytes(tensor: Tensor, device: torch.device) -> Tensor:
-    return torch.empty(tensor.nbytes, dtype=torch.uint8, device=device)
+    return blank([tensor.nbytes], torch.uint8, device)
 
 
 def to_bytes(tensor: Tensor, device: torch.device) -> Tensor:

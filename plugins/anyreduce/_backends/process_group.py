@@ -3,15 +3,16 @@
 Import this only where torch.distributed exists.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyreduce._backends.base import Transfer, Transport
+from anyreduce._backends.base import Transport
+from anyreduce._backends.work import UnderWay, finish_gpu_work, finished
 from anyreduce._errors import OptionError
 
 Connect = Callable[[dist.Store, int, int, float], Transport]
@@ -50,60 +51,13 @@ def open_default_group(
         )
     finally:
         _connectors[name] = connect
-    opened = dist.group.WORLD
+    opened = weakref.ref(dist.group.WORLD)
 
     def destroy() -> None:
-        if dist.group.WORLD is opened:
+        if dist.is_initialized() and dist.group.WORLD is opened():
             dist.destroy_process_group()
 
     return destroy
-
-
-class _Finished(dist.Work):
-    """Collectives run on the calling thread and raise there, so their work is always done.
-
-    A failed Future would crash DDP's reducer, and torch's own Future-backed Work hides errors.
-    """
-
-    def __init__(self, results: Sequence[Tensor] = ()) -> None:
-        super().__init__()
-        self._results = list(results)
-        _finish_gpu_work(self._results)
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        return True
-
-    def is_completed(self) -> bool:
-        return True
-
-    def is_success(self) -> bool:
-        return True
-
-    def result(self) -> list[Tensor]:
-        return self._results
-
-    def get_future(self) -> "torch.futures.Future[list[Tensor]]":
-        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-        future.set_result(self._results)
-        return future
-
-
-class _UnderWay(dist.Work):
-    def __init__(self, transfer: Transfer) -> None:
-        super().__init__()
-        self._transfer = transfer
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        self._transfer.wait()
-        return True
-
-    def is_completed(self) -> bool:
-        return self._transfer.done()
-
-    def _source_rank(self) -> int:
-        return self._transfer.wait()
-
-    source_rank = _source_rank
 
 
 # torch's stubs give these methods overloads that a Python group is never called with.
@@ -122,19 +76,19 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
         for tensor in tensors:
             self._transport.all_reduce(tensor, _op(opts))
-        return _Finished(tensors)
+        return finished(tensors)
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:
         self._transport.reduce(tensors[0], _op(opts), self._checked(opts.rootRank))
-        return _Finished(tensors)
+        return finished(tensors)
 
     def broadcast(self, tensors: list[Tensor], opts: Any) -> dist.Work:
         self._transport.broadcast(tensors[0], self._checked(opts.rootRank))
-        return _Finished(tensors)
+        return finished(tensors)
 
     def barrier(self, opts: Any = None) -> dist.Work:
         self._transport.barrier()
-        return _Finished()
+        return finished()
 
     def allgather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
@@ -143,36 +97,36 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
             self._transport.all_to_all("all_gather", outputs[0], inputs * self._ranks)
         else:
             self._transport.all_gather(outputs[0], inputs[0])
-        return _Finished(outputs[0])
+        return finished(outputs[0])
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
         self._transport.all_gather(self._split(output), tensor)
-        return _Finished([output])
+        return finished([output])
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> dist.Work:
         for output, tensor in zip(outputs, inputs, strict=True):
             self.all_gather_single(output, tensor)
-        return _Finished(outputs)
+        return finished(outputs)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> dist.Work:
         root = self._checked(opts.rootRank)
         received = outputs[0] if root == self._transport.rank else self._only(inputs[0], None)
         self._transport.all_to_all(f"gather to rank {root}", received, self._only(inputs[0], root))
-        return _Finished(received)
+        return finished(received)
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> dist.Work:
         root = self._checked(opts.rootRank)
         sent = inputs[0] if root == self._transport.rank else self._only(outputs[0], None)
         self._transport.all_to_all(f"scatter from rank {root}", self._only(outputs[0], root), sent)
-        return _Finished(outputs)
+        return finished(outputs)
 
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
     ) -> dist.Work:
         self._transport.reduce_scatter(outputs[0], inputs[0], _op(opts))
-        return _Finished(outputs)
+        return finished(outputs)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
         return self.reduce_scatter([output], [self._split(tensor)], opts)
@@ -182,11 +136,11 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
     ) -> dist.Work:
         for output, tensor in zip(outputs, inputs, strict=True):
             self.reduce_scatter_single(output, tensor, opts)
-        return _Finished(outputs)
+        return finished(outputs)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> dist.Work:
         self._transport.all_to_all("all_to_all", outputs, inputs)
-        return _Finished(outputs)
+        return finished(outputs)
 
     def all_to_all_single(
         self,
@@ -197,24 +151,25 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
         opts: Any = None,
     ) -> dist.Work:
         self.alltoall(self._split(output, output_rows), self._split(tensor, input_rows))
-        return _Finished([output])
+        return finished([output])
 
     def send(self, tensors: list[Tensor], destination: int, tag: int = 0) -> dist.Work:
-        _finish_gpu_work(tensors)
-        return _UnderWay(self._transport.send(tensors[0], self._peer(destination), tag))
+        finish_gpu_work(tensors)
+        return UnderWay(self._transport.send(tensors[0], self._peer(destination), tag))
 
     def recv(self, tensors: list[Tensor], source: int, tag: int = 0) -> dist.Work:
-        _finish_gpu_work(tensors)
-        return _UnderWay(self._transport.receive(tensors[0], self._peer(source), tag))
+        finish_gpu_work(tensors)
+        return UnderWay(self._transport.receive(tensors[0], self._peer(source), tag))
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> dist.Work:
-        _finish_gpu_work(tensors)
-        return _UnderWay(self._transport.receive(tensors[0], None, tag))
+        finish_gpu_work(tensors)
+        return UnderWay(self._transport.receive(tensors[0], None, tag))
 
     def shutdown(self) -> None:
         self._transport.close()
 
     abort = shutdown
+    __del__ = shutdown  # Older torch only lets go of a group that is destroyed.
     allreduce_coalesced = allreduce
     # The names that torch used before 2.13.
     _allgather_base = all_gather_single
@@ -280,9 +235,3 @@ def _op(opts: Any) -> str:
     if name not in _OPS:
         raise OptionError(f"ReduceOp.{name} needs NCCL. Use one of {', '.join(_OPS)}.")
     return _OPS[name]
-
-
-def _finish_gpu_work(tensors: Sequence[Tensor]) -> None:
-    """Whoever takes these tensors next may be on another thread, and so on another stream."""
-    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-        torch.cuda.current_stream(device).synchronize()
