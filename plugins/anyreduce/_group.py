@@ -92,6 +92,10 @@ def collectives_of(group: Group) -> Collectives:
     return group._collectives
 
 
+def close_with(group: Group, resources: contextlib.ExitStack) -> None:
+    group._cleanup.enter_context(resources)
+
+
 def uses_torch_distributed(plan: Plan) -> bool:
     """Whether a group with this plan is also torch.distributed's default group."""
     return len(plan.ranks) > 1 and all("distributed" in facts.built_with for facts in plan.ranks)

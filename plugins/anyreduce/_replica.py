@@ -42,7 +42,8 @@ class Replica(nn.Module):
         self._armed = self._queued = False
         self._hooked: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         if self._collectives:
-            _refuse_unsupported(module, ddp_options)
+            _refuse_unsupported(ddp_options)
+            refuse_sync_batch_norm(module)
             synchronize_state(module, collectives)
 
     @contextlib.contextmanager
@@ -58,7 +59,7 @@ class Replica(nn.Module):
         if self._collectives is None:
             return self.module(*args, **kwargs)
         if self._broadcast_buffers and self._buffers_may_differ:
-            broadcast_all(self._collectives, _shared(self.module, self.module.named_buffers()))
+            broadcast_all(self._collectives, shared_buffers(self.module))
         output = self.module(*args, **kwargs)
         # As in DDP, so that one rank alone can go on to evaluate under no_grad().
         self._buffers_may_differ = torch.is_grad_enabled() and self.require_backward_grad_sync
@@ -113,6 +114,10 @@ def synchronize_state(module: nn.Module, collectives: Collectives) -> None:
     broadcast_all(collectives, state)
 
 
+def shared_buffers(module: nn.Module) -> list[Tensor]:
+    return _shared(module, module.named_buffers())
+
+
 def _shared(module: nn.Module, named: Iterator[tuple[str, Tensor]]) -> list[Tensor]:
     ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
     return [tensor for name, tensor in named if name not in ignored]
@@ -131,13 +136,16 @@ def _require_same_model(state: Sequence[Tensor], collectives: Collectives) -> No
                 )
 
 
-def _refuse_unsupported(module: nn.Module, ddp_options: dict[str, Any]) -> None:
+def _refuse_unsupported(ddp_options: dict[str, Any]) -> None:
     for name in ddp_options:
         if name not in _HARMLESS:
             raise OptionError(
                 f"The DDP option {name!r} needs torch.distributed, which this torch was built "
                 "without. Leave it out."
             )
+
+
+def refuse_sync_batch_norm(module: nn.Module) -> None:
     if any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules()):
         raise BackendError(
             "SyncBatchNorm needs torch.distributed, which this torch was built without, and would "

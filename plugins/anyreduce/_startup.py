@@ -11,7 +11,7 @@ from anyreduce._backends.base import Alone
 from anyreduce._chooser import choose
 from anyreduce._errors import AnyReduceError, BackendError, CollectiveError, OptionError
 from anyreduce._facts import Machine, RankFacts
-from anyreduce._group import Group
+from anyreduce._group import Group, close_with, collectives_of
 from anyreduce._launcher_variables import read_invitation, read_ranks
 from anyreduce._messages import announce
 from anyreduce._net.invitation import Invitation
@@ -81,8 +81,12 @@ def open_together(
     invitation: Invitation,
     *,
     one_gpu_each: bool = False,
+    roll_call: bool = False,
 ) -> Group:
-    """Every rank calls this, and all return with the same Plan or raise the same error."""
+    """Every rank calls this, and all return with the same Plan or raise the same error.
+
+    With `roll_call`, a rank that dies or fails is noticed and named over any backend, as over shm.
+    """
     try:
         _require_no_default_group()
         options = options.with_environment()
@@ -95,7 +99,8 @@ def open_together(
         _spread_bad_news(error, invitation, min(options.timeout, _BAD_NEWS_TIMEOUT))
         raise
 
-    with meet(invitation, options.timeout) as rendezvous:
+    with contextlib.ExitStack() as meeting:
+        rendezvous = meeting.enter_context(meet(invitation, options.timeout))
         reports = rendezvous.gather_results(lambda: own)
         _require_same_request([report["asked"] for report in reports])
         ranks = [RankFacts.from_json(report["facts"]) for report in reports]
@@ -106,6 +111,9 @@ def open_together(
             plan = choose(options, ranks, failures)
             opened = try_to_open(plan, rendezvous, named=options.backend != "auto")
             if isinstance(opened, Group):
+                if roll_call and plan.backend != "shm":
+                    collectives_of(opened).roll_call = rendezvous
+                    close_with(opened, meeting.pop_all())
                 return opened
             failures[plan.backend] = opened
 

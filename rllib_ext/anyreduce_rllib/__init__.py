@@ -3,9 +3,9 @@
 from anyreduce._versions import RAY as _RAY
 
 with _RAY.adapting(extra="rllib"):
-    from anyreduce_rllib._api import configure, plan_of
+    from anyreduce_rllib._api import configure, plan_of, restore
     from anyreduce_rllib._hooks import install as _install
 
     _install()
 
-__all__ = ["configure", "plan_of"]
+__all__ = ["configure", "plan_of", "restore"]

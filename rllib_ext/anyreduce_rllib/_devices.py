@@ -1,8 +1,10 @@
-"""Which device each learner gets. Ray assigns the GPUs of remote ones; this checks its choice."""
+"""Which device each learner and env runner gets. Ray assigns GPUs; this checks its choice."""
 
+import dataclasses
 import math
 
 import ray
+import torch
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from anyreduce import PlacementError, Plan
@@ -11,7 +13,7 @@ from anyreduce._messages import announce
 from anyreduce._placement import locate, resolve
 from anyreduce_rllib._cluster import cluster_gpus
 from anyreduce_rllib._settings import Settings
-from anyreduce_rllib._upstream import cluster_is_this_process, in_ray_worker
+from anyreduce_rllib._upstream.cluster import cluster_is_this_process, in_ray_worker
 
 
 def gpus_per_learner(config: AlgorithmConfig) -> float:
@@ -26,25 +28,41 @@ def gpus_per_learner(config: AlgorithmConfig) -> float:
             )
             return min(float(config.num_gpus), 1)
         return config.num_gpus_per_learner or 0
+    if kind := other_gpu(device, Machine.here()):
+        # Ray hides an XPU from an actor that reserved none. RLlib takes a local one for CUDA's.
+        reserve = kind == "xpu" and config.num_learners == 1 and ray.is_initialized()
+        return min(cluster_gpus(), own or 1) if reserve else 0
     if device == "auto":
         present = Machine.here().gpu_count
         if config.num_learners and ray.is_initialized():
             # Where torch sees a GPU and Ray does not, ask for it: the CPU would be a silent fall.
             present = int(cluster_gpus()) or present
-        return (own or _share(math.ceil(learners / present))) if present else 0
+        return min(own or 1, _share(math.ceil(learners / present))) if present else 0
     if device.startswith("cuda:"):
         return min(own or 1, _share(learners))
-    if device == "cuda" or (device == "gpu" and not _has_other_gpu()):
-        return own or 1
-    return 0
+    return 0 if device == "cpu" else own or 1
+
+
+def other_gpu(device: str, machine: Machine) -> str | None:
+    """Either "mps" or "xpu", if that is what `device` comes to."""
+    if device.startswith(("mps", "xpu")):
+        return device.partition(":")[0]
+    if device not in ("auto", "gpu") or machine.gpu_count:
+        return None
+    return "mps" if machine.has_mps else "xpu" if machine.xpu_count else None
 
 
 def require_devices(config: AlgorithmConfig) -> None:
     """Fail now, in the driver, wherever a learner would be sure to."""
     if not config.num_learners:
-        place_learner(config)
+        place_learner(config, Machine.here())
         return
     device, asked = _request(config)
+    if config.num_learners > 1 and device != "auto" and (kind := other_gpu(device, Machine.here())):
+        raise PlacementError(
+            f"{asked} was asked for, but {kind} serves one learner, and num_learners="
+            f'{config.num_learners}.\nUse num_learners=0, or device="cpu".'
+        )
     # On any other cluster, the driver's machine says nothing about the learners'.
     if cluster_is_this_process():
         resolve(device, Machine.here(), asked=asked)
@@ -55,25 +73,37 @@ def require_devices(config: AlgorithmConfig) -> None:
         )
 
 
-def place_learner(config: AlgorithmConfig) -> RankFacts:
+def place_learner(config: AlgorithmConfig, machine: Machine) -> RankFacts:
     """Called in the process of the learner itself."""
     device, asked = _request(config)
-    machine, concrete = Machine.here(), device
-    if config.num_learners and config.num_gpus_per_learner:
+    concrete = device
+    if kind := other_gpu(device, machine):
+        if config.num_learners > 1:
+            facts = locate(torch.device("cpu"), machine, device)
+            return dataclasses.replace(facts, note=f"{kind} serves one learner only")
+    elif config.num_learners and config.num_gpus_per_learner:
         concrete = f"cuda:{_assigned_gpu(machine)}"
     elif config.num_learners and device == "auto" and machine.gpu_count:
         concrete = "cpu"  # Ray has no GPU to reserve, so any that shows is not ours to take.
     elif device in ("auto", "gpu", "cuda") and machine.gpu_count:
         concrete = f"cuda:{config.local_gpu_idx or _assigned_gpu(machine)}"
         asked = f"local_gpu_idx={config.local_gpu_idx}" if config.local_gpu_idx else asked
-    try:
-        return locate(resolve(concrete, machine, asked=asked), machine, device)
-    except PlacementError as error:
-        if in_ray_worker() and not ray.get_gpu_ids() and machine.cuda_build:
-            raise PlacementError(
-                f"{error}\nThis is a Ray task or actor that reserved no GPU. Give it num_gpus=1."
-            ) from None
-        raise
+    facts = locate(_resolve(concrete, machine, asked), machine, device)
+    if facts.device == "cpu" and device == "auto" and _lacks_reservation(machine):
+        return dataclasses.replace(facts, note="Ray reserved no GPU for this task or actor")
+    return facts
+
+
+def place_env_runner(config: AlgorithmConfig, reserved_gpus: float) -> torch.device:
+    """The local runner takes a GPU only where it samples: beside remote ones, it holds a copy."""
+    gpus, machine = config.num_gpus_per_env_runner, Machine.here()
+    if not gpus or (config.num_env_runners and not reserved_gpus):
+        return torch.device("cpu")
+    index = _assigned_gpu(machine)
+    if not reserved_gpus:
+        index = config.local_gpu_idx or index
+    device = other_gpu("gpu", machine) or f"cuda:{index}"
+    return _resolve(device, machine, f"num_gpus_per_env_runner={gpus:g}")
 
 
 def require_placed_as_asked(config: AlgorithmConfig, plan: Plan) -> None:
@@ -96,6 +126,21 @@ def _request(config: AlgorithmConfig) -> tuple[str, str]:
     return "cuda" if gpus else "cpu", f"num_gpus_per_learner={gpus:g}"
 
 
+def _resolve(device: str, machine: Machine, asked: str) -> torch.device:
+    try:
+        return resolve(device, machine, asked=asked)
+    except PlacementError as error:
+        if _lacks_reservation(machine):
+            raise PlacementError(
+                f"{error}\nThis is a Ray task or actor that reserved no GPU. Give it num_gpus=1."
+            ) from None
+        raise
+
+
+def _lacks_reservation(machine: Machine) -> bool:
+    return machine.cuda_build and in_ray_worker() and not ray.get_gpu_ids()
+
+
 def _assigned_gpu(machine: Machine) -> int:
     """The index here of the GPU that Ray reserved. It is 0 unless Ray was told to set no mask."""
     reserved = [str(id_).strip() for id_ in ray.get_gpu_ids()] if in_ray_worker() else []
@@ -106,8 +151,3 @@ def _assigned_gpu(machine: Machine) -> int:
 def _share(learners: int) -> float:
     """Rounded down to what Ray can count, so that they all fit on one GPU."""
     return math.floor(1000 / learners) / 1000
-
-
-def _has_other_gpu() -> bool:
-    machine = Machine.here()
-    return not machine.gpu_count and (machine.has_mps or machine.xpu_count > 0)

@@ -10,23 +10,36 @@ from ray.rllib.core.learner.learner_group import LearnerGroup
 
 from anyreduce import AnyReduceError, OptionError, Plan
 from anyreduce._messages import announce
-from anyreduce_rllib import _upstream
-from anyreduce_rllib._cluster import require_room, warn_if_gpus_are_taken
-from anyreduce_rllib._devices import gpus_per_learner, require_devices, require_placed_as_asked
+from anyreduce_rllib._cluster import amend_trial_resources, require_room, warn_if_gpus_are_taken
+from anyreduce_rllib._devices import (
+    gpus_per_learner,
+    place_env_runner,
+    require_devices,
+    require_placed_as_asked,
+)
 from anyreduce_rllib._learner import AnyReduceLearner, plan_of_learner, with_anyreduce
 from anyreduce_rllib._meeting import MeetingConfig
-from anyreduce_rllib._settings import opted_in
+from anyreduce_rllib._results import report
+from anyreduce_rllib._settings import KEY, Settings
+from anyreduce_rllib._upstream import algorithm, impala, roster
 
 _plans: "weakref.WeakKeyDictionary[LearnerGroup, Plan]" = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
-    _upstream.wrap_learner_class(opted_in, with_anyreduce)
-    _upstream.before_validation(opted_in, _settle)
+    algorithm.wrap_learner_class(with_anyreduce)
+    algorithm.before_validation(_settle)
+    algorithm.amend_resource_request(amend_trial_resources)
     # Before the env runners start, so that bad news comes at once.
-    _upstream.before_algorithm_setup(opted_in, _check)
-    _upstream.around_learner_group_init(opted_in, _build_learners)
-    _upstream.replace_train_backend(AnyReduceLearner, MeetingConfig)
+    algorithm.before_algorithm_setup(_check)
+    algorithm.place_env_runners(place_env_runner)
+    algorithm.around_learner_group_init(_build_learners)
+    algorithm.replace_train_backend(AnyReduceLearner, MeetingConfig)
+    algorithm.clean_up_failed_builds()
+    algorithm.add_to_results(KEY, lambda learners: report(learners, _plans[learners]))
+    algorithm.let_offline_algorithms_restore()
+    impala.leave_averaging_to(AnyReduceLearner)
+    roster.read_state_from_survivors()
 
 
 def plan_of_learners(learners: object) -> Plan | None:
@@ -46,7 +59,7 @@ def _settle(config: AlgorithmConfig) -> None:
 
 
 def _check(config: AlgorithmConfig) -> None:
-    if config.num_learners and not ray.is_initialized():
+    if (config.num_learners or config.num_env_runners) and not ray.is_initialized():
         ray.init()  # As the first actor would, a moment later.
     require_devices(config)
     require_room(config)
@@ -58,7 +71,8 @@ def _build_learners(
     # A LearnerGroup can be built with no Algorithm, and so with no validation.
     config = config.copy(copy_frozen=False)
     _settle(config)
-    _check(config)
+    alone = config.copy(copy_frozen=False).env_runners(num_env_runners=0)
+    _check(alone.evaluation(evaluation_num_env_runners=0))
     warn_if_gpus_are_taken(config)
     try:
         build(config)
@@ -66,6 +80,7 @@ def _build_learners(
         if isinstance(error.cause, AnyReduceError):
             raise error.cause from error
         raise
+    roster.keep_roster(learners, Settings.of(config).options.timeout)
     plan = next(iter(learners.foreach_learner(plan_of_learner))).get()
     require_placed_as_asked(config, plan)
     _plans[learners] = plan

@@ -1,26 +1,42 @@
-"""What is mixed into the user's Learner class: its device, and keeping learners one model."""
+"""What is mixed into the user's Learner class: its device, and keeping learners one model.
+
+Stored checkpoints of a single Learner name this module and AnyReduceLearner.
+"""
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Iterable, Iterator
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from ray.rllib.core import COMPONENT_OPTIMIZER
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from torch import Tensor, nn
 from typing_extensions import override
 
 from anyreduce import Group, OptionError, Plan
-from anyreduce._flat import average_gradients, broadcast_all
+from anyreduce._backends.base import Collectives
+from anyreduce._facts import Machine
+from anyreduce._flat import broadcast_all
 from anyreduce._group import collectives_of
-from anyreduce._placement import require_on_device
-from anyreduce._replica import synchronize_state
+from anyreduce._replica import shared_buffers, synchronize_state
 from anyreduce._startup import open_alone, open_together
+from anyreduce_rllib import _coefficients
+from anyreduce_rllib._background import BackgroundUpdates
 from anyreduce_rllib._devices import place_learner
+from anyreduce_rllib._divergence import require_one_model
+from anyreduce_rllib._gradients import average, parameters_of, screened
+from anyreduce_rllib._lockstep import Lockstep
 from anyreduce_rllib._meeting import invitation_of_this_learner
-from anyreduce_rllib._settings import Settings
-from anyreduce_rllib._upstream import LearnerHooks
+from anyreduce_rllib._modules import require_trainable
+from anyreduce_rllib._settings import KEY, Settings
+from anyreduce_rllib._upstream import impala
+from anyreduce_rllib._upstream.learner import AGREES_ON_UPDATES, LearnerHooks
+
+_UPDATES_BETWEEN_CHECKS = 10
 
 
 @functools.cache
@@ -38,6 +54,13 @@ def plan_of_learner(learner: object) -> Plan:
     return learner._anyreduce_group.plan
 
 
+def take_timings(learner: object) -> tuple[float, float]:
+    """Of the updates since the last call: their seconds in collectives, and in all."""
+    assert isinstance(learner, AnyReduceLearner)
+    timings, learner._timings = learner._timings, (0.0, 0.0)
+    return timings
+
+
 class AnyReduceLearner(LearnerHooks):
     """Averages RLlib's gradient dict, and wraps nothing in DDP.
 
@@ -46,62 +69,177 @@ class AnyReduceLearner(LearnerHooks):
     """
 
     _averaged = False
+    _updates_so_far = 0
+    _timings = (0.0, 0.0)
+    _background: BackgroundUpdates | None = None
 
     @override
     def build(self) -> None:
-        if not hasattr(self, "_anyreduce_group"):
-            self._anyreduce_group = self._open_group()
-        super().build()
-        self._require_on_device()
+        if hasattr(self, "_anyreduce_group"):
+            return
+        self._anyreduce_group = self._open_group()
+        self._lockstep = Lockstep(
+            self._collectives, needed=self._has_peers and not AGREES_ON_UPDATES
+        )
+        with self._failing_together():
+            if impala.trains_on_a_thread(self):
+                self._build_with_thread()
+            else:
+                super().build()
+            self._check_modules()
 
     @override
     def add_module(self, **kwargs: Any) -> Any:
-        with self._as_if_not_distributed():
-            spec = super().add_module(**kwargs)
-        self._require_on_device()
-        self._share_modules(only=kwargs["module_id"])
-        return spec
+        module_id = kwargs["module_id"]
+        with self._between_updates():
+            with self._as_if_not_distributed():
+                spec = super().add_module(**kwargs)
+            _coefficients.train_the_alpha_in_use(self, module_id)
+            with self._failing_together():
+                self._share_modules(only=module_id)
+        return spec or self.config.rl_module_spec  # SAC's returns nothing.
+
+    @override
+    def remove_module(self, module_id: str, **kwargs: Any) -> Any:
+        # Several of RLlib's own Learners refuse this argument, which LearnerGroup always passes.
+        to_train = kwargs.get(name := "new_should_module_be_updated")
+        if len(inspect.signature(super().remove_module).parameters) == 1:
+            kwargs.pop(name, None)
+        with self._between_updates():
+            spec = super().remove_module(module_id, **kwargs)
+            if to_train is not None:
+                self.config.multi_agent(policies_to_train=to_train)
+        return spec or self.config.rl_module_spec
+
+    @override
+    def should_module_be_updated(self, module_id: str, multi_agent_batch: Any = None) -> bool:
+        if self._background and module_id not in self.module:
+            return False  # It was removed while this batch was in the queue.
+        rows = multi_agent_batch.policy_batches.get(module_id) if multi_agent_batch else None
+        if not AGREES_ON_UPDATES and rows is not None and len(rows) == 0:
+            return False
+        return bool(super().should_module_be_updated(module_id, multi_agent_batch))
 
     @override
     def register_optimizer(self, **kwargs: Any) -> None:
         super().register_optimizer(**kwargs)
-        if self._anyreduce_group.world_size > 1:
+        if self._has_peers:
             kwargs["optimizer"].register_step_pre_hook(self._average_if_skipped)
 
     @override
     def postprocess_gradients(self, gradients_dict: dict[Any, Any]) -> Any:
-        if self._anyreduce_group.world_size > 1:
-            gradients_dict = {**gradients_dict, **self._average(self._trained(), gradients_dict)}
-            self._averaged = True
-            buffers = (module.buffers() for _, module in self._torch_modules())
-            broadcast_all(collectives_of(self._anyreduce_group), list(itertools.chain(*buffers)))
-        return super().postprocess_gradients(gradients_dict)
+        return super().postprocess_gradients(self._average(gradients_dict))
 
     @override
     def apply_gradients(self, gradients_dict: dict[Any, Any]) -> None:
-        super().apply_gradients(gradients_dict)
+        if not self._averaged:  # Now, so that all learners find the same NaNs.
+            gradients_dict = self._average(gradients_dict)
+        with screened(self.config, self._optimizers_in_order(), gradients_dict) as gradients:
+            super().apply_gradients(gradients)
         self._averaged = False
 
     @override
-    def _begin_update(self) -> None:
+    def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
+        if not self._has_peers:
+            super().after_gradient_based_update(timesteps=timesteps)
+        elif self._lockstep.may_finish():
+            _coefficients.average_kl(self, self._collectives)
+            super().after_gradient_based_update(timesteps=timesteps)
+            _coefficients.share_kl_coefficients(self, self._collectives)
+
+    @override
+    def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        state = super().get_state(*args, **kwargs)
+        if COMPONENT_OPTIMIZER in state:
+            state[KEY] = _coefficients.save(self)
+        return state
+
+    @override
+    def set_state(self, state: dict[str, Any]) -> None:
+        with self._between_updates():
+            super().set_state(state)
+            _coefficients.load(self, state.get(KEY, {}))
+
+    @override
+    def restore_from_path(self, *args: Any, **kwargs: Any) -> None:
+        with self._between_updates():
+            super().restore_from_path(*args, **kwargs)
+
+    @override
+    def _on_update_request(self, update: Callable[[], Any]) -> Any:
+        if self._background:
+            return self._background.submit(update)
+        with self._one_update():
+            return update()
+
+    @override
+    def _on_minibatch(self, train: Callable[[], Any], has_data: bool) -> Any:
+        if not self._has_peers:
+            return train()
+        if not self._lockstep.may_train(has_data):
+            return None
         self._averaged = False
+        outcome = train()
+        buffers = [each for _, module in self._torch_modules() for each in shared_buffers(module)]
+        broadcast_all(self._collectives, buffers)
+        _coefficients.average_running_means(self, self._collectives)
+        return outcome
 
     @override
     def _share_modules(self, only: str | None = None) -> None:
-        if self._anyreduce_group.world_size == 1:
+        self._check_modules()
+        if not self._has_peers:
             return
         for module_id, module in self._torch_modules():
             if only in (None, module_id):
-                synchronize_state(module, collectives_of(self._anyreduce_group))
+                synchronize_state(module, self._collectives)
                 # RLlib calls this on what it takes to be a DDP wrapper.
                 vars(module)["no_sync"] = contextlib.nullcontext
+        broadcast_all(self._collectives, self._outside_modules())
+
+    @property
+    def _collectives(self) -> Collectives:
+        return collectives_of(self._anyreduce_group)
+
+    @property
+    def _has_peers(self) -> bool:
+        return bool(self.config.num_learners > 1)
 
     def _open_group(self) -> Group:
         options = Settings.of(self.config).options
-        place = functools.partial(place_learner, self.config)
-        if self.config.num_learners > 1:
-            return open_together(options, place, invitation_of_this_learner())
+        place = functools.partial(place_learner, self.config, Machine.here())
+        if self._has_peers:
+            return open_together(options, place, invitation_of_this_learner(), roll_call=True)
         return open_alone(options, place())
+
+    def _build_with_thread(self) -> None:
+        with impala.no_process_group_needed():
+            super().build()
+        self._background = updates = BackgroundUpdates(self._collectives, self._one_update)
+        impala.take_over_thread(self, self._anyreduce_group.rank, updates.run, updates.progress)
+
+    def _failing_together(self) -> AbstractContextManager[None]:
+        """Tells the other learners of an error, since they may be waiting for this one."""
+        return self._collectives.guarded() if self._has_peers else contextlib.nullcontext()
+
+    def _between_updates(self) -> AbstractContextManager[None]:
+        return self._background.paused() if self._background else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _one_update(self) -> Iterator[None]:
+        before = self._collectives.seconds, time.perf_counter()
+        with self._failing_together():
+            yield
+            self._lockstep.end_update()
+            if self._has_peers and self._updates_so_far % _UPDATES_BETWEEN_CHECKS == 0:
+                require_one_model(self._anyreduce_group, self._named_parameters())
+        self._updates_so_far += 1
+        talking, busy = self._collectives.seconds - before[0], time.perf_counter() - before[1]
+        self._timings = self._timings[0] + talking, self._timings[1] + busy
+
+    def _check_modules(self) -> None:
+        for module_id, module in self._torch_modules():
+            require_trainable(module_id, module, self._anyreduce_group)
 
     def _torch_modules(self) -> Iterator[tuple[str, nn.Module]]:
         # Sorted, since RLlib's order comes from a set and differs between processes.
@@ -109,31 +247,29 @@ class AnyReduceLearner(LearnerHooks):
             if isinstance(module := self.module[module_id], nn.Module):
                 yield module_id, module
 
-    def _require_on_device(self) -> None:
-        for module_id, module in self._torch_modules():
-            fix = "Create it in the module's setup(), and leave moving it to the Learner."
-            require_on_device(module, self._anyreduce_group.device, f"RLModule {module_id!r}", fix)
-
     def _trained(self) -> list[Tensor]:
-        return _parameters_of(self._optimizers_in_order())
+        return parameters_of(self._optimizers_in_order())
 
-    def _average(
-        self, parameters: list[Tensor], gradients: dict[Tensor, Tensor | None]
-    ) -> dict[Tensor, Tensor]:
-        own = [gradients.get(parameter) for parameter in parameters]
-        means = average_gradients(collectives_of(self._anyreduce_group), parameters, own)
-        pairs = zip(parameters, means, strict=True)
-        return {parameter: mean for parameter, mean in pairs if mean is not None}
+    def _outside_modules(self) -> list[Tensor]:
+        inside = {each for _, module in self._torch_modules() for each in module.parameters()}
+        return [parameter for parameter in self._trained() if parameter not in inside]
+
+    def _named_parameters(self) -> dict[str, Tensor]:
+        named: dict[str, Tensor] = {
+            f"parameter {name!r} of RLModule {module_id!r}": parameter
+            for module_id, module in self._torch_modules()
+            for name, parameter in module.named_parameters()
+        }
+        own = enumerate(self._outside_modules())
+        return named | {f"the Learner's own parameter {number}": each for number, each in own}
+
+    def _average(self, gradients: dict[Any, Any]) -> dict[Any, Any]:
+        if not self._has_peers:
+            return gradients
+        self._averaged = True
+        return gradients | average(self._collectives, self._trained(), gradients)
 
     def _average_if_skipped(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         """A custom update may step without postprocess_gradients(), and rely on DDP to average."""
         if not self._averaged:
-            parameters = _parameters_of([optimizer])
-            gradients = {parameter: parameter.grad for parameter in parameters}
-            for parameter, mean in self._average(parameters, gradients).items():
-                parameter.grad = mean
-
-
-def _parameters_of(optimizers: Iterable[torch.optim.Optimizer]) -> list[Tensor]:
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
+            average(self._collectives, parameters_of([optimizer]), {})

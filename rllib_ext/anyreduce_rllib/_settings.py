@@ -10,12 +10,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.tune.search.sample import Domain
 
 from anyreduce import OptionError
 from anyreduce._options import Options, parse_device, refuse_unknown
 
-_KEY = "anyreduce"
+KEY = "anyreduce"
 _MARKER_KEY = "plugin"
+_OPTIONS = ("device", "backend", "reduction", "timeout")
+_GRID = "grid_search"
 
 
 class _ImportsUsWhenLoaded(str):
@@ -41,7 +44,7 @@ class Settings:
 
     @classmethod
     def parse(cls, given: Mapping[str, object], source: str) -> "Settings":
-        refuse_unknown(given, ("device", "backend", "reduction", "timeout"), source)
+        refuse_unknown(given, _OPTIONS, source)
         device = given.get("device")
         return cls(
             None if device is None else parse_device(device),
@@ -52,15 +55,34 @@ class Settings:
 
     @classmethod
     def of(cls, config: AlgorithmConfig) -> "Settings":
-        stored, source = config.learner_config_dict[_KEY], f'learner_config_dict["{_KEY}"]'
+        stored, source = config.learner_config_dict[KEY], f'learner_config_dict["{KEY}"]'
         if not isinstance(stored, Mapping):
             raise OptionError(f"{source} is {stored!r}. Set it with anyreduce_rllib.configure().")
+        if searched := [name for name in stored if _is_search_space(stored[name])]:
+            raise OptionError(
+                f"{searched[0]} is a search space. Give it one value, or give this config to a "
+                "Tuner as its param_space."
+            )
         return cls.parse({name: stored[name] for name in stored if name != _MARKER_KEY}, source)
 
-    def store_in(self, config: AlgorithmConfig) -> None:
-        ours = {"device": self.device, **dataclasses.asdict(self.options), _MARKER_KEY: MARKER}
-        config.learner_config_dict = {**config.learner_config_dict, _KEY: ours}
+
+def store(config: AlgorithmConfig, given: Mapping[str, Any]) -> None:
+    """Search spaces are stored as they are, for Tune to replace with one of their values."""
+    refuse_unknown(given, _OPTIONS, "configure()")
+    searched = {name: value for name, value in given.items() if _is_search_space(value)}
+    for name, space in searched.items():
+        choices = space[_GRID] if isinstance(space, Mapping) else getattr(space, "categories", ())
+        for choice in choices:
+            Settings.parse({name: choice}, "configure()")
+    fixed = {name: value for name, value in given.items() if name not in searched}
+    settings = Settings.parse(fixed, "configure()")
+    ours = {"device": settings.device, **dataclasses.asdict(settings.options), **searched}
+    config.learner_config_dict = {**config.learner_config_dict, KEY: {**ours, _MARKER_KEY: MARKER}}
 
 
 def opted_in(config: object) -> bool:
-    return _KEY in (getattr(config, "learner_config_dict", None) or ())
+    return KEY in (getattr(config, "learner_config_dict", None) or ())
+
+
+def _is_search_space(value: object) -> bool:
+    return isinstance(value, Domain) or (isinstance(value, Mapping) and _GRID in value)

@@ -1,4 +1,4 @@
-"""Small PPO runs, and what their learners really hold."""
+"""Small runs, and what their learners really hold."""
 
 import contextlib
 import os
@@ -7,9 +7,12 @@ import subprocess
 import ray
 import torch
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.core.learner.learner import Learner
 
 import anyreduce_rllib
 from tests.support.machines import weights, whereabouts
+
+ADAPTED = ("curr_kl_coeffs_per_module", "curr_log_alpha", "moving_avg_sqd_adv_norms_per_module")
 
 
 @contextlib.contextmanager
@@ -36,27 +39,58 @@ def small_ppo(**learners):
     )
 
 
+@contextlib.contextmanager
+def running(algorithm):
+    try:
+        yield algorithm
+    finally:
+        algorithm.stop()
+
+
+def living_actors():
+    actors = ray._private.state.actors().values()
+    return [actor["ActorClassName"] for actor in actors if actor["State"] != "DEAD"]
+
+
+def update(learners, **arguments):
+    """Older Rays have another name for it."""
+    old = not hasattr(Learner, "update")
+    return (learners.update_from_batch if old else learners.update)(**arguments)
+
+
 def on_each(learner_group, function):
     return [result.get() for result in learner_group.foreach_learner(function)]
 
 
 def look(learner, module_id="default_policy"):
-    module = learner.module[module_id]
-    return {"seen_on": whereabouts(module), "weights": weights(module)}
+    # IMPALA's and APPO's threads are stopped between the same two updates.
+    with getattr(learner, "_between_updates", contextlib.nullcontext)():
+        module = learner.module[module_id]
+        adapted = {name: getattr(learner, name) for name in ADAPTED if hasattr(learner, name)}
+        return {
+            "seen_on": whereabouts(module),
+            "weights": weights(module),
+            "buffers": [buffer.tolist() for buffer in module.buffers()],
+            "adapted": {name: values[module_id].tolist() for name, values in adapted.items()},
+        }
 
 
 def train(config):
     """The plan, and each learner's parameters before and after an iteration."""
-    algorithm = config.build_algo()
-    try:
+    with running(config.build_algo()) as algorithm:
         before = on_each(algorithm.learner_group, look)
         algorithm.train()
         return anyreduce_rllib.plan_of(algorithm), before, on_each(algorithm.learner_group, look)
-    finally:
-        algorithm.stop()
 
 
 def assert_trained_as_one_model(before, after, places):
     assert [learner["seen_on"] for learner in after] == [{place} for place in places]
     assert not torch.equal(after[0]["weights"], before[0]["weights"])
     assert all(torch.equal(learner["weights"], after[0]["weights"]) for learner in after)
+    for part in ("buffers", "adapted"):
+        assert all(learner[part] == after[0][part] for learner in after)
+
+
+def optimizer_state(learners):
+    state = learners.get_state(components="learner/optimizer")["learner"]["optimizer"]
+    return {name: optimizer["state"]["state"] for name, optimizer in state.items()}

@@ -1,47 +1,15 @@
 """The user's own Learner and RLModule, with two learners proved against one stock learner."""
 
-import gymnasium as gym
-import numpy as np
 import pytest
 import torch
-from ray.rllib.core.learner.torch.torch_learner import TorchLearner
-from ray.rllib.core.rl_module.rl_module import RLModuleSpec
-from ray.rllib.core.rl_module.torch import TorchRLModule
-from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from torch import nn
 
 import anyreduce
 from anyreduce_rllib import configure, plan_of
-from tests.rllib.runs import cluster, look, on_each, small_ppo
+from tests.rllib.regression import Regression, Regressor, batch, build, spec
+from tests.rllib.runs import assert_trained_as_one_model, cluster, look, on_each, small_ppo, update
 from tests.support.machines import ONE_GPU
 from tests.support.processes import caught, run
-
-SPACES = {"observation_space": gym.spaces.Box(-9, 9, (4,)), "action_space": gym.spaces.Discrete(2)}
-
-
-class Regressor(TorchRLModule):
-    def setup(self):
-        self.layers = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).double()
-        self.unused = nn.Parameter(torch.randn(2).double())
-
-    def _forward(self, batch, **kwargs):
-        return {"guess": self.layers(batch["obs"].double())[:, 0]}
-
-
-class Stuck(Regressor):
-    def to(self, *args, **kwargs):
-        return self
-
-
-class Regression(TorchLearner):
-    def compute_loss_for_module(self, *, module_id, config, batch, fwd_out):
-        return (fwd_out["guess"] - batch["rewards"]).square().mean()
-
-    def configure_optimizers_for_module(self, module_id, config=None):
-        # Plain SGD, since Adam would hide a sum taken for a mean.
-        parameters = list(self.module[module_id].parameters())
-        optimizer = torch.optim.SGD(parameters, lr=0.1, weight_decay=0.1)
-        self.register_optimizer(module_id=module_id, optimizer=optimizer, params=parameters)
 
 
 class SkipsTheHook(Regression):
@@ -56,22 +24,6 @@ class SkipsTheHook(Regression):
         return fwd_out, losses, {}
 
 
-def spec(module_class=Regressor):
-    return RLModuleSpec(module_class, model_config={}, **SPACES)
-
-
-def build(config, module_class=Regressor):
-    config.rl_module(rl_module_spec=spec(module_class))
-    config.learners(add_default_connectors_to_learner_pipeline=False)
-    return config.build_learner_group(spaces={"default_policy": tuple(SPACES.values())})
-
-
-def batch(seed, rows=16):
-    observations = np.random.default_rng(seed).normal(size=(rows, 4)).astype(np.float32)
-    columns = SampleBatch({"obs": observations, "rewards": observations.sum(axis=1)})
-    return MultiAgentBatch({"default_policy": columns}, rows)
-
-
 def against_one_stock_learner(learner_class, config, grad_clip):
     learners = build(config.training(grad_clip=grad_clip))
     stock = build(small_ppo(learner_class=learner_class).training(grad_clip=grad_clip))
@@ -79,9 +31,19 @@ def against_one_stock_learner(learner_class, config, grad_clip):
     assert all(on_each(learners, lambda learner: isinstance(learner, learner_class)))
     stock.set_weights(learners.get_weights())
     for seed in range(3):
-        learners.update(batch=batch(seed))
-        stock.update(batch=batch(seed))
+        update(learners, batch=batch(seed))
+        update(stock, batch=batch(seed))
     return learners, (on_each(learners, look), on_each(stock, look)[0])
+
+
+def step_by_hand(learner):
+    """As an update would that changes parameters without an optimizer."""
+    learner.module["default_policy"].layers[2].bias.data += torch.rand(1).item()
+
+
+def train_on(learners):
+    for seed in range(10):
+        update(learners, batch=batch(seed))
 
 
 def train_custom_classes():
@@ -89,28 +51,101 @@ def train_custom_classes():
         set_before = configure(small_ppo(num_learners=2, learner_class=Regression), device="auto")
         learners, clipped = against_one_stock_learner(Regression, set_before, grad_clip=0.5)
         assert "share a GPU" in plan_of(learners).passed_over["nccl"]
-        # Shards with unequal numbers of minibatches must not hang.
-        learners.update(batch=batch(9, rows=17), minibatch_size=4, num_epochs=1)
-        learners.add_module(module_id="late", module_spec=spec())
-        added = on_each(learners, lambda learner: look(learner, "late"))
         learners.shutdown()
 
         set_after = configure(small_ppo(), device=" cuda:0 ")
         set_after.learners(num_learners=2, learner_class=SkipsTheHook)
         learners, skipping = against_one_stock_learner(SkipsTheHook, set_after, grad_clip=None)
+        on_each(learners, step_by_hand)
+        diverged = caught(train_on, learners)
         learners.shutdown()
-
-        stuck = caught(build, configure(small_ppo(learner_class=Regression), device=0), Stuck)
-    return clipped, skipping, added, stuck
+    return clipped, skipping, isinstance(diverged, anyreduce.CollectiveError) and str(diverged)
 
 
-def test_two_learners_that_share_a_gpu_match_one_stock_learner():
-    clipped, skipping, added, stuck = run(train_custom_classes, host=ONE_GPU)
+def test_two_learners_that_share_a_gpu_match_one_stock_learner_or_say_that_they_do_not():
+    clipped, skipping, diverged = run(train_custom_classes, host=ONE_GPU)
     for learners, stock in (clipped, skipping):
         assert [learner["seen_on"] for learner in learners] == [{"GPU 0"}] * 2
         for learner in learners:
             torch.testing.assert_close(learner["weights"], stock["weights"], rtol=0, atol=1e-10)
-    assert [learner["seen_on"] for learner in added] == [{"GPU 0"}] * 2
-    assert torch.equal(added[0]["weights"], added[1]["weights"])
+    assert "no longer one model: parameter 'layers." in diverged
+
+
+class Normalizing(Regressor):
+    def setup(self):
+        super().setup()
+        self.layers.insert(0, nn.BatchNorm1d(4).double())
+
+
+class Synchronizing(Regressor):
+    def setup(self):
+        super().setup()
+        self.norm = nn.SyncBatchNorm(4)
+
+
+def train_on_uneven_shards():
+    with cluster():
+        config = small_ppo(num_learners=2).training(learner_class=Regression)
+        learners = build(configure(config, device="auto", timeout=30), Normalizing)
+        learners.add_module(module_id="late", module_spec=spec())
+        before = on_each(learners, look)
+        update(learners, batch=batch(0, rows=17), minibatch_size=4, num_epochs=1)
+        update(learners, batch=batch(1, late=8))
+        update(learners, batch=batch(2, late=1))  # One learner has no rows for that module,
+        update(learners, batch=batch(3, rows=0, late=1))  # and here none at all.
+        late = on_each(learners, lambda learner: look(learner, "late"))
+        learners.remove_module("late")
+        update(learners, batch=batch(4))
+        after = on_each(learners, look)
+        refusal = caught(learners.add_module, module_id="sync", module_spec=spec(Synchronizing))
+        learners.shutdown()
+    return before, after, late, str(refusal)
+
+
+@pytest.mark.old_releases
+@pytest.mark.skipif(ONE_GPU.distributed, reason="needs a torch without torch.distributed")
+def test_uneven_shards_buffers_and_modules_that_come_and_go():
+    before, after, late, refusal = run(train_on_uneven_shards, host=ONE_GPU)
+    assert_trained_as_one_model(before, after, ["GPU 0"] * 2)
+    assert after[0]["buffers"] != before[0]["buffers"]
+    assert [learner["seen_on"] for learner in late] == [{"GPU 0"}] * 2
+    assert torch.equal(late[0]["weights"], late[1]["weights"])
+    assert "SyncBatchNorm needs torch.distributed" in refusal
+
+
+class Stuck(Regressor):
+    def to(self, *args, **kwargs):
+        return self
+
+
+class InAPlainList(Regressor):
+    def setup(self):
+        super().setup()
+        self.heads = [nn.Linear(1, 1)]
+
+
+def on_one_local_learner():
+    def local(module_class=Regressor, **settings):
+        config = small_ppo(learner_class=Regression).update_from_dict(settings)
+        return build(configure(config, device=0), module_class)
+
+    poisoned = batch(0)
+    poisoned["default_policy"]["rewards"][0] = float("nan")
+    weights = {}
+    for skip in (True, False):
+        learners = local(torch_skip_nan_gradients=skip)
+        before = on_each(learners, look)[0]["weights"]
+        update(learners, batch=poisoned.copy())
+        weights[skip] = before, on_each(learners, look)[0]["weights"]
+    return caught(local, Stuck), caught(local, InAPlainList), weights
+
+
+def test_misplaced_layers_are_named_and_nan_gradients_do_no_harm():
+    stuck, hidden, weights = run(on_one_local_learner, host=ONE_GPU)
     with pytest.raises(anyreduce.PlacementError, match="parameter 'unused' is on cpu"):
         raise stuck
+    with pytest.raises(anyreduce.PlacementError, match=r"heads\[0\] of RLModule .* is on cpu"):
+        raise hidden
+    assert torch.equal(*weights[True])
+    assert weights[False][1].isfinite().all()
+    assert not torch.equal(*weights[False])  # Zero gradients, and weight decay.

@@ -1,5 +1,6 @@
 """Opting in, and what is refused before any training."""
 
+import importlib
 import inspect
 import json
 import logging
@@ -11,12 +12,20 @@ import pytest
 import ray
 import torch
 from ray.cluster_utils import Cluster
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.appo.appo_learner import APPOLearner
+from ray.rllib.algorithms.impala import impala_learner
+from ray.rllib.algorithms.marwil.marwil_learner import MARWILLearner
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.ppo.ppo_learner import PPOLearner
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
+from ray.rllib.algorithms.sac.sac_learner import SACLearner
 from ray.rllib.core.learner import learner_group
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.env import multi_agent_env_runner, single_agent_env_runner
+from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 from ray.train.torch import TorchConfig
 
 import anyreduce
@@ -43,7 +52,7 @@ def test_the_option_is_plain_data_that_survives_what_tune_does():
     config = configure(small_ppo(num_learners=2), device="GPU:0", backend="NCCL", timeout=5)
     stored = json.loads(json.dumps(config.learner_config_dict["anyreduce"]))
     assert stored.items() >= {"device": "cuda:0", "backend": "nccl", "timeout": 5}.items()
-    again = PPOConfig().update_from_dict(pickle.loads(pickle.dumps(config.to_dict())))
+    again = PPOConfig().update_from_dict(pickle.loads(pickle.dumps(config.copy().to_dict())))
     again.validate()
     assert again.learner_class is config.learner_class is not PPOTorchLearner
     assert again.num_gpus_per_learner == 0.5
@@ -109,6 +118,7 @@ def refusals_with_gpus():
             "physical GPU 3 is cuda:0 here": refusal("cuda:3"),
             "local_gpu_idx=2 was asked for": refusal("cuda", local_gpu_idx=2),
             "Ray chooses the GPUs of remote learners": refusal(1, num_learners=1),
+            "mps serves one learner": refusal("mps", num_learners=2),
             "call ray.init(num_cpus=3)": refusal("cpu", num_learners=3),
         }
     with cluster():
@@ -151,14 +161,31 @@ def test_a_cluster_that_can_grow_gets_a_warning_and_a_fixed_one_an_error():
 @pytest.mark.old_releases
 def test_the_private_names_of_ray_that_we_rely_on():
     for owner, names in {
-        learner_group.LearnerGroup.__init__: "_get_backend_config( _backend_executor _is_shut_down",
+        learner_group.LearnerGroup.__init__: (
+            "_get_backend_config( _backend_executor _is_shut_down _workers _worker_manager"
+        ),
+        FaultTolerantActorManager: "self._fetch_result( _in_flight_req_to_actor_id[call]",
+        impala_learner.IMPALALearner.build: "self._learner_thread",
+        impala_learner: "self._update_method( timesteps=",
+        single_agent_env_runner: "get_device(",
+        multi_agent_env_runner: "get_device(",
+        Algorithm: "_should_create_evaluation_env_runners( self.config.get_state()",
+        PPOLearner: "curr_kl_coeffs_per_module LEARNER_RESULTS_KL_KEY",
+        APPOLearner: "curr_kl_coeffs_per_module",
+        SACLearner: "curr_log_alpha",
+        MARWILLearner: "moving_avg_sqd_adv_norms_per_module",
         TorchLearner.build: "self._device _make_modules_ddp_if_necessary()",
         TorchLearner.add_module: "self.distributed",
-        Learner: "self._named_optimizers self._update( self._device",
+        Learner: "self._named_optimizers self._set_optimizer_state( self._update( self._device",
         AlgorithmConfig: "self._is_frozen",
     }.items():
         source = inspect.getsource(owner)
         assert [name for name in names.split() if name not in source] == []
+    if hasattr(Learner, "_sync_update_plan"):  # The newest Ray has more.
+        for name in ("self._agg_event.wait()", "self.learner._rank"):
+            assert name in inspect.getsource(impala_learner)
+        actor = importlib.import_module("ray.rllib.algorithms.dreamerv3.torch.models.actor_network")
+        assert "self.ema_value_target_pct95 =" in inspect.getsource(actor)
     assert hasattr(ray._private.worker, "_global_node")
     assert hasattr(ray._private.worker, "WORKER_MODE")
     assert callable(ray._private.state.state.get_cluster_config)

@@ -2,8 +2,10 @@
 
 import abc
 import contextlib
+import math
 import os
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
@@ -14,14 +16,24 @@ from torch import Tensor
 from anyreduce._backends.arithmetic import require_reducible
 from anyreduce._errors import CollectiveError, OptionError
 from anyreduce._messages import count, name_ranks, summarize
+from anyreduce._net.rendezvous import Rendezvous
 
 
 class Collectives(abc.ABC):
-    """The operations behind a Group. Subclasses write the underscored ones."""
+    """The operations behind a Group. Subclasses write the underscored ones.
 
-    def __init__(self, rank: int, world_size: int) -> None:
+    Attributes:
+        seconds: The time spent in collectives so far, waiting for other ranks included.
+        roll_call: Where set, the ranks meet here before each collective. NCCL and Gloo cannot
+            tell that a rank has raised, and NCCL not even that it has died.
+    """
+
+    def __init__(self, rank: int, world_size: int, timeout: float) -> None:
         self.rank, self.world_size = rank, world_size
         self.closed = False
+        self.seconds = 0.0
+        self.roll_call: Rendezvous | None = None
+        self._timeout = timeout
         self._lock = threading.RLock()
         self._failure: str | None = None
         self._pid = os.getpid()
@@ -43,6 +55,35 @@ class Collectives(abc.ABC):
     def barrier(self) -> None:
         with self._collective("barrier"):
             self._barrier()
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """After a failure the ranks are out of step, so the group stays failed."""
+        if self._failure is not None:
+            raise CollectiveError(f"This group failed earlier, and stays failed. {self._failure}")
+        if self.closed:
+            raise CollectiveError("This group is closed. Open another with anyreduce.init().")
+        if os.getpid() != self._pid:
+            raise CollectiveError("A forked child cannot use its parent's group.")
+        try:
+            yield
+        except BaseException as error:
+            if self._failure is None:
+                ours = isinstance(error, CollectiveError)
+                self._failure = str(error) if ours else summarize(error)
+                self._report(error)
+                if self.roll_call:
+                    self.roll_call.report(error)
+            raise
+
+    @contextlib.contextmanager
+    def without_timeout(self) -> Iterator[None]:
+        """For waits of any length, over shm or a roll call. A death is still noticed at once."""
+        timeout, self._timeout = self._timeout, math.inf
+        try:
+            yield
+        finally:
+            self._timeout = timeout
 
     def close(self) -> None:
         # A forked child runs its parent's exit handlers, and must not end its parent's group.
@@ -74,27 +115,18 @@ class Collectives(abc.ABC):
     @contextlib.contextmanager
     def _collective(self, description: str) -> Iterator[None]:
         # Inference mode may write to any tensor: parameters, and those made in inference mode.
-        with self._lock, self._guarded(), torch.inference_mode():
+        with self._lock, self.guarded(), torch.inference_mode():
+            started = time.perf_counter()
+            if self.roll_call:
+                self._call_roll(self.roll_call, description)
             self._begin(description)
             yield
+            self.seconds += time.perf_counter() - started
 
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """After a failure the ranks are out of step, so the group stays failed."""
-        if self._failure is not None:
-            raise CollectiveError(f"This group failed earlier, and stays failed. {self._failure}")
-        if self.closed:
-            raise CollectiveError("This group is closed. Open another with anyreduce.init().")
-        if os.getpid() != self._pid:
-            raise CollectiveError("A forked child cannot use its parent's group.")
-        try:
-            yield
-        except BaseException as error:
-            if self._failure is None:
-                ours = isinstance(error, CollectiveError)
-                self._failure = str(error) if ours else summarize(error)
-                self._report(error)
-            raise
+    def _call_roll(self, rendezvous: Rendezvous, description: str) -> None:
+        descriptions = rendezvous.gather(description, f"in {description}", self._timeout)
+        if len(set(descriptions)) > 1:
+            raise disagreement(dict(enumerate(descriptions)))
 
     def _require_one_each(self, tensors: Sequence[Tensor], like: Tensor) -> None:
         found = [describe(tensor) for tensor in tensors]
@@ -109,7 +141,7 @@ class Alone(Collectives):
     """Backend "none": a group of one."""
 
     def __init__(self) -> None:
-        super().__init__(rank=0, world_size=1)
+        super().__init__(rank=0, world_size=1, timeout=math.inf)
 
     def _all_reduce(self, tensor: Tensor, op: str) -> None:
         pass

@@ -29,7 +29,7 @@ class Gloo(Transport):
     def __init__(
         self, store: "dist.Store", rank: int, world_size: int, timeout: float, *, local: bool
     ) -> None:
-        super().__init__(rank, world_size)
+        super().__init__(rank, world_size, timeout)
         gloo: Any = dist.ProcessGroupGloo
         if local and "GLOO_SOCKET_IFNAME" not in os.environ:
             # Left to itself, Gloo listens wherever the host's name points, or fails to look it up.
@@ -42,14 +42,14 @@ class Gloo(Transport):
 
     @override
     def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:
-        with self._guarded(), errors_from("Gloo"):
+        with self.guarded(), errors_from("Gloo"):
             work = self._gloo.send([to_bytes(tensor.detach(), _HOST)], destination, tag)
         return _Transfer(lambda: self._finish(work, destination))
 
     @override
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Transfer:
         data = blank_bytes(tensor, _HOST)
-        with self._guarded(), errors_from("Gloo"):
+        with self.guarded(), errors_from("Gloo"):
             if source is None:
                 work = self._gloo.recv_anysource([data], tag)
             else:
@@ -64,7 +64,7 @@ class Gloo(Transport):
         return _Transfer(finish)
 
     def _finish(self, work: "dist.Work", peer: int | None) -> int:
-        with self._guarded(), errors_from("Gloo"):
+        with self.guarded(), errors_from("Gloo"):
             work.wait()
             return work._source_rank() if peer is None else peer
 

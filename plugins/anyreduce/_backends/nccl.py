@@ -17,7 +17,7 @@ class Nccl(Collectives):
     def __init__(
         self, store: "dist.Store", rank: int, world_size: int, device: torch.device, timeout: float
     ) -> None:
-        super().__init__(rank, world_size)
+        super().__init__(rank, world_size, timeout)
         self._device = device
         dist.init_process_group(
             "nccl",

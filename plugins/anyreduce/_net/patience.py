@@ -1,6 +1,7 @@
 """How long to wait for other ranks, and what to say meanwhile."""
 
 import contextlib
+import math
 import signal
 import socket
 import threading
@@ -24,7 +25,7 @@ class Patience:
     def __init__(self, timeout: float, doing: str) -> None:
         self._timeout, self._doing = timeout, doing
         self._started = time.monotonic()
-        self._warned = False
+        self._warned = timeout == math.inf  # Such a wait is expected to be long.
         self._off_main_thread = threading.current_thread() is not threading.main_thread()
         if self._off_main_thread:
             _take_signals()  # Older ones have been dealt with.

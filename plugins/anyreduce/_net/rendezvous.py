@@ -28,18 +28,23 @@ class Rendezvous:
         self.timeout = timeout
         self._links = links
 
-    def gather(self, value: object = None) -> list[Any]:
+    def gather(
+        self, value: object = None, doing: str = "at start-up", timeout: float | None = None
+    ) -> list[Any]:
         """Every rank's value, in rank order."""
-        doing = "at start-up"
+        timeout = timeout or self.timeout
         if self.rank == 0:
-            received = self._links.receive(Patience(self.timeout, doing))
+            received = self._links.receive(Patience(timeout, doing))
             values = [value, *(json.loads(received[rank]) for rank in sorted(received))]
             message = json.dumps(values).encode()
             self._links.send(message)
         else:
             self._links.send(json.dumps(value).encode())
-            message = self._links.receive(Patience(self.timeout + _GRACE, doing))[0]
+            message = self._links.receive(Patience(timeout + _GRACE, doing))[0]
         return list(json.loads(message))
+
+    def report(self, error: BaseException) -> None:
+        self._links.report(error)
 
     def gather_results(self, step: Callable[[], object]) -> list[Any]:
         """Every rank's `step()`. If it fails on any rank, all raise the same error."""

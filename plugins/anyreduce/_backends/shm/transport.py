@@ -8,7 +8,6 @@ GPU block, so a slot is never handed back while one is in flight.
 
 import concurrent.futures
 import contextlib
-import math
 import mmap
 import socket
 from collections.abc import Iterator, Sequence
@@ -63,8 +62,7 @@ class Shm(Transport):
         memory: mmap.mmap,
         timeout: float,
     ) -> None:
-        super().__init__(rank, len(signals) + 1)
-        self._timeout = timeout
+        super().__init__(rank, len(signals) + 1, timeout)
         self._links = Links(rank)
         for peer, sock in signals.items():
             self._links.add(peer, sock)
@@ -76,28 +74,19 @@ class Shm(Transport):
         self._description = ""
         let_threads_see_ctrl_c()
 
-    @contextlib.contextmanager
-    def without_timeout(self) -> Iterator[None]:
-        """For waits of any length. A peer that dies is still noticed at once."""
-        timeout, self._timeout = self._timeout, math.inf
-        try:
-            yield
-        finally:
-            self._timeout = timeout
-
     @override
     def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:
-        with self._guarded():
+        with self.guarded():
             return _Transfer(self, self._mail.send(tensor, destination, tag), [destination])
 
     @override
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Transfer:
-        with self._guarded():
+        with self.guarded():
             peers = list(self._links.peers) if source is None else [source]
             return _Transfer(self, self._mail.receive(tensor, peers, tag), peers)
 
     def finish(self, transfer: "concurrent.futures.Future[int]", peers: Sequence[int]) -> int:
-        with self._guarded():
+        with self.guarded():
             patience = Patience(self._timeout, "in send or recv")
             while not concurrent.futures.wait([transfer], SLICE).done:
                 self._check_peers()

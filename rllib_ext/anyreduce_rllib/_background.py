@@ -1,0 +1,92 @@
+"""Updates on a Learner's own thread, as in IMPALA and APPO.
+
+Each learner's thread takes batches from its own queue at its own pace, while the main thread serves
+the driver. So the threads meet before each update, and a main thread never waits long on a thread
+that is short of partners: the driver may need it, to get the others their batches.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from anyreduce._backends.base import Collectives
+from anyreduce._net.patience import SLICE
+from anyreduce._objects import gather_objects
+
+_STARVED_AFTER = 1.0
+
+
+class BackgroundUpdates:
+    def __init__(
+        self, collectives: Collectives, one_update: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self.progress = _Progress(gives_up=self._starved)
+        self._collectives, self._one_update = collectives, one_update
+        self._turn = threading.Lock()
+        self._pausing = False
+        self._waiting_since: float | None = None
+        self._failure: Exception | None = None
+
+    def run(self, update: Callable[..., object], /, **arguments: Any) -> None:
+        """On the thread. It never raises, since a queue that nobody empties blocks for ever."""
+        if self._pausing or self._failure:
+            return
+        try:
+            with self._turn:
+                timesteps = self._meet(arguments["timesteps"] or {})
+                if None not in timesteps:
+                    with self._one_update():  # Schedules and target networks go by the timesteps.
+                        update(**{**arguments, "timesteps": timesteps[0]})
+        except Exception as error:
+            self._failure = error
+
+    def submit(self, enqueue: Callable[[], Any]) -> Any:
+        """On the main thread. A learner that is ahead of the others leaves this batch out."""
+        while self._waiting_since is not None and not self._starved():
+            time.sleep(SLICE / 100)
+        result = {} if self._failure or self._starved() else enqueue()
+        if self._failure:
+            raise self._failure
+        return result
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Has every learner between the same two updates. Batches are left out meanwhile."""
+        if self._pausing:
+            yield
+            return
+        self._pausing = True
+        try:
+            with self._turn:
+                while any(other is not None for other in gather_objects(self._collectives, None)):
+                    pass  # Another learner's thread came, and its main thread has yet to.
+                yield
+        finally:
+            self._pausing = False
+
+    def _meet(self, timesteps: object) -> list[Any]:
+        """Each learner's timesteps, or None for one that is pausing."""
+        self._waiting_since = time.monotonic()
+        try:
+            with self._collectives.without_timeout():  # The user may be between calls of train().
+                return gather_objects(self._collectives, timesteps)
+        finally:
+            self._waiting_since = None
+
+    def _starved(self) -> bool:
+        since = self._waiting_since
+        return since is not None and time.monotonic() - since > _STARVED_AFTER
+
+
+class _Progress(threading.Event):
+    def __init__(self, gives_up: Callable[[], bool]) -> None:
+        super().__init__()
+        self._gives_up = gives_up
+
+    def wait(self, timeout: float | None = None) -> bool:
+        while timeout is None and not super().wait(SLICE) and not self._gives_up():
+            pass
+        return super().wait(timeout or 0)

@@ -1,0 +1,79 @@
+"""Numbers that Learners adapt outside their RLModules. Stock lets each learner keep its own."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from ray.rllib.algorithms.ppo.ppo import LEARNER_RESULTS_KL_KEY
+from torch import Tensor
+
+from anyreduce._backends.base import Collectives
+from anyreduce._objects import broadcast_object, gather_objects
+
+# Attributes of a Learner, each with a tensor for each module. The names are in users' checkpoints.
+_KL_COEFFICIENTS = "curr_kl_coeffs_per_module"  # PPO and APPO
+_LOG_ALPHAS = "curr_log_alpha"  # SAC and CQL
+_ADVANTAGE_NORMS = "moving_avg_sqd_adv_norms_per_module"  # MARWIL
+# Attributes of DreamerV3's actor.
+_PERCENTILES = ("ema_value_target_pct5", "ema_value_target_pct95")
+
+Saved = dict[str, dict[str, Any]]
+
+
+def average_running_means(learner: Any, collectives: Collectives) -> None:
+    for running_mean in _running_means(learner):
+        collectives.all_reduce(running_mean.data, "mean")
+
+
+def average_kl(learner: Any, collectives: Collectives) -> None:
+    """So that every learner adapts its coefficient to the KL divergence of the whole batch."""
+    if not hasattr(learner, _KL_COEFFICIENTS):
+        return
+    keys = [(module_id, LEARNER_RESULTS_KL_KEY) for module_id in learner.module.keys()]  # noqa: SIM118
+    own = {key: float(learner.metrics.peek(key)) for key in keys if key in learner.metrics}
+    everyone = gather_objects(collectives, own)
+    for key in own:
+        if known := [kl[key] for kl in everyone if not math.isnan(kl.get(key, math.nan))]:
+            learner.metrics.log_value(key, sum(known) / len(known), window=1)
+
+
+def share_kl_coefficients(learner: Any, collectives: Collectives) -> None:
+    """Whether a learner adapts them at all depends on its own metrics."""
+    if hasattr(learner, _KL_COEFFICIENTS):
+        load(learner, broadcast_object(collectives, _save(learner, _KL_COEFFICIENTS), 0))
+
+
+def train_the_alpha_in_use(learner: Any, module_id: str) -> None:
+    """SAC's add_module() gives the optimizer one alpha, and the loss another."""
+    optimizer = dict(learner.get_optimizers_for_module(module_id)).get("alpha")
+    if optimizer and hasattr(learner, _LOG_ALPHAS):
+        getattr(learner, _LOG_ALPHAS)[module_id] = optimizer.param_groups[0]["params"][0]
+
+
+def save(learner: Any) -> Saved:
+    return _save(learner, _KL_COEFFICIENTS, _LOG_ALPHAS, _ADVANTAGE_NORMS)
+
+
+def load(learner: Any, saved: Mapping[str, Mapping[str, Any]]) -> None:
+    for name, values in saved.items():
+        for module_id, value in values.items():
+            if hasattr(learner, name) and module_id in learner.module:
+                tensor = getattr(learner, name)[module_id]
+                tensor.data.copy_(torch.tensor(value, dtype=tensor.dtype, device="cpu"))
+
+
+def _save(learner: Any, *names: str) -> Saved:
+    present = {name: getattr(learner, name) for name in names if hasattr(learner, name)}
+    return {
+        name: {module_id: tensor.tolist() for module_id, tensor in list(tensors.items())}
+        for name, tensors in present.items()
+    }
+
+
+def _running_means(learner: Any) -> Iterator[Tensor]:
+    for module_id in sorted(learner.module.keys()):
+        if hasattr(learner, _ADVANTAGE_NORMS):
+            yield getattr(learner, _ADVANTAGE_NORMS)[module_id]
+        actor = getattr(learner.module[module_id], "actor", None)
+        yield from (getattr(actor, name) for name in _PERCENTILES if hasattr(actor, name))

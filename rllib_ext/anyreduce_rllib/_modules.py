@@ -1,0 +1,38 @@
+"""What a Learner checks about each RLModule that it has built."""
+
+from collections.abc import Iterator, Mapping
+
+from torch import nn
+
+from anyreduce import Group, OptionError
+from anyreduce._group import uses_torch_distributed
+from anyreduce._placement import require_on_device
+from anyreduce._replica import refuse_sync_batch_norm
+
+
+def require_trainable(module_id: str, module: nn.Module, group: Group) -> None:
+    owner = f"RLModule {module_id!r}"
+    fix = "Create it in the module's setup(), and leave moving it to the Learner."
+    require_on_device(module, group.device, owner, fix)
+    for name, layer in _layers_in_plain_containers(module):
+        fix = "Keep layers in an nn.ModuleList or nn.ModuleDict: torch cannot see into others."
+        require_on_device(layer, group.device, f"{name} of {owner}", fix)
+    if group.world_size == 1:
+        return
+    if not uses_torch_distributed(group.plan):
+        refuse_sync_batch_norm(module)
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
+            raise OptionError(
+                f"{name} of {owner} has sparse gradients, which several learners cannot average."
+                "\nGive it sparse=False, or use one learner."
+            )
+
+
+def _layers_in_plain_containers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for path, layer in module.named_modules():
+        for attribute, value in vars(layer).items():
+            if attribute != "_modules" and isinstance(value, Mapping | list | tuple):
+                for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                    if isinstance(item, nn.Module):
+                        yield f"{path}.{attribute}[{key!r}]".lstrip("."), item

@@ -1,0 +1,54 @@
+"""Opens a checkpoint on other hardware than it was made on."""
+
+import os
+from pathlib import Path
+
+import ray
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.train import Checkpoint
+
+from anyreduce import OptionError
+from anyreduce._facts import Machine
+from anyreduce_rllib._cluster import cluster_gpus
+from anyreduce_rllib._upstream.algorithm import CONSTRUCTOR_FILE, read_constructor
+
+_RUNNER_GPUS = "num_gpus_per_env_runner"
+
+
+def as_checkpoint(source: object) -> Checkpoint:
+    source = getattr(source, "checkpoint", source)  # What save() and Tune return.
+    if isinstance(source, Checkpoint):
+        return source
+    if isinstance(source, str) and "://" in source:
+        return Checkpoint(source)
+    if isinstance(source, str | os.PathLike):
+        return Checkpoint.from_directory(Path(source).expanduser().absolute())
+    raise OptionError(f"restore() takes a checkpoint or its path, not {source!r:.80}.")
+
+
+def read(folder: Path) -> tuple[type[Algorithm], AlgorithmConfig]:
+    if not (folder / CONSTRUCTOR_FILE).is_file() or not (found := read_constructor(folder)):
+        problem = "does not exist"
+        if folder.exists():
+            problem = "is not the checkpoint of an Algorithm on RLlib's new API stack"
+        raise OptionError(
+            f"{folder} {problem}.\nGive the folder that algo.save_to_path() returned, or one of "
+            "Tune's checkpoint_000000 folders."
+        )
+    return found
+
+
+def forget_hardware(config: AlgorithmConfig, device: str) -> None:
+    """Leave the choice of GPUs to our `device` option."""
+    config.resources(num_gpus=0)
+    config.learners(num_gpus_per_learner=0, local_gpu_idx=0)
+    has_gpus = Machine.here().gpu_count or (ray.is_initialized() and cluster_gpus())
+    if device != "cpu" and has_gpus:
+        return
+    config.env_runners(num_gpus_per_env_runner=0)
+    if isinstance(overrides := config.evaluation_config, AlgorithmConfig):
+        config.evaluation_config = overrides.copy(copy_frozen=False)
+        config.evaluation_config.env_runners(num_gpus_per_env_runner=0)
+    elif overrides:
+        config.evaluation_config = {**overrides, _RUNNER_GPUS: 0}

@@ -1,0 +1,25 @@
+"""What each training result says about the learners."""
+
+from typing import Any
+
+from ray.rllib.core.learner.learner_group import LearnerGroup
+
+from anyreduce import Plan
+from anyreduce_rllib._learner import take_timings
+
+
+def report(learners: LearnerGroup, plan: Plan) -> dict[str, Any]:
+    device = plan.ranks[0].device
+    return {
+        "device": device,
+        "backend": plan.backend,
+        "communication_share": _communication_share(learners) if len(plan.ranks) > 1 else 0.0,
+        # TensorBoard takes only numbers, so there the words go into the name.
+        "learners": {device.partition(":")[0]: {plan.backend: len(plan.ranks)}},
+    }
+
+
+def _communication_share(learners: LearnerGroup) -> float:
+    timings = [answer.get() for answer in learners.foreach_learner(take_timings)]
+    communicating, updating = map(sum, zip(*timings, strict=True))
+    return float(communicating / updating) if updating else 0.0

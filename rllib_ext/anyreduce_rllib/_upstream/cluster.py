@@ -1,0 +1,33 @@
+"""What kind of process this is, in what kind of Ray cluster."""
+
+import os
+
+import ray
+from ray._private import state, worker
+
+from anyreduce._versions import require_attributes
+
+require_attributes(worker, "_global_node", "global_worker", "WORKER_MODE")
+require_attributes(state.state, "get_cluster_config")
+
+
+def in_ray_worker() -> bool:
+    return ray.is_initialized() and worker.global_worker.mode == worker.WORKER_MODE
+
+
+def cluster_is_this_process() -> bool:
+    """Whether ray.init() here started the cluster, which is then this machine and no other."""
+    node = worker._global_node
+    return node is not None and node.is_head()
+
+
+def cluster_can_grow() -> bool:
+    if cluster_is_this_process():
+        return False
+    # The cluster launcher and KubeRay leave these marks, also with the older autoscaler.
+    launched = os.path.exists(os.path.expanduser("~/ray_bootstrap_config.yaml"))
+    if launched or "RAY_USAGE_STATS_KUBERAY_IN_USE" in os.environ:
+        return True
+    config = state.state.get_cluster_config()
+    limits = [group.max_count for group in config.node_group_configs] if config else []
+    return -1 in limits or sum(limits) > sum(node["Alive"] for node in ray.nodes())

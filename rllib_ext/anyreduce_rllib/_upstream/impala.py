@@ -1,0 +1,53 @@
+"""IMPALA's and APPO's Learners, which train on a thread of their own."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from ray.rllib.algorithms.impala.impala_learner import IMPALALearner
+from ray.rllib.algorithms.impala.torch.impala_torch_learner import IMPALATorchLearner
+from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+
+from anyreduce._versions import replace_attribute, require_attributes
+
+
+def trains_on_a_thread(learner: object) -> bool:
+    return isinstance(learner, IMPALALearner)
+
+
+@contextlib.contextmanager
+def no_process_group_needed() -> Iterator[None]:
+    """Their build() asks whether there is one, also of a torch that cannot say."""
+    with contextlib.ExitStack() as undo:
+        if not hasattr(torch.distributed, "is_initialized"):
+            vars(torch.distributed)["is_initialized"] = lambda: False
+            undo.callback(delattr, torch.distributed, "is_initialized")
+        yield
+
+
+def take_over_thread(
+    learner: Any, rank: int, run: Callable[..., None], progress: threading.Event
+) -> None:
+    """The thread will call `run(update, **arguments)`, and set `progress` now and then."""
+    require_attributes(learner, "_learner_thread")
+    thread = learner._learner_thread
+    replace_attribute(thread, "_update_method", functools.partial(run, thread._update_method))
+    # Older Rays use neither.
+    learner._agg_event, learner._rank = progress, rank
+
+
+def leave_averaging_to(ours: type) -> None:
+    """With several agents, stock sums the gradients itself, through torch.distributed."""
+    stock = vars(IMPALATorchLearner).get("_uncompiled_update")
+    if stock is None:
+        return
+
+    @functools.wraps(stock)
+    def update(learner: Any, *args: Any, **kwargs: Any) -> Any:
+        method = TorchLearner._uncompiled_update if isinstance(learner, ours) else stock
+        return method(learner, *args, **kwargs)
+
+    replace_attribute(IMPALATorchLearner, "_uncompiled_update", update)

@@ -1,0 +1,122 @@
+"""TorchLearner's private hooks, turned into ones of our own."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from ray.rllib.core.learner.learner import Learner
+from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+
+from anyreduce import Group
+from anyreduce._versions import require_attributes
+
+require_attributes(
+    TorchLearner,
+    "_make_modules_ddp_if_necessary",
+    "_set_optimizer_state",
+    "_update",
+    "after_gradient_based_update",
+    "distributed",
+    "postprocess_gradients",
+)
+
+# Whether learners settle before an update which minibatches and modules they will all train.
+AGREES_ON_UPDATES = hasattr(Learner, "_sync_update_plan")
+_UPDATE_METHODS = (
+    ("update",)
+    if hasattr(Learner, "update")
+    else ("update_from_batch", "update_from_episodes", "update_from_iterator")
+)
+
+if TYPE_CHECKING:
+    _Learner = TorchLearner
+else:
+    _Learner = object  # A mixin: the user's class comes after it.
+
+
+class LearnerHooks(_Learner):
+    _anyreduce_group: Group
+    _hides_distribution = False
+
+    if TYPE_CHECKING:
+
+        def _on_update_request(self, update: Callable[[], Any]) -> Any: ...
+
+        def _on_minibatch(self, train: Callable[[], Any], has_data: bool) -> Any: ...
+
+        def _share_modules(self) -> None: ...
+
+    @property  # type: ignore[override]
+    def _device(self) -> torch.device | None:
+        group = vars(self).get("_anyreduce_group")
+        return group and group.device
+
+    @_device.setter
+    def _device(self, stock_choice: object) -> None:
+        """Ignored: it can be the CPU when a GPU was asked for."""
+
+    @property
+    def distributed(self) -> bool:
+        return not self._hides_distribution and super().distributed
+
+    @contextlib.contextmanager
+    def _as_if_not_distributed(self) -> Iterator[None]:
+        """Keeps add_module() from wrapping the new module in DDP."""
+        self._hides_distribution = True
+        try:
+            yield
+        finally:
+            self._hides_distribution = False
+
+    def _optimizers_in_order(self) -> list[Any]:
+        return [self._named_optimizers[name] for name in sorted(self._named_optimizers)]
+
+    def _make_modules_ddp_if_necessary(self) -> None:
+        self._share_modules()
+
+    def _update(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        train = functools.partial(super()._update, batch, *args, **kwargs)
+        return self._on_minibatch(train, has_data=bool(batch)) or ({}, {}, {})
+
+    def _set_optimizer_state(self, state: Any) -> None:
+        """Older Rays turn Adam's betas and the like into tensors, which a GPU's step refuses."""
+        super()._set_optimizer_state(state)
+        for name in state.keys() & self._named_optimizers.keys():
+            saved = state[name]["state"]["param_groups"]
+            optimizer: Any = self._named_optimizers[name]
+            for group, settings in zip(optimizer.param_groups, saved, strict=True):
+                group.update({key: _plain(settings[key]) for key in settings if key != "params"})
+
+    def _sync_update_plan(self, plan: Any) -> Any:
+        """The number of minibatches, and so on. Stock's does nothing without torch.distributed."""
+        if self._anyreduce_group.world_size == 1:
+            return plan
+        fields = [field if isinstance(field, tuple) else (field,) for field in plan]
+        numbers = torch.tensor([int(number) for field in fields for number in field], device="cpu")
+        most = iter(self._anyreduce_group.all_reduce(numbers, "max").tolist())
+
+        def agreed(own: Any) -> Any:
+            return tuple(map(agreed, own)) if isinstance(own, tuple) else type(own)(next(most))
+
+        return type(plan)(*map(agreed, plan))
+
+
+def _plain(setting: Any) -> Any:
+    if isinstance(setting, tuple | list):
+        return type(setting)(map(_plain, setting))
+    return setting.tolist() if hasattr(setting, "tolist") else setting
+
+
+def _through_our_hook(name: str) -> Callable[..., Any]:
+    def update(self: LearnerHooks, *args: Any, **kwargs: Any) -> Any:
+        stock = getattr(super(LearnerHooks, self), name)
+        return self._on_update_request(functools.partial(stock, *args, **kwargs))
+
+    return update
+
+
+for _name in _UPDATE_METHODS:
+    require_attributes(Learner, _name)
+    setattr(LearnerHooks, _name, _through_our_hook(_name))

@@ -1,0 +1,89 @@
+"""Every algorithm trains on the GPU as one model, and resumes from its checkpoint."""
+
+import os
+
+import pytest
+import torch
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+
+from anyreduce_rllib import configure
+from tests.rllib.algorithms import CONFIGS
+from tests.rllib.runs import assert_trained_as_one_model, cluster, look, on_each, running
+from tests.support.machines import ONE_GPU, Host
+from tests.support.processes import run, wait_until
+
+WITH_DISTRIBUTED = Host(1)
+# Between them, these have every coefficient, a training thread, and offline data.
+ALWAYS_ON_TWO = ["APPO-two-agents", "SAC", "MARWIL", "DreamerV3"]
+
+
+def train_until_it_moves(algorithm, module_id="default_policy"):
+    def look_at_all():
+        return on_each(algorithm.learner_group, lambda learner: look(learner, module_id))
+
+    def moved():
+        algorithm.train()
+        now = look_at_all()
+        return None if torch.equal(now[0]["weights"], before[0]["weights"]) else now
+
+    before = look_at_all()
+    wait_until(moved)
+    algorithm.train()
+    return before, look_at_all()
+
+
+def swap_the_second_agent(algorithm):
+    names = ["default_policy", "third"]
+    algorithm.add_module(
+        "third",
+        RLModuleSpec.from_module(algorithm.get_module("second")),
+        new_agent_to_module_mapping_fn=lambda agent, *_, **__: names[agent],
+        new_should_module_be_updated=names,
+    )
+    trained = train_until_it_moves(algorithm, "third")
+    algorithm.remove_module("second", new_should_module_be_updated=names)
+    return [trained, train_until_it_moves(algorithm, "third")]
+
+
+def train_each(names, learners):
+    stages = {}
+    with cluster(num_cpus=6):
+        for name in names:
+            print("Training", name, flush=True)
+            config = configure(CONFIGS[name](), device="cuda:0", timeout=60)
+            with running(config.learners(num_learners=learners).build_algo()) as algorithm:
+                stages[name] = [train_until_it_moves(algorithm)]
+                if config.is_multi_agent:
+                    stages[name] += swap_the_second_agent(algorithm)
+                algorithm.restore_from_path(algorithm.save_to_path(os.path.abspath(name)))
+                stages[name].append(train_until_it_moves(algorithm))
+    return stages
+
+
+def check(names, learners, host):
+    for stages in run(train_each, names, learners, host=host).values():
+        for before, after in stages:
+            assert_trained_as_one_model(before, after, ["GPU 0"] * max(learners, 1))
+        first, last = stages[0][0][0]["adapted"], stages[-1][1][0]["adapted"]
+        assert not first or last != first
+
+
+def test_with_a_local_learner():
+    check([name for name in CONFIGS if name not in ALWAYS_ON_TWO], 0, ONE_GPU)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(ALWAYS_ON_TWO[0], marks=pytest.mark.old_releases), *ALWAYS_ON_TWO[1:]],
+)
+def test_with_two_learners(name):
+    check([name], 2, ONE_GPU)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("learners", "host"), [(0, ONE_GPU), (1, ONE_GPU), (2, ONE_GPU), (2, WITH_DISTRIBUTED)], ids=str
+)
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_case(name, learners, host):
+    check([name], learners, host)

@@ -1,0 +1,98 @@
+"""A learner that dies or raises, and a build that fails."""
+
+import os
+
+import psutil
+import pytest
+import torch
+from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
+
+import anyreduce
+from anyreduce_rllib import configure, restore
+from tests.rllib.algorithms import CONFIGS
+from tests.rllib.runs import cluster, living_actors, look, on_each, running, small_ppo
+from tests.support.machines import CPU, Host, weights
+from tests.support.processes import caught, run, wait_until
+
+
+def fail_in_the_next_update(learner, how):
+    def fail(**_):
+        if how == "raises":
+            raise ZeroDivisionError("the first cause")
+        psutil.Process().kill()
+
+    learner.compute_losses = fail
+
+
+def keep_training(algorithm):
+    while True:
+        algorithm.train()
+
+
+def lose_a_learner(name, victim, how, backend):
+    with cluster(num_cpus=4):
+        config = CONFIGS[name]() if name in CONFIGS else small_ppo()
+        configure(config.learners(num_learners=2), device="auto", backend=backend)
+        with running(config.build_algo()) as algorithm:
+            learners = algorithm.learner_group
+            algorithm.train()
+            if how == "is killed while idle":
+                psutil.Process(on_each(learners, lambda _: os.getpid())[victim]).kill()
+                learners.get_weights()
+            else:
+                learners.foreach_learner(
+                    fail_in_the_next_update, remote_actor_ids=[victim], how=how
+                )
+            # The timeout is half an hour, so any answer at all is a prompt one.
+            errors = [caught(keep_training, algorithm) for _ in range(2)]
+            (answer,) = learners.foreach_learner(
+                lambda learner: weights(learner.module["default_policy"]),
+                remote_actor_ids=[1 - victim],
+            )
+            path = algorithm.save_to_path(os.path.abspath("saved"))
+        wait_until(lambda: not living_actors())
+        with running(restore(path, num_learners=0)) as resumed:
+            assert torch.equal(on_each(resumed.learner_group, look)[0]["weights"], answer.get())
+            resumed.train()
+    return [(isinstance(error, anyreduce.CollectiveError), str(error)) for error in errors]
+
+
+@pytest.mark.parametrize(
+    ("name", "victim", "how", "backend", "host"),
+    [
+        pytest.param(
+            "PPO", 0, "dies", "nccl", Host(2, nccl="working"), marks=pytest.mark.old_releases
+        ),
+        ("IMPALA", 1, "raises", "gloo", Host(gloo="working")),
+        pytest.param("PPO", 0, "is killed while idle", "shm", CPU, marks=pytest.mark.exhaustive),
+        pytest.param("PPO", 1, "raises", "shm", CPU, marks=pytest.mark.exhaustive),
+        pytest.param("APPO-two-agents", 0, "dies", "shm", CPU, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+def test_train_names_the_cause_and_the_survivor_saves(name, victim, how, backend, host):
+    for ours, message in run(lose_a_learner, name, victim, how, backend, host=host):
+        if how == "raises":
+            assert "ZeroDivisionError: the first cause" in message
+        else:
+            assert ours
+            assert f"Lost learner {victim}" in message or f"Lost rank {victim}" in message
+
+
+class FailsOnOne(PPOTorchLearner):
+    def configure_optimizers(self):
+        if self._learner_index == 1:
+            raise ZeroDivisionError("the first cause")
+        super().configure_optimizers()
+
+
+def fail_to_build():
+    with cluster(num_cpus=4):
+        config = small_ppo(num_learners=2, learner_class=FailsOnOne).env_runners(num_env_runners=1)
+        error = caught(configure(config).build_algo)  # Its traceback holds the Algorithm.
+        wait_until(lambda: not living_actors())
+        return str(error)
+
+
+def test_a_failed_build_leaves_no_actor():
+    assert "ZeroDivisionError: the first cause" in run(fail_to_build)

@@ -1,0 +1,102 @@
+"""Env runners, tasks, the old stack's option, and GPUs that are not CUDA's."""
+
+import logging
+import sys
+
+import pytest
+import ray
+
+from anyreduce._facts import Machine
+from anyreduce_rllib import configure
+from anyreduce_rllib._devices import place_learner
+from tests.rllib.runs import (
+    assert_trained_as_one_model,
+    cluster,
+    look,
+    on_each,
+    running,
+    small_ppo,
+    train,
+)
+from tests.support.machines import Host, whereabouts
+from tests.support.processes import Job, caught, run
+
+
+def runners_of(group):
+    return group.foreach_env_runner(lambda runner: whereabouts(runner.module))
+
+
+def place_everything():
+    logging.basicConfig(stream=sys.stdout)
+    found = {}
+    with cluster(num_cpus=4):
+        found["old option"] = train(configure(small_ppo().resources(num_gpus=1)))[1:]
+
+        config = small_ppo(num_gpus_per_learner=1, local_gpu_idx=1)
+        config.env_runners(num_gpus_per_env_runner=0.25)
+        config.evaluation(
+            evaluation_interval=1, evaluation_num_env_runners=1, evaluation_duration=1
+        )
+        with running(configure(config).build_algo()) as algorithm:
+            assert algorithm.train()["evaluation"]["env_runners"]["episode_return_mean"] > 0
+            found["learner"] = on_each(algorithm.learner_group, look)[0]["seen_on"]
+            found["sampling"] = runners_of(algorithm.env_runner_group)
+            found["evaluating"] = runners_of(algorithm.eval_env_runner_group)
+
+        config.evaluation(evaluation_num_env_runners=9)
+        found["too many"] = str(caught(config.build_algo))
+    return found
+
+
+@pytest.mark.old_releases
+def test_env_runners_local_gpu_idx_and_the_option_of_the_old_stack():
+    with Job(place_everything, host=Host(2)) as job:
+        job.start()
+        (found,) = job.results(1)
+        assert job.output().count("ignores resources(num_gpus=1)") == 1
+    assert_trained_as_one_model(*found["old option"], ["GPU 0"])
+    assert found["learner"] == {"GPU 1"}
+    assert found["sampling"] == [{"GPU 1"}]
+    local_copy, remote = found["evaluating"]
+    assert local_copy == {"cpu"}
+    assert remote in ({"GPU 0"}, {"GPU 1"})
+    assert "2.25 GPUs for env runners was asked for" in found["too many"]
+
+
+def build_inside_tasks():
+    config = configure(small_ppo(num_gpus_per_learner=1))
+    with cluster():
+        holder = ray.util.placement_group([{"GPU": 1}])  # So that the task gets the other GPU.
+        ray.get(holder.ready())
+        given = ray.remote(num_gpus=1)(lambda: (ray.get_gpu_ids(), train(config))).remote()
+        masked = {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}}  # As most Rays do for such a task.
+        denied = ray.remote(runtime_env=masked)(lambda: caught(train, config)).remote()
+        return ray.get([given, denied])
+
+
+def test_an_algorithm_built_inside_a_task():
+    ((gpu,), (_, before, after)), denied = run(build_inside_tasks, host=Host(2))
+    assert_trained_as_one_model(before, after, [f"GPU {gpu}"])
+    assert "reserved no GPU. Give it num_gpus=1" in str(denied)
+
+
+MAC = Machine("2.13.0", cuda_build=False, gpu_count=0, has_mps=True)
+INTEL = Machine("2.13.0", cuda_build=False, gpu_count=0, xpu_count=2)
+
+
+@pytest.mark.parametrize(
+    ("machine", "device", "learners", "expected"),
+    [
+        (MAC, "mps", 0, "mps:0"),
+        (MAC, "auto", 1, "mps:0"),
+        (MAC, "auto", 2, "cpu"),
+        (INTEL, "gpu", 1, "xpu:0"),
+        (INTEL, "xpu:1", 0, "xpu:1"),
+    ],
+)
+def test_the_choice_of_mps_and_xpu(machine, device, learners, expected):
+    # Ray counts these as GPUs too, so one may be reserved.
+    config = configure(small_ppo(num_learners=learners, num_gpus_per_learner=1), device=device)
+    facts = place_learner(config, machine)
+    assert facts.device == expected
+    assert facts.note == ("mps serves one learner only" if expected == "cpu" else None)
