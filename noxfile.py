@@ -19,7 +19,8 @@ OLDEST_TORCH, OLDEST_RAY, OLDEST_LIGHTNING = (
 NEWEST_TORCH = "torch==2.16.0"
 DEAD_GLOO_TORCH = "torch==2.9.1"  # On Windows.
 SILENT_CPU_RAY = "ray[rllib]==2.42.1"  # The last to ignore a local learner's GPU.
-TEST_TOOLS = ("hypothesis", "numpy", "pytest", "pytest-timeout", "torchmetrics")
+TEST_TOOLS = ("hypothesis", "numpy", "pytest", "pytest-timeout", "pytest-xdist", "torchmetrics")
+DREAMER_NEEDS = "pillow"
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
 RIGS = Path(__file__).resolve().parent / "tests" / "rigs"
@@ -33,7 +34,7 @@ nox.options.reuse_venv = "yes"
 @nox.session
 def tests(session: nox.Session) -> None:
     """The test suite. Arguments after -- go to pytest."""
-    install(session, RAY, LIGHTNING, *TEST_TOOLS)
+    install(session, RAY, LIGHTNING, DREAMER_NEEDS, *TEST_TOOLS)
     run_pytest(session, *session.posargs)
 
 
@@ -72,7 +73,7 @@ def oldest(session: nox.Session) -> None:
 @nox.session(python="3.13")
 def newest(session: nox.Session) -> None:
     """The newest of everything. On Linux, a download of several gigabytes."""
-    session.install("-e", ".", NEWEST_TORCH, RAY, LIGHTNING, *TEST_TOOLS)
+    session.install("-e", ".", NEWEST_TORCH, RAY, LIGHTNING, DREAMER_NEEDS, *TEST_TOOLS)
     run_pytest(session, *session.posargs, may_skip=True)
 
 
@@ -118,7 +119,8 @@ def install(session: nox.Session, *requirements: str) -> list[str]:
 
 def run_pytest(session: nox.Session, *arguments: str, may_skip: bool = False) -> None:
     variables = {"CI": ""} if may_skip else {}
-    session.run(*isolation(), "python", "-m", "pytest", *arguments, env=variables, external=True)
+    pytest = ["python", "-m", "pytest", "--numprocesses=2", "--dist=loadgroup"]
+    session.run(*isolation(), *pytest, *arguments, env=variables, external=True)
 
 
 def isolation() -> list[str]:

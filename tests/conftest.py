@@ -16,6 +16,14 @@ collect_ignore = [folder for folder, name in _RUN_ONLY_WITH.items() if name not 
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "RAY_ADDRESS")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two cores carry one Ray cluster at a time, so one of xdist's workers runs them all."""
+    for item in items:
+        if "rllib" in item.nodeid:
+            item.add_marker(pytest.mark.xdist_group("ray"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _stay_on_loopback(tmp_path_factory):
     """For every process that a test starts, also where there are no network namespaces."""
@@ -34,6 +42,7 @@ def _stay_on_loopback(tmp_path_factory):
             "RAY_USAGE_STATS_ENABLED": 0,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,  # Makes the node's address 127.0.0.1.
             "RAY_worker_niceness": 0,
+            "RAY_prestart_worker_first_driver": 0,
             "OMP_NUM_THREADS": 1,
             "PYTHONIOENCODING": "cp437",  # The console of cmd.exe.
         }

@@ -1,10 +1,10 @@
 """Reads the variables that torchrun, and launchers that imitate it, give each rank."""
 
 import os
-from datetime import timedelta
 
 import torch.distributed as dist
 
+from anyreduce._backends.store import join_store
 from anyreduce._errors import OptionError
 from anyreduce._net.invitation import Invitation
 from anyreduce._net.sockets import LOOPBACK
@@ -56,7 +56,7 @@ def invite(
         return Invitation(rank, world_size, host, port, token)
 
     # torchrun's own store has the port.
-    store = dist.TCPStore(address, port, timeout=timedelta(seconds=timeout), use_libuv=False)
+    store = join_store(address, port, timeout)
     attempt = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
     return Invitation.through_store(attempt, rank, world_size, host, token, timeout)
 

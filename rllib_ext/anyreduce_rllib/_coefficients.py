@@ -31,7 +31,7 @@ def average_kl(learner: Any, collectives: Collectives) -> None:
     if not hasattr(learner, _KL_COEFFICIENTS):
         return
     keys = [(module_id, LEARNER_RESULTS_KL_KEY) for module_id in learner.module.keys()]  # noqa: SIM118
-    own = {key: float(learner.metrics.peek(key)) for key in keys if key in learner.metrics}
+    own = {key: _number(learner.metrics.peek(key)) for key in keys if key in learner.metrics}
     everyone = gather_objects(collectives, own)
     for key in own:
         if known := [kl[key] for kl in everyone if not math.isnan(kl.get(key, math.nan))]:
@@ -77,3 +77,7 @@ def _running_means(learner: Any) -> Iterator[Tensor]:
             yield getattr(learner, _ADVANTAGE_NORMS)[module_id]
         actor = getattr(learner.module[module_id], "actor", None)
         yield from (getattr(actor, name) for name in _PERCENTILES if hasattr(actor, name))
+
+
+def _number(metric: Any) -> float:
+    return float(metric.detach() if isinstance(metric, Tensor) else metric)

@@ -21,7 +21,7 @@ from anyreduce_rllib._learner import AnyReduceLearner, plan_of_learner, with_any
 from anyreduce_rllib._meeting import MeetingConfig
 from anyreduce_rllib._results import report
 from anyreduce_rllib._settings import KEY, Settings
-from anyreduce_rllib._upstream import algorithm, impala, roster
+from anyreduce_rllib._upstream import algorithm, impala, offline, roster
 
 _plans: "weakref.WeakKeyDictionary[LearnerGroup, Plan]" = weakref.WeakKeyDictionary()
 
@@ -37,7 +37,8 @@ def install() -> None:
     algorithm.replace_train_backend(AnyReduceLearner, MeetingConfig)
     algorithm.clean_up_failed_builds()
     algorithm.add_to_results(KEY, lambda learners: report(learners, _plans[learners]))
-    algorithm.let_offline_algorithms_restore()
+    offline.let_them_restore()
+    offline.release_data_on_stop()
     impala.leave_averaging_to(AnyReduceLearner)
     roster.read_state_from_survivors()
 

@@ -12,6 +12,7 @@ from anyreduce import AnyReduceError
 from anyreduce._facts import host_id
 from anyreduce._net.invitation import Invitation
 from anyreduce._net.sockets import LOOPBACK
+from anyreduce_rllib._upstream.cluster import never_start_a_cluster
 
 # Each learner has an actor process to itself.
 _invitation: Invitation | None = None
@@ -28,6 +29,7 @@ class _Meeting(Backend):
     @override
     def on_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
         """Runs in the driver, when the learners exist and before they are built."""
+        worker_group.execute(never_start_a_cluster)
         learners = len(worker_group)
         if learners == 1:
             return

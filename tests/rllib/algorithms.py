@@ -59,7 +59,7 @@ def _offline(config, environment, **training):
     env = gym.make(environment)
     env.action_space.seed(0)
     rows, observation = [], env.reset(seed=0)[0]
-    for _ in range(256):
+    for _ in range(2048):
         action = env.action_space.sample()
         following, reward, ended, cut, _ = env.step(action)
         row = {"obs": observation.tolist(), "new_obs": following.tolist(), "eps_id": str(len(rows))}
@@ -114,6 +114,6 @@ CONFIGS = {
     "MARWIL": lambda: _offline(
         marwil.MARWILConfig(), "CartPole-v1", moving_average_sqd_adv_norm_update_rate=0.1
     ),
-    "CQL": lambda: _offline(cql.CQLConfig(), "Pendulum-v1", bc_iters=1, num_actions=2),
+    "CQL": lambda: _offline(cql.CQLConfig(), "Pendulum-v1", bc_iters=1, num_actions=2, lr=None),
     "DreamerV3": _dreamer,
 }

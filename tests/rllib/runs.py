@@ -48,7 +48,8 @@ def running(algorithm):
 
 
 def living_actors():
-    actors = ray._private.state.actors().values()
+    """Apart from those with a name, which Ray Data keeps for the whole cluster."""
+    actors = [actor for actor in ray._private.state.actors().values() if not actor["Name"]]
     return [actor["ActorClassName"] for actor in actors if actor["State"] != "DEAD"]
 
 
@@ -79,8 +80,10 @@ def train(config):
     """The plan, and each learner's parameters before and after an iteration."""
     with running(config.build_algo()) as algorithm:
         before = on_each(algorithm.learner_group, look)
-        algorithm.train()
-        return anyreduce_rllib.plan_of(algorithm), before, on_each(algorithm.learner_group, look)
+        reported, plan = algorithm.train()["anyreduce"], anyreduce_rllib.plan_of(algorithm)
+        assert (reported["device"], reported["backend"]) == (plan.ranks[0].device, plan.backend)
+        assert (reported["communication_share"] > 0) == (len(plan.ranks) > 1)
+        return plan, before, on_each(algorithm.learner_group, look)
 
 
 def assert_trained_as_one_model(before, after, places):

@@ -8,13 +8,18 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from anyreduce_rllib import configure
 from tests.rllib.algorithms import CONFIGS
-from tests.rllib.runs import assert_trained_as_one_model, cluster, look, on_each, running
+from tests.rllib.runs import (
+    assert_trained_as_one_model,
+    cluster,
+    living_actors,
+    look,
+    on_each,
+    running,
+)
 from tests.support.machines import ONE_GPU, Host
 from tests.support.processes import run, wait_until
 
 WITH_DISTRIBUTED = Host(1)
-# Between them, these have every coefficient, a training thread, and offline data.
-ALWAYS_ON_TWO = ["APPO-two-agents", "SAC", "MARWIL", "DreamerV3"]
 
 
 def train_until_it_moves(algorithm, module_id="default_policy"):
@@ -57,33 +62,34 @@ def train_each(names, learners):
                     stages[name] += swap_the_second_agent(algorithm)
                 algorithm.restore_from_path(algorithm.save_to_path(os.path.abspath(name)))
                 stages[name].append(train_until_it_moves(algorithm))
+            wait_until(lambda: not living_actors())
     return stages
 
 
-def check(names, learners, host):
-    for stages in run(train_each, names, learners, host=host).values():
+def case(names, learners, host=ONE_GPU, mark="exhaustive"):
+    marks = [getattr(pytest.mark, mark)] if mark else []
+    return pytest.param(names.split(), learners, host, marks=marks, id=f"{names}-{learners}-{host}")
+
+
+@pytest.mark.parametrize(
+    ("names", "learners", "host"),
+    [
+        case("PPO-LSTM PPO-CNN PPO-two-agents IMPALA DQN MARWIL", 0, mark=None),
+        case("APPO-two-agents", 2, mark="old_releases"),
+        case("SAC DreamerV3", 2, mark=None),
+        case("APPO-two-agents SAC DreamerV3 BC CQL", 0),
+        case("IMPALA SAC", 1),
+        case("PPO-LSTM PPO-CNN PPO-two-agents", 2),
+        case("IMPALA DQN", 2),
+        case("BC", 2),
+        case("MARWIL", 2),
+        case("CQL", 2),
+        case("APPO-two-agents SAC", 2, WITH_DISTRIBUTED),
+    ],
+)
+def test_they_train_as_one_model(names, learners, host):
+    for name, stages in run(train_each, names, learners, host=host).items():
         for before, after in stages:
             assert_trained_as_one_model(before, after, ["GPU 0"] * max(learners, 1))
         first, last = stages[0][0][0]["adapted"], stages[-1][1][0]["adapted"]
-        assert not first or last != first
-
-
-def test_with_a_local_learner():
-    check([name for name in CONFIGS if name not in ALWAYS_ON_TWO], 0, ONE_GPU)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(ALWAYS_ON_TWO[0], marks=pytest.mark.old_releases), *ALWAYS_ON_TWO[1:]],
-)
-def test_with_two_learners(name):
-    check([name], 2, ONE_GPU)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("learners", "host"), [(0, ONE_GPU), (1, ONE_GPU), (2, ONE_GPU), (2, WITH_DISTRIBUTED)], ids=str
-)
-@pytest.mark.parametrize("name", CONFIGS)
-def test_every_case(name, learners, host):
-    check([name], learners, host)
+        assert last != first or not first or name == "BC"

@@ -84,7 +84,13 @@ def test_from_stock_on_a_gpu_to_two_cpu_learners_and_back(tmp_path):
 
 WITHOUT_US = """
 import sys
-sys.modules.update(anyreduce=None, anyreduce_rllib=None)
+
+class NotInstalled:
+    def find_spec(name, *_):
+        if name.startswith("anyreduce"):
+            raise ModuleNotFoundError(name=name)
+
+sys.meta_path.insert(0, NotInstalled)
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core.rl_module.rl_module import RLModule
 

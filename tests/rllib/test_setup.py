@@ -25,6 +25,8 @@ from ray.rllib.core.learner import learner_group
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.env import multi_agent_env_runner, single_agent_env_runner
+from ray.rllib.offline.offline_data import OfflineData
+from ray.rllib.utils import minibatch_utils
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 from ray.train.torch import TorchConfig
 
@@ -169,7 +171,8 @@ def test_the_private_names_of_ray_that_we_rely_on():
         impala_learner: "self._update_method( timesteps=",
         single_agent_env_runner: "get_device(",
         multi_agent_env_runner: "get_device(",
-        Algorithm: "_should_create_evaluation_env_runners( self.config.get_state()",
+        Algorithm: "_should_create_evaluation_env_runners( self.config.get_state() on_train_result",
+        OfflineData: "self.batch_iterators",
         PPOLearner: "curr_kl_coeffs_per_module LEARNER_RESULTS_KL_KEY",
         APPOLearner: "curr_kl_coeffs_per_module",
         SACLearner: "curr_log_alpha",
@@ -184,8 +187,10 @@ def test_the_private_names_of_ray_that_we_rely_on():
     if hasattr(Learner, "_sync_update_plan"):  # The newest Ray has more.
         for name in ("self._agg_event.wait()", "self.learner._rank"):
             assert name in inspect.getsource(impala_learner)
+        assert "self._epoch_iterator" in inspect.getsource(minibatch_utils)
         actor = importlib.import_module("ray.rllib.algorithms.dreamerv3.torch.models.actor_network")
         assert "self.ema_value_target_pct95 =" in inspect.getsource(actor)
+    assert "if enable_auto_connect" in inspect.getsource(ray._private.auto_init_hook)
     assert hasattr(ray._private.worker, "_global_node")
     assert hasattr(ray._private.worker, "WORKER_MODE")
     assert callable(ray._private.state.state.get_cluster_config)

@@ -45,7 +45,7 @@ def events_of(result):
 
 
 def test_two_trials_at_once_each_with_its_own_backend():
-    trials = run(sweep, host=Host(2))
+    trials = run(sweep, host=Host(2), env={"PYTHONIOENCODING": "utf-8"})  # Tune prints paths.
     for (error, metrics, events), backend in zip(trials, ["shm", "gloo"], strict=True):
         assert error is None
         assert metrics["training_iteration"] == 2

@@ -95,7 +95,9 @@ class Job:
 
     def results(self, world_size):
         self.wait()
-        wait_until(lambda: not self.survivors())
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: not self.survivors())
+        assert [process.cmdline() for process in self.survivors()] == []
         assert [process.returncode for process in self.processes] == [0] * len(self.processes)
         return [self.result(rank) for rank in range(world_size)]
 

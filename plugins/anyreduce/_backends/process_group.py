@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from anyreduce._backends.base import Transport
 from anyreduce._backends.work import UnderWay, finish_gpu_work, finished
@@ -177,6 +179,13 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
+
+    if TorchVersion(torch.__version__) >= "2.14":
+        # batch_isend_irecv() asks any group what its C++ backend can do.
+        supports_coalescing = supports_splitting = False
+
+        def _get_backend(self, device: torch.device) -> "_ProcessGroup":
+            return self
 
     # torch keeps a group's names in its C++ backends, and a Python group has none.
     def getBackendName(self) -> str:

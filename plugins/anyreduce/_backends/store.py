@@ -1,11 +1,17 @@
 """The key-value store that torch.distributed needs before it can open a group."""
 
 from datetime import timedelta
+from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.torch_version import TorchVersion
 
 from anyreduce._net.rendezvous import Rendezvous
 from anyreduce._net.sockets import LOOPBACK, listen
+
+# Windows builds have no libuv, yet ask for it by default. From 2.16 there is nothing else.
+_NO_LIBUV: dict[str, Any] = {"use_libuv": False} if TorchVersion(torch.__version__) < "2.16" else {}
 
 
 def host_store(timeout: float, *, local: bool) -> "dist.TCPStore":
@@ -19,12 +25,12 @@ def host_store(timeout: float, *, local: bool) -> "dist.TCPStore":
         timeout=timedelta(seconds=timeout),
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
-        use_libuv=False,  # Windows builds have none, yet ask for it by default.
+        **_NO_LIBUV,
     )
 
 
 def join_store(address: str, port: int, timeout: float) -> "dist.TCPStore":
-    return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout), use_libuv=False)
+    return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout), **_NO_LIBUV)
 
 
 def store_address(rendezvous: Rendezvous, *, local: bool) -> str:

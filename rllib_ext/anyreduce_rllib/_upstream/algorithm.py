@@ -3,6 +3,7 @@
 import functools
 import inspect
 import pickle
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -91,30 +92,19 @@ def clean_up_failed_builds() -> None:
 
 
 def add_to_results(key: str, report: Callable[[LearnerGroup], object]) -> None:
-    stock = Algorithm.step
+    """Not through a method: a Tune trial's class has copies of those from before our import."""
+    module = sys.modules[Algorithm.__module__]
+    stock = module.make_callback
 
     @functools.wraps(stock)
-    def step(algorithm: Algorithm) -> Any:
-        result = stock(algorithm)
-        if opted_in(algorithm.config) and algorithm.learner_group is not None:
-            result[key] = report(algorithm.learner_group)
-        return result
+    def make_callback(name: str, *args: Any, **kwargs: Any) -> Any:
+        if name == "on_train_result":
+            algorithm, result = kwargs["kwargs"]["algorithm"], kwargs["kwargs"]["result"]
+            if opted_in(algorithm.config):
+                result[key] = report(algorithm.learner_group)
+        return stock(name, *args, **kwargs)
 
-    replace_attribute(Algorithm, "step", step)
-
-
-def let_offline_algorithms_restore() -> None:
-    """Stock goes on to update env runners, and these have none."""
-    stock: Callable[..., None] = Algorithm.restore_from_path
-
-    @functools.wraps(stock)
-    def restore_from_path(algorithm: Algorithm, *args: Any, **kwargs: Any) -> None:
-        if opted_in(algorithm.config) and algorithm.env_runner_group is None:
-            Checkpointable.restore_from_path(algorithm, *args, **kwargs)
-        else:
-            stock(algorithm, *args, **kwargs)
-
-    replace_attribute(Algorithm, "restore_from_path", restore_from_path)
+    replace_attribute(module, "make_callback", make_callback)
 
 
 def read_constructor(checkpoint: Path) -> tuple[type[Algorithm], AlgorithmConfig] | None:

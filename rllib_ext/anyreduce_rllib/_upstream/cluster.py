@@ -3,9 +3,9 @@
 import os
 
 import ray
-from ray._private import state, worker
+from ray._private import auto_init_hook, state, worker
 
-from anyreduce._versions import require_attributes
+from anyreduce._versions import replace_attribute, require_attributes
 
 require_attributes(worker, "_global_node", "global_worker", "WORKER_MODE")
 require_attributes(state.state, "get_cluster_config")
@@ -13,6 +13,11 @@ require_attributes(state.state, "get_cluster_config")
 
 def in_ray_worker() -> bool:
     return ray.is_initialized() and worker.global_worker.mode == worker.WORKER_MODE
+
+
+def never_start_a_cluster() -> None:
+    """Ray Data's iterators call Ray as a learner exits, and that would start a new cluster."""
+    replace_attribute(auto_init_hook, "enable_auto_connect", False)
 
 
 def cluster_is_this_process() -> bool:
