@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import ray
 from ray.exceptions import RayTaskError
@@ -36,15 +37,20 @@ def install() -> None:
     algorithm.around_learner_group_init(_build_learners)
     algorithm.replace_train_backend(AnyReduceLearner, MeetingConfig)
     algorithm.clean_up_failed_builds()
-    algorithm.add_to_results(KEY, lambda learners: report(learners, _plans[learners]))
+    algorithm.before_callbacks(on_algorithm_init=impala.feed_every_learner, on_train_result=_report)
     offline.let_them_restore()
     offline.release_data_on_stop()
     impala.leave_averaging_to(AnyReduceLearner)
     roster.read_state_from_survivors()
+    roster.shut_down_quietly_after_ray()
 
 
 def plan_of_learners(learners: object) -> Plan | None:
     return _plans.get(learners) if isinstance(learners, LearnerGroup) else None
+
+
+def _report(algorithm: Any, result: dict[str, Any], **_: object) -> None:
+    result[KEY] = report(algorithm.learner_group, _plans[algorithm.learner_group])
 
 
 def _settle(config: AlgorithmConfig) -> None:

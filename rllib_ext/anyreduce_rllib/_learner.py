@@ -166,8 +166,8 @@ class AnyReduceLearner(LearnerHooks):
             super().restore_from_path(*args, **kwargs)
 
     @override
-    def _on_update_request(self, update: Callable[[], Any]) -> Any:
-        if self._background:
+    def _on_update_request(self, method: str, update: Callable[[], Any]) -> Any:
+        if self._background and impala.hands_to_the_thread(method):
             return self._background.submit(update)
         with self._one_update():
             return update()

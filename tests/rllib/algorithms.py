@@ -44,9 +44,9 @@ def _tiny(config, environment="CartPole-v1", **training):
     return config.rl_module(model_config=SMALL).training(**training)
 
 
-def _asynchronous(config):
+def _asynchronous(config, aggregators=0):
     _tiny(config, train_batch_size_per_learner=32).env_runners(rollout_fragment_length=16)
-    return config.learners(num_aggregator_actors_per_learner=0)
+    return config.update_from_dict({"num_aggregator_actors_per_learner": aggregators})
 
 
 def _replaying(config, environment):
@@ -108,6 +108,9 @@ CONFIGS = {
         _asynchronous(appo.APPOConfig().training(use_kl_loss=True))
     ),
     "IMPALA": lambda: _asynchronous(impala.IMPALAConfig()),
+    "IMPALA-aggregators": lambda: _asynchronous(impala.IMPALAConfig(), aggregators=1).env_runners(
+        num_env_runners=1
+    ),
     "DQN": lambda: _replaying(dqn.DQNConfig(), "CartPole-v1"),
     "SAC": lambda: _replaying(sac.SACConfig(), "Pendulum-v1"),
     "BC": lambda: _offline(bc.BCConfig(), "CartPole-v1"),

@@ -18,12 +18,15 @@ class Regressor(TorchRLModule):
         self.unused = nn.Parameter(torch.randn(2).double())
 
     def _forward(self, batch, **kwargs):
-        return {"guess": self.layers(batch["obs"].double())[:, 0]}
+        # Older Rays leave the columns of a ready-made batch in NumPy.
+        observations = torch.as_tensor(batch["obs"]).to(self.unused)
+        return {"guess": self.layers(observations)[:, 0]}
 
 
 class Regression(TorchLearner):
     def compute_loss_for_module(self, *, module_id, config, batch, fwd_out):
-        return (fwd_out["guess"] - batch["rewards"]).square().mean()
+        rewards = torch.as_tensor(batch["rewards"]).to(fwd_out["guess"])
+        return (fwd_out["guess"] - rewards).square().mean()
 
     def configure_optimizers_for_module(self, module_id, config=None):
         # Plain SGD, since Adam would hide a sum taken for a mean.
@@ -38,7 +41,7 @@ def spec(module_class=Regressor):
 
 def build(config, module_class=Regressor):
     config.rl_module(rl_module_spec=spec(module_class))
-    config.learners(add_default_connectors_to_learner_pipeline=False)
+    config.add_default_connectors_to_learner_pipeline = False
     return config.build_learner_group(spaces={"default_policy": tuple(SPACES.values())})
 
 

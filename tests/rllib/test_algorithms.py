@@ -81,6 +81,7 @@ def case(names, learners, host=ONE_GPU, mark="exhaustive"):
         case("IMPALA SAC", 1),
         case("PPO-LSTM PPO-CNN PPO-two-agents", 2),
         case("IMPALA DQN", 2),
+        case("IMPALA-aggregators", 2),
         case("BC", 2),
         case("MARWIL", 2),
         case("CQL", 2),

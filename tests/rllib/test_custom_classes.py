@@ -1,6 +1,9 @@
 """The user's own Learner and RLModule, with two learners proved against one stock learner."""
 
+import gc
+
 import pytest
+import ray
 import torch
 from torch import nn
 
@@ -98,8 +101,11 @@ def train_on_uneven_shards():
         update(learners, batch=batch(4))
         after = on_each(learners, look)
         refusal = caught(learners.add_module, module_id="sync", module_spec=spec(Synchronizing))
-        learners.shutdown()
-    return before, after, late, str(refusal)
+    refusal = str(refusal)
+    del learners  # Never shut down, which must not start another cluster.
+    gc.collect()
+    assert not ray.is_initialized()
+    return before, after, late, refusal
 
 
 @pytest.mark.old_releases

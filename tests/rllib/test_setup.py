@@ -171,7 +171,10 @@ def test_the_private_names_of_ray_that_we_rely_on():
         impala_learner: "self._update_method( timesteps=",
         single_agent_env_runner: "get_device(",
         multi_agent_env_runner: "get_device(",
-        Algorithm: "_should_create_evaluation_env_runners( self.config.get_state() on_train_result",
+        Algorithm: (
+            "_should_create_evaluation_env_runners( self.config.get_state() make_callback( "
+            "self._aggregator_actor_to_learner"
+        ),
         OfflineData: "self.batch_iterators",
         PPOLearner: "curr_kl_coeffs_per_module LEARNER_RESULTS_KL_KEY",
         APPOLearner: "curr_kl_coeffs_per_module",

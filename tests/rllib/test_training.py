@@ -1,9 +1,18 @@
 """PPO trains where it was asked to, judged by the parameters themselves."""
 
 import pytest
+from ray.rllib.core.learner.learner import Learner
 
 from anyreduce_rllib import configure
-from tests.rllib.runs import assert_trained_as_one_model, cluster, small_ppo, train
+from tests.rllib.runs import (
+    assert_trained_as_one_model,
+    cluster,
+    look,
+    on_each,
+    running,
+    small_ppo,
+    train,
+)
 from tests.support.machines import ONE_GPU, TWO_GPU_HOSTS, Host, expected_gpus, probe_patience
 from tests.support.processes import run
 
@@ -43,13 +52,27 @@ def test_two_gpus_over_a_gloo_that_crashes_on_gpu_tensors():
     assert_trained_as_one_model(before, after, ["GPU 0", "GPU 1"])
 
 
+def adapt_kl_coefficient(learner):
+    """Left alone, the first learner would halve its coefficient, and the second raise its own."""
+    coefficient = learner.curr_kl_coeffs_per_module["default_policy"]
+    before, kl = coefficient.item(), [0.0, 0.05][learner._anyreduce_group.rank]
+    learner.metrics.log_value(("default_policy", "mean_kl_loss"), kl, window=1)
+    learner.after_gradient_based_update(timesteps={})
+    return coefficient.item() / before
+
+
 def train_on_the_cpu():
-    with cluster():
-        return train(configure(small_ppo(num_learners=2)))
+    with cluster(), running(configure(small_ppo(num_learners=2)).build_algo()) as algorithm:
+        learners = algorithm.learner_group
+        before = on_each(learners, look)
+        backend = algorithm.train()["anyreduce"]["backend"]
+        return backend, before, on_each(learners, look), on_each(learners, adapt_kl_coefficient)
 
 
 @pytest.mark.wine
-def test_two_cpu_learners():
-    plan, before, after = run(train_on_the_cpu)
-    assert plan.backend == "shm"
+def test_two_cpu_learners_adapt_to_their_mean_kl_divergence():
+    backend, before, after, factors = run(train_on_the_cpu)
+    assert backend == "shm"
     assert_trained_as_one_model(before, after, ["cpu", "cpu"])
+    # Older Rays adapt only within an update.
+    assert factors == pytest.approx([1.5 if hasattr(Learner, "update") else 1] * 2)

@@ -91,18 +91,16 @@ def clean_up_failed_builds() -> None:
     replace_attribute(Algorithm, "__init__", init)
 
 
-def add_to_results(key: str, report: Callable[[LearnerGroup], object]) -> None:
-    """Not through a method: a Tune trial's class has copies of those from before our import."""
+def before_callbacks(**handlers: Callable[..., None]) -> None:
+    """By event. Patching a method would not do: a Tune trial's class has copies of stock's."""
     module = sys.modules[Algorithm.__module__]
     stock = module.make_callback
 
     @functools.wraps(stock)
-    def make_callback(name: str, *args: Any, **kwargs: Any) -> Any:
-        if name == "on_train_result":
-            algorithm, result = kwargs["kwargs"]["algorithm"], kwargs["kwargs"]["result"]
-            if opted_in(algorithm.config):
-                result[key] = report(algorithm.learner_group)
-        return stock(name, *args, **kwargs)
+    def make_callback(event: str, *args: Any, **kwargs: Any) -> Any:
+        if event in handlers and opted_in(kwargs["kwargs"]["algorithm"].config):
+            handlers[event](**kwargs["kwargs"])
+        return stock(event, *args, **kwargs)
 
     replace_attribute(module, "make_callback", make_callback)
 

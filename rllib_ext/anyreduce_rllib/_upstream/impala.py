@@ -18,6 +18,11 @@ def trains_on_a_thread(learner: object) -> bool:
     return isinstance(learner, IMPALALearner)
 
 
+def hands_to_the_thread(update_method: str) -> bool:
+    """On older Rays, an update from episodes is made on the spot."""
+    return update_method in vars(IMPALALearner)
+
+
 @contextlib.contextmanager
 def no_process_group_needed() -> Iterator[None]:
     """Their build() asks whether there is one, also of a torch that cannot say."""
@@ -37,6 +42,14 @@ def take_over_thread(
     replace_attribute(thread, "_update_method", functools.partial(run, thread._update_method))
     # Older Rays use neither.
     learner._agg_event, learner._rank = progress, rank
+
+
+def feed_every_learner(algorithm: Any, **_: object) -> None:
+    """Older Rays give all aggregators to the first learner on "cuda:0", and then never train."""
+    learners = algorithm.config.num_learners or 1
+    assigned = getattr(algorithm, "_aggregator_actor_to_learner", None)
+    if assigned and len(set(assigned.values())) < learners:
+        assigned.update({aggregator: aggregator % learners for aggregator in assigned})
 
 
 def leave_averaging_to(ours: type) -> None:

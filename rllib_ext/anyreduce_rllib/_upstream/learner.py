@@ -42,7 +42,7 @@ class LearnerHooks(_Learner):
 
     if TYPE_CHECKING:
 
-        def _on_update_request(self, update: Callable[[], Any]) -> Any: ...
+        def _on_update_request(self, method: str, update: Callable[[], Any]) -> Any: ...
 
         def _on_minibatch(self, train: Callable[[], Any], has_data: bool) -> Any: ...
 
@@ -112,7 +112,7 @@ def _plain(setting: Any) -> Any:
 def _through_our_hook(name: str) -> Callable[..., Any]:
     def update(self: LearnerHooks, *args: Any, **kwargs: Any) -> Any:
         stock = getattr(super(LearnerHooks, self), name)
-        return self._on_update_request(functools.partial(stock, *args, **kwargs))
+        return self._on_update_request(name, functools.partial(stock, *args, **kwargs))
 
     return update
 

@@ -139,6 +139,20 @@ def read_state_from_survivors() -> None:
         replace_attribute(LearnerGroup, name, _again_after_a_loss(getattr(LearnerGroup, name)))
 
 
+def shut_down_quietly_after_ray() -> None:
+    """Stock's __del__ would start a new cluster, to end learners that are gone already."""
+    stock = LearnerGroup.shutdown
+
+    @functools.wraps(stock)
+    def shutdown(learners: LearnerGroup) -> None:
+        if isinstance(vars(learners).get("_worker_manager"), _Roster) and not ray.is_initialized():
+            learners._is_shut_down = True
+        else:
+            stock(learners)
+
+    replace_attribute(LearnerGroup, "shutdown", shutdown)
+
+
 def _again_after_a_loss(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def method(learners: LearnerGroup, *args: Any, **kwargs: Any) -> Any:
