@@ -21,6 +21,7 @@ DEAD_GLOO_TORCH = "torch==2.9.1"  # On Windows.
 SILENT_CPU_RAY = "ray[rllib]==2.42.1"  # The last to ignore a local learner's GPU.
 TEST_TOOLS = ("hypothesis", "numpy", "pytest", "pytest-timeout", "pytest-xdist", "torchmetrics")
 DREAMER_NEEDS = "pillow"
+ON_TWO_CORES = ("--numprocesses=2", "--dist=loadgroup")
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
 RIGS = Path(__file__).resolve().parent / "tests" / "rigs"
@@ -35,7 +36,7 @@ nox.options.reuse_venv = "yes"
 def tests(session: nox.Session) -> None:
     """The test suite. Arguments after -- go to pytest."""
     install(session, RAY, LIGHTNING, DREAMER_NEEDS, *TEST_TOOLS)
-    run_pytest(session, *session.posargs)
+    run_pytest(session, *ON_TWO_CORES, *session.posargs)
 
 
 @nox.session
@@ -88,18 +89,24 @@ def installed(session: nox.Session) -> None:
 @nox.session(python=False)
 @nox.parametrize("torch", [DEAD_GLOO_TORCH, NEWEST_TORCH], ids=["dead_gloo", "newest"])
 def wine(session: nox.Session, torch: str) -> None:
-    """The real Windows builds, under Wine. Needs Linux, micromamba, and Wine or apt-get."""
+    """The core on the real Windows builds. Needs Linux, micromamba, and Wine or apt-get."""
+    run_under_wine(session, torch, *(session.posargs or ["tests/core"]))
+
+
+@nox.session(python=False)
+def wine_frameworks(session: nox.Session) -> None:
+    """Lightning and RLlib on the Windows builds. Under Wine, Ray starts only on an idle machine."""
+    run_under_wine(session, DEAD_GLOO_TORCH, "-m", "wine", "tests/lightning", "tests/rllib")
+
+
+def run_under_wine(session: nox.Session, torch: str, *arguments: str) -> None:
     home = platformdirs.user_cache_path("windows-python") / torch.replace("==", "-")
     variables = {"WINDOWS_PYTHON_HOME": str(home), "PYTHONPATH": ":".join(SOURCE_ROOTS)}
     python = str(RIGS / "windows-python")
     frameworks = [RAY, LIGHTNING] if torch == DEAD_GLOO_TORCH else []
     own = nox.project.load_toml("pyproject.toml")["project"]["dependencies"]
     session.run(python, "--setup", torch, *frameworks, *own, *TEST_TOOLS, env=variables)
-
-    pytest = [str(RIGS / "loopback-only"), python, "-m", "pytest"]
-    session.run(*pytest, *(session.posargs or ["tests/core"]), env=variables)
-    if frameworks and not session.posargs:
-        session.run(*pytest, "-m", "wine", "tests/lightning", "tests/rllib", env=variables)
+    session.run(str(RIGS / "loopback-only"), python, "-m", "pytest", *arguments, env=variables)
 
 
 def install(session: nox.Session, *requirements: str) -> list[str]:
@@ -119,8 +126,7 @@ def install(session: nox.Session, *requirements: str) -> list[str]:
 
 def run_pytest(session: nox.Session, *arguments: str, may_skip: bool = False) -> None:
     variables = {"CI": ""} if may_skip else {}
-    pytest = ["python", "-m", "pytest", "--numprocesses=2", "--dist=loadgroup"]
-    session.run(*isolation(), *pytest, *arguments, env=variables, external=True)
+    session.run(*isolation(), "python", "-m", "pytest", *arguments, env=variables, external=True)
 
 
 def isolation() -> list[str]:

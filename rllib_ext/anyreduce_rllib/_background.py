@@ -27,11 +27,13 @@ class BackgroundUpdates:
         self._collectives, self._one_update = collectives, one_update
         self._turn = threading.Lock()
         self._pausing = False
+        self._thread: threading.Thread | None = None
         self._waiting_since: float | None = None
         self._failure: Exception | None = None
 
     def run(self, update: Callable[..., object], /, **arguments: Any) -> None:
         """On the thread. It never raises, since a queue that nobody empties blocks for ever."""
+        self._thread = threading.current_thread()
         if self._pausing or self._failure:
             return
         try:
@@ -55,7 +57,7 @@ class BackgroundUpdates:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Has every learner between the same two updates. Batches are left out meanwhile."""
-        if self._pausing:
+        if self._pausing or threading.current_thread() is self._thread:
             yield
             return
         self._pausing = True

@@ -134,8 +134,11 @@ class AnyReduceLearner(LearnerHooks):
     def apply_gradients(self, gradients_dict: dict[Any, Any]) -> None:
         if not self._averaged:  # Now, so that all learners find the same NaNs.
             gradients_dict = self._average(gradients_dict)
-        with screened(self.config, self._optimizers_in_order(), gradients_dict) as gradients:
-            super().apply_gradients(gradients)
+        if self._has_grad_scalers:  # They need to see an overflow.
+            super().apply_gradients(gradients_dict)
+        else:
+            with screened(self.config, self._optimizers_in_order(), gradients_dict) as gradients:
+                super().apply_gradients(gradients)
         self._averaged = False
 
     @override

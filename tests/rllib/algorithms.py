@@ -13,7 +13,6 @@ from ray.rllib.env.multi_agent_env import make_multi_agent
 from tests.rllib.runs import small_ppo
 
 SMALL = {"fcnet_hiddens": [16], "head_fcnet_hiddens": []}
-TwoCartPoles = make_multi_agent("CartPole-v1")
 
 
 class Pictures(gym.Env):
@@ -31,7 +30,7 @@ class Pictures(gym.Env):
 
 
 def with_two_agents(config):
-    config.environment(TwoCartPoles, env_config={"num_agents": 2})
+    config.environment(make_multi_agent(config.env), env_config={"num_agents": 2})
     names = ["default_policy", "second"]
     return config.multi_agent(
         policies=set(names), policy_mapping_fn=lambda agent, *_, **__: names[agent]
@@ -113,6 +112,9 @@ CONFIGS = {
     ),
     "DQN": lambda: _replaying(dqn.DQNConfig(), "CartPole-v1"),
     "SAC": lambda: _replaying(sac.SACConfig(), "Pendulum-v1"),
+    "SAC-two-agents": lambda: with_two_agents(CONFIGS["SAC"]()).training(
+        replay_buffer_config={"type": "MultiAgentEpisodeReplayBuffer"}
+    ),
     "BC": lambda: _offline(bc.BCConfig(), "CartPole-v1"),
     "MARWIL": lambda: _offline(
         marwil.MARWILConfig(), "CartPole-v1", moving_average_sqd_adv_norm_update_rate=0.1

@@ -74,7 +74,7 @@ def case(names, learners, host=ONE_GPU, mark="exhaustive"):
 @pytest.mark.parametrize(
     ("names", "learners", "host"),
     [
-        case("PPO-LSTM PPO-CNN PPO-two-agents IMPALA DQN MARWIL", 0, mark=None),
+        case("PPO-LSTM PPO-CNN PPO-two-agents IMPALA DQN SAC-two-agents MARWIL", 0, mark=None),
         case("APPO-two-agents", 2, mark="old_releases"),
         case("SAC DreamerV3", 2, mark=None),
         case("APPO-two-agents SAC DreamerV3 BC CQL", 0),
@@ -92,5 +92,7 @@ def test_they_train_as_one_model(names, learners, host):
     for name, stages in run(train_each, names, learners, host=host).items():
         for before, after in stages:
             assert_trained_as_one_model(before, after, ["GPU 0"] * max(learners, 1))
+            if "curr_log_alpha" in before[0]["adapted"]:
+                assert after[0]["adapted"] != before[0]["adapted"]
         first, last = stages[0][0][0]["adapted"], stages[-1][1][0]["adapted"]
         assert last != first or not first or name == "BC"

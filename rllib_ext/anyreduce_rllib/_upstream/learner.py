@@ -70,6 +70,10 @@ class LearnerHooks(_Learner):
         finally:
             self._hides_distribution = False
 
+    @property
+    def _has_grad_scalers(self) -> bool:
+        return self._grad_scalers is not None
+
     def _optimizers_in_order(self) -> list[Any]:
         return [self._named_optimizers[name] for name in sorted(self._named_optimizers)]
 

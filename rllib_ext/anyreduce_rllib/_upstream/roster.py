@@ -141,7 +141,7 @@ def read_state_from_survivors() -> None:
 
 def shut_down_quietly_after_ray() -> None:
     """Stock's __del__ would start a new cluster, to end learners that are gone already."""
-    stock = LearnerGroup.shutdown
+    stock: Callable[[LearnerGroup], None] = LearnerGroup.shutdown
 
     @functools.wraps(stock)
     def shutdown(learners: LearnerGroup) -> None:
