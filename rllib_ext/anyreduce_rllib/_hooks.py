@@ -37,10 +37,11 @@ def install() -> None:
     algorithm.around_learner_group_init(_build_learners)
     algorithm.replace_train_backend(AnyReduceLearner, MeetingConfig)
     algorithm.clean_up_failed_builds()
+    algorithm.after_cleanup(offline.release_data, impala.end_state_server)
     algorithm.before_callbacks(on_algorithm_init=impala.feed_every_learner, on_train_result=_report)
     offline.let_them_restore()
-    offline.release_data_on_stop()
     impala.leave_averaging_to(AnyReduceLearner)
+    roster.look_for_a_loss_behind_errors()
     roster.read_state_from_survivors()
     roster.shut_down_quietly_after_ray()
 

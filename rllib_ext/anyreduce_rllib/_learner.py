@@ -94,6 +94,7 @@ class AnyReduceLearner(LearnerHooks):
         with self._between_updates():
             with self._as_if_not_distributed():
                 spec = super().add_module(**kwargs)
+            self._removed_modules -= {module_id}
             _coefficients.train_the_alpha_in_use(self, module_id)
             with self._failing_together():
                 self._share_modules(only=module_id)
@@ -107,14 +108,15 @@ class AnyReduceLearner(LearnerHooks):
             kwargs.pop(name, None)
         with self._between_updates():
             spec = super().remove_module(module_id, **kwargs)
+            self._removed_modules |= {module_id}
             if to_train is not None:
                 self.config.multi_agent(policies_to_train=to_train)
         return spec or self.config.rl_module_spec
 
     @override
     def should_module_be_updated(self, module_id: str, multi_agent_batch: Any = None) -> bool:
-        if self._background and module_id not in self.module:
-            return False  # It was removed while this batch was in the queue.
+        if module_id in self._removed_modules:
+            return False  # This batch was in a queue at the time.
         rows = multi_agent_batch.policy_batches.get(module_id) if multi_agent_batch else None
         if not AGREES_ON_UPDATES and rows is not None and len(rows) == 0:
             return False

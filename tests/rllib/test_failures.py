@@ -75,8 +75,8 @@ def test_train_names_the_cause_and_the_survivor_saves(name, victim, how, backend
         if how == "raises":
             assert "ZeroDivisionError: the first cause" in message
         else:
+            assert f"Lost learner {victim}" in message
             assert ours
-            assert f"Lost learner {victim}" in message or f"Lost rank {victim}" in message
 
 
 class FailsOnOne(PPOTorchLearner):

@@ -15,7 +15,7 @@ from ray.cluster_utils import Cluster
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.appo.appo_learner import APPOLearner
-from ray.rllib.algorithms.impala import impala_learner
+from ray.rllib.algorithms.impala import IMPALA, impala_learner
 from ray.rllib.algorithms.marwil.marwil_learner import MARWILLearner
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.ppo_learner import PPOLearner
@@ -191,6 +191,8 @@ def test_the_private_names_of_ray_that_we_rely_on():
     if hasattr(Learner, "_sync_update_plan"):  # The newest Ray has more.
         for name in ("self._agg_event.wait()", "self.learner._rank"):
             assert name in inspect.getsource(impala_learner)
+        assert "self._env_runner_state_server" in inspect.getsource(IMPALA)
+        assert "self._make_batch_if_necessary(training_data=" in inspect.getsource(Learner)
         assert "self._epoch_iterator" in inspect.getsource(minibatch_utils)
         actor = importlib.import_module("ray.rllib.algorithms.dreamerv3.torch.models.actor_network")
         assert "self.ema_value_target_pct95 =" in inspect.getsource(actor)

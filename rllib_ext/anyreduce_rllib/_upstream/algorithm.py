@@ -91,6 +91,18 @@ def clean_up_failed_builds() -> None:
     replace_attribute(Algorithm, "__init__", init)
 
 
+def after_cleanup(*steps: Callable[[Algorithm], None]) -> None:
+    stock = Algorithm.cleanup
+
+    @functools.wraps(stock)
+    def cleanup(algorithm: Algorithm) -> None:
+        stock(algorithm)
+        for step in steps if opted_in(algorithm.config) else ():
+            step(algorithm)
+
+    replace_attribute(Algorithm, "cleanup", cleanup)
+
+
 def before_callbacks(**handlers: Callable[..., None]) -> None:
     """By event. Patching a method would not do: a Tune trial's class has copies of stock's."""
     module = sys.modules[Algorithm.__module__]

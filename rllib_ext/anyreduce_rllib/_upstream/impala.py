@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import ray
 import torch
 from ray.rllib.algorithms.impala.impala_learner import IMPALALearner
 from ray.rllib.algorithms.impala.torch.impala_torch_learner import IMPALATorchLearner
@@ -50,6 +51,12 @@ def feed_every_learner(algorithm: Any, **_: object) -> None:
     assigned = getattr(algorithm, "_aggregator_actor_to_learner", None)
     if assigned and len(set(assigned.values())) < learners:
         assigned.update({aggregator: aggregator % learners for aggregator in assigned})
+
+
+def end_state_server(algorithm: object) -> None:
+    """An actor of newer Rays, which stop() forgets."""
+    if (server := getattr(algorithm, "_env_runner_state_server", None)) and ray.is_initialized():
+        ray.kill(server)
 
 
 def leave_averaging_to(ours: type) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.utils.metrics import TD_ERROR_KEY
 
 from anyreduce import Group
 from anyreduce._versions import require_attributes
@@ -38,6 +39,7 @@ else:
 
 class LearnerHooks(_Learner):
     _anyreduce_group: Group
+    _removed_modules: frozenset[str] = frozenset()
     _hides_distribution = False
 
     if TYPE_CHECKING:
@@ -84,6 +86,15 @@ class LearnerHooks(_Learner):
         train = functools.partial(super()._update, batch, *args, **kwargs)
         return self._on_minibatch(train, has_data=bool(batch)) or ({}, {}, {})
 
+    def _make_batch_if_necessary(self, training_data: Any) -> Any:
+        """A replay buffer keeps the episodes of a removed module. Only newer Rays call this."""
+        if training_data.episodes and (gone := self._removed_modules):
+            episodes = training_data.episodes
+            training_data.episodes = [
+                e for e in episodes if getattr(e, "module_id", None) not in gone
+            ]
+        return super()._make_batch_if_necessary(training_data)  # type: ignore[no-untyped-call]
+
     def _set_optimizer_state(self, state: Any) -> None:
         """Older Rays turn Adam's betas and the like into tensors, which a GPU's step refuses."""
         super()._set_optimizer_state(state)
@@ -113,10 +124,20 @@ def _plain(setting: Any) -> Any:
     return setting.tolist() if hasattr(setting, "tolist") else setting
 
 
+def _drop_empty_td_errors(result: object) -> None:
+    """A module that had no data reports a lone NaN, and DQN and SAC fail on it."""
+    for metrics in result.values() if isinstance(result, dict) else ():
+        errors = metrics.get(TD_ERROR_KEY) if isinstance(metrics, dict) else None
+        if errors is not None and hasattr(errors, "peek") and isinstance(errors.peek(), float):
+            del metrics[TD_ERROR_KEY]
+
+
 def _through_our_hook(name: str) -> Callable[..., Any]:
     def update(self: LearnerHooks, *args: Any, **kwargs: Any) -> Any:
         stock = getattr(super(LearnerHooks, self), name)
-        return self._on_update_request(name, functools.partial(stock, *args, **kwargs))
+        result = self._on_update_request(name, functools.partial(stock, *args, **kwargs))
+        _drop_empty_td_errors(result)
+        return result
 
     return update
 

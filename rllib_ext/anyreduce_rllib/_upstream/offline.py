@@ -29,22 +29,12 @@ def let_them_restore() -> None:
     replace_attribute(Algorithm, "restore_from_path", restore_from_path)
 
 
-def release_data_on_stop() -> None:
+def release_data(algorithm: Any) -> None:
     """Ray Data's actors live for as long as an iterator does."""
-    stock = Algorithm.cleanup
-
-    @functools.wraps(stock)
-    def cleanup(algorithm: Algorithm) -> None:
-        stock(algorithm)
-        data = getattr(algorithm, "offline_data", None)
-        if data is not None and opted_in(algorithm.config):
-            data.batch_iterators = None
-            _stop_reading(getattr(algorithm.learner_group, "_learner", None))
-
-    replace_attribute(Algorithm, "cleanup", cleanup)
-
-
-def _stop_reading(local_learner: object) -> None:
+    if getattr(algorithm, "offline_data", None) is None:
+        return
+    algorithm.offline_data.batch_iterators = None
+    local_learner = getattr(algorithm.learner_group, "_learner", None)
     if epoch := getattr(getattr(local_learner, "iterator", None), "_epoch_iterator", None):
         epoch.close()
         # One that is still prefetching when Ray shuts down ends the whole process.

@@ -12,6 +12,7 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core.learner.learner_group import LearnerGroup
 from ray.rllib.utils.actor_manager import (
     FaultTolerantActorManager,
@@ -131,6 +132,23 @@ def keep_roster(learners: LearnerGroup, timeout: float) -> None:
         most_in_flight = learners.config.max_requests_in_flight_per_learner
         roster = _Roster(list(learners._workers or ()), most_in_flight, timeout)
         replace_attribute(learners, "_worker_manager", roster)
+
+
+def look_for_a_loss_behind_errors() -> None:
+    """A death can first show elsewhere, such as in the weights that the learner had published."""
+    stock = Algorithm.step
+
+    @functools.wraps(stock)
+    def step(algorithm: Algorithm) -> Any:
+        try:
+            return stock(algorithm)
+        except RayError:
+            roster = getattr(algorithm.learner_group, "_worker_manager", None)
+            if isinstance(roster, _Roster):
+                roster.foreach_actor(lambda _: None, timeout_seconds=_FIRST_CAUSE_LAG)
+            raise
+
+    replace_attribute(Algorithm, "step", step)
 
 
 def read_state_from_survivors() -> None:
