@@ -12,6 +12,7 @@ from ray.rllib.core.learner.learner import Learner
 import anyreduce_rllib
 from tests.support.machines import weights, whereabouts
 
+OLD_RAY = not hasattr(Learner, "update")
 ADAPTED = ("curr_kl_coeffs_per_module", "curr_log_alpha", "moving_avg_sqd_adv_norms_per_module")
 
 
@@ -55,8 +56,7 @@ def living_actors():
 
 def update(learners, **arguments):
     """Older Rays have another name for it."""
-    old = not hasattr(Learner, "update")
-    return (learners.update_from_batch if old else learners.update)(**arguments)
+    return (learners.update_from_batch if OLD_RAY else learners.update)(**arguments)
 
 
 def on_each(learner_group, function):

@@ -10,7 +10,7 @@ from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 import anyreduce
 from anyreduce_rllib import configure, restore
 from tests.rllib.algorithms import CONFIGS
-from tests.rllib.runs import cluster, living_actors, look, on_each, running, small_ppo
+from tests.rllib.runs import OLD_RAY, cluster, living_actors, look, on_each, running, small_ppo
 from tests.support.machines import CPU, Host, weights
 from tests.support.processes import caught, run, wait_until
 
@@ -51,7 +51,8 @@ def lose_a_learner(name, victim, how, backend):
             )
             path = algorithm.save_to_path(os.path.abspath("saved"))
         wait_until(lambda: not living_actors())
-        with running(restore(path, num_learners=0)) as resumed:
+        fewest = int(OLD_RAY and name == "IMPALA")  # There it refuses a local learner on the CPU.
+        with running(restore(path, num_learners=fewest)) as resumed:
             assert torch.equal(on_each(resumed.learner_group, look)[0]["weights"], answer.get())
             resumed.train()
     return [(isinstance(error, anyreduce.CollectiveError), str(error)) for error in errors]
@@ -81,14 +82,15 @@ def test_train_names_the_cause_and_the_survivor_saves(name, victim, how, backend
 
 class FailsOnOne(PPOTorchLearner):
     def configure_optimizers(self):
-        if self._learner_index == 1:
+        if self._anyreduce_group.rank == 1:
             raise ZeroDivisionError("the first cause")
         super().configure_optimizers()
 
 
 def fail_to_build():
     with cluster(num_cpus=4):
-        config = small_ppo(num_learners=2, learner_class=FailsOnOne).env_runners(num_env_runners=1)
+        config = small_ppo(num_learners=2).training(learner_class=FailsOnOne)
+        config.env_runners(num_env_runners=1)
         error = caught(configure(config).build_algo)  # Its traceback holds the Algorithm.
         wait_until(lambda: not living_actors())
         return str(error)

@@ -1,10 +1,10 @@
 """PPO trains where it was asked to, judged by the parameters themselves."""
 
 import pytest
-from ray.rllib.core.learner.learner import Learner
 
 from anyreduce_rllib import configure
 from tests.rllib.runs import (
+    OLD_RAY,
     assert_trained_as_one_model,
     cluster,
     look,
@@ -75,4 +75,4 @@ def test_two_cpu_learners_adapt_to_their_mean_kl_divergence():
     assert backend == "shm"
     assert_trained_as_one_model(before, after, ["cpu", "cpu"])
     # Older Rays adapt only within an update.
-    assert factors == pytest.approx([1.5 if hasattr(Learner, "update") else 1] * 2)
+    assert factors == pytest.approx([1 if OLD_RAY else 1.5] * 2)
