@@ -34,6 +34,8 @@ def _stay_on_loopback(tmp_path_factory):
         for name in os.environ:
             if name.startswith("ANYREDUCE_") or name in _LAUNCHER_VARIABLES:
                 patch.delenv(name)
+        # Set by importing Lightning, as collecting its tests has done.
+        patch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
         variables = {
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"),
             "HOME": home,

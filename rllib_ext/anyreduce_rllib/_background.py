@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+from anyreduce import AnyReduceError
 from anyreduce._backends.base import Collectives
 from anyreduce._net.patience import SLICE
 from anyreduce._objects import gather_objects
@@ -23,7 +24,7 @@ class BackgroundUpdates:
     def __init__(
         self, collectives: Collectives, one_update: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        self.progress = _Progress(gives_up=self._starved)
+        self.progress = _Progress(gives_up=lambda: self._starved() or self._thread_died())
         self._collectives, self._one_update = collectives, one_update
         self._turn = threading.Lock()
         self._pausing = False
@@ -49,9 +50,9 @@ class BackgroundUpdates:
         """On the main thread. A learner that is ahead of the others leaves this batch out."""
         while self._waiting_since is not None and not self._starved():
             time.sleep(SLICE / 100)
-        result = {} if self._failure or self._starved() else enqueue()
-        if self._failure:
-            raise self._failure
+        self._raise_any_failure()
+        result = {} if self._starved() else enqueue()
+        self._raise_any_failure()
         return result
 
     @contextlib.contextmanager
@@ -77,6 +78,18 @@ class BackgroundUpdates:
                 return gather_objects(self._collectives, timesteps)
         finally:
             self._waiting_since = None
+
+    def _raise_any_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+        if self._thread_died():
+            raise AnyReduceError(
+                "The thread that trains this learner has died between two updates.\n"
+                "Look for the cause in the learner's own output."
+            )
+
+    def _thread_died(self) -> bool:
+        return self._thread is not None and not self._thread.is_alive()
 
     def _starved(self) -> bool:
         since = self._waiting_since

@@ -15,6 +15,11 @@ from anyreduce._objects import broadcast_object, gather_objects
 _KL_COEFFICIENTS = "curr_kl_coeffs_per_module"  # PPO and APPO
 _LOG_ALPHAS = "curr_log_alpha"  # SAC and CQL
 _ADVANTAGE_NORMS = "moving_avg_sqd_adv_norms_per_module"  # MARWIL
+_STARTS_AT = {
+    _KL_COEFFICIENTS: "kl_coeff",
+    _LOG_ALPHAS: "initial_alpha",
+    _ADVANTAGE_NORMS: "moving_average_sqd_adv_norm_start",
+}
 # Attributes of DreamerV3's actor.
 _PERCENTILES = ("ema_value_target_pct5", "ema_value_target_pct95")
 
@@ -51,24 +56,41 @@ def train_the_alpha_in_use(learner: Any, module_id: str) -> None:
         getattr(learner, _LOG_ALPHAS)[module_id] = optimizer.param_groups[0]["params"][0]
 
 
+def make_removable(learner: Any, module_id: str) -> None:
+    """APPO and IMPALA drop entries that exist only once the module has been trained."""
+    for name in (_KL_COEFFICIENTS, "entropy_coeff_schedulers_per_module"):
+        if hasattr(learner, name):
+            getattr(learner, name)[module_id]
+
+
 def save(learner: Any) -> Saved:
-    return _save(learner, _KL_COEFFICIENTS, _LOG_ALPHAS, _ADVANTAGE_NORMS)
+    return _save(learner, *_STARTS_AT)
 
 
 def load(learner: Any, saved: Mapping[str, Mapping[str, Any]]) -> None:
-    for name, values in saved.items():
-        for module_id, value in values.items():
-            if hasattr(learner, name) and module_id in learner.module:
+    """A setting that has changed since, as under population-based training, wins."""
+    for name in saved.keys() & _STARTS_AT.keys():
+        for module_id, entry in saved[name].items():
+            if not hasattr(learner, name) or module_id not in learner.module:
+                continue
+            if entry["setting"] == _setting(learner, name, module_id):
                 tensor = getattr(learner, name)[module_id]
-                tensor.data.copy_(torch.tensor(value, dtype=tensor.dtype, device="cpu"))
+                tensor.data.copy_(torch.tensor(entry["value"], dtype=tensor.dtype, device="cpu"))
 
 
 def _save(learner: Any, *names: str) -> Saved:
-    present = {name: getattr(learner, name) for name in names if hasattr(learner, name)}
     return {
-        name: {module_id: tensor.tolist() for module_id, tensor in list(tensors.items())}
-        for name, tensors in present.items()
+        name: {
+            module_id: {"value": tensor.tolist(), "setting": _setting(learner, name, module_id)}
+            for module_id, tensor in list(getattr(learner, name).items())
+        }
+        for name in names
+        if hasattr(learner, name)
     }
+
+
+def _setting(learner: Any, name: str, module_id: str) -> Any:
+    return getattr(learner.config.get_config_for_module(module_id), _STARTS_AT[name], None)
 
 
 def _running_means(learner: Any) -> Iterator[Tensor]:

@@ -38,7 +38,7 @@ def install() -> None:
     algorithm.replace_train_backend(AnyReduceLearner, MeetingConfig)
     algorithm.clean_up_failed_builds()
     algorithm.after_cleanup(offline.release_data, impala.end_state_server)
-    algorithm.before_callbacks(on_algorithm_init=impala.feed_every_learner, on_train_result=_report)
+    algorithm.before_callbacks(on_algorithm_init=_amend, on_train_result=_report)
     offline.let_them_restore()
     impala.leave_averaging_to(AnyReduceLearner)
     roster.look_for_a_loss_behind_errors()
@@ -50,8 +50,14 @@ def plan_of_learners(learners: object) -> Plan | None:
     return _plans.get(learners) if isinstance(learners, LearnerGroup) else None
 
 
-def _report(algorithm: Any, result: dict[str, Any], **_: object) -> None:
-    result[KEY] = report(algorithm.learner_group, _plans[algorithm.learner_group])
+def _amend(**event: Any) -> None:
+    impala.feed_every_learner(event["algorithm"])
+    algorithm.move_added_modules(event["algorithm"])
+
+
+def _report(**event: Any) -> None:
+    learners = event["algorithm"].learner_group
+    event["result"][KEY] = report(learners, _plans[learners])
 
 
 def _settle(config: AlgorithmConfig) -> None:

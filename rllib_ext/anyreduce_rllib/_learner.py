@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -107,6 +107,7 @@ class AnyReduceLearner(LearnerHooks):
         if len(inspect.signature(super().remove_module).parameters) == 1:
             kwargs.pop(name, None)
         with self._between_updates():
+            _coefficients.make_removable(self, module_id)
             spec = super().remove_module(module_id, **kwargs)
             self._removed_modules |= {module_id}
             if to_train is not None:
@@ -178,11 +179,15 @@ class AnyReduceLearner(LearnerHooks):
             return update()
 
     @override
-    def _on_minibatch(self, train: Callable[[], Any], has_data: bool) -> Any:
+    def _on_minibatch(self, train: Callable[[], Any], module_ids: Collection[str]) -> Any:
         if not self._has_peers:
             return train()
-        if not self._lockstep.may_train(has_data):
+        if not self._lockstep.may_train(has_data=bool(module_ids)):
             return None
+        # SAC would leave last time's gradients there, to be averaged with another learner's.
+        for idle in () if AGREES_ON_UPDATES else set(self.module.keys()).difference(module_ids):
+            for _, optimizer in self.get_optimizers_for_module(idle):
+                optimizer.zero_grad()
         self._averaged = False
         outcome = train()
         buffers = [each for _, module in self._torch_modules() for each in shared_buffers(module)]
@@ -227,8 +232,13 @@ class AnyReduceLearner(LearnerHooks):
         """Tells the other learners of an error, since they may be waiting for this one."""
         return self._collectives.guarded() if self._has_peers else contextlib.nullcontext()
 
-    def _between_updates(self) -> AbstractContextManager[None]:
-        return self._background.paused() if self._background else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _between_updates(self) -> Iterator[None]:
+        if self._background is None:
+            yield
+            return
+        with self._background.paused(), impala.hold_back_reports(self):
+            yield
 
     @contextlib.contextmanager
     def _one_update(self) -> Iterator[None]:

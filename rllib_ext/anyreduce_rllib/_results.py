@@ -6,6 +6,8 @@ from ray.rllib.core.learner.learner_group import LearnerGroup
 
 from anyreduce import Plan
 from anyreduce_rllib._learner import take_timings
+from anyreduce_rllib._settings import Settings
+from anyreduce_rllib._upstream.roster import ask_each
 
 
 def report(learners: LearnerGroup, plan: Plan) -> dict[str, Any]:
@@ -20,6 +22,6 @@ def report(learners: LearnerGroup, plan: Plan) -> dict[str, Any]:
 
 
 def _communication_share(learners: LearnerGroup) -> float:
-    timings = [answer.get() for answer in learners.foreach_learner(take_timings)]
+    timings = ask_each(learners, take_timings, Settings.of(learners.config).options.timeout)
     communicating, updating = map(sum, zip(*timings, strict=True))
     return float(communicating / updating) if updating else 0.0

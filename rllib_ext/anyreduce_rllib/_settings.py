@@ -80,6 +80,14 @@ def store(config: AlgorithmConfig, given: Mapping[str, Any]) -> None:
     config.learner_config_dict = {**config.learner_config_dict, KEY: {**ours, _MARKER_KEY: MARKER}}
 
 
+def renew_marker(trial_config: object) -> None:
+    """A restored Tuner reads its trials' configs from JSON, which has made the marker a string."""
+    if isinstance(trial_config, dict):
+        stored = (trial_config.get("learner_config_dict") or {}).get(KEY)
+        if isinstance(stored, dict):
+            stored[_MARKER_KEY] = MARKER
+
+
 def opted_in(config: object) -> bool:
     return KEY in (getattr(config, "learner_config_dict", None) or ())
 

@@ -46,6 +46,8 @@ def swap_the_second_agent(algorithm):
         new_should_module_be_updated=names,
     )
     trained = train_until_it_moves(algorithm, "third")
+    algorithm.add_module("never_trained", RLModuleSpec.from_module(algorithm.get_module("second")))
+    algorithm.remove_module("never_trained")
     algorithm.remove_module("second", new_should_module_be_updated=names)
     return [trained, train_until_it_moves(algorithm, "third")]
 
@@ -78,7 +80,8 @@ def case(names, learners, host=ONE_GPU, mark="exhaustive"):
         case("PPO-LSTM PPO-CNN PPO-two-agents IMPALA DQN SAC-two-agents MARWIL", 0, mark=None),
         case("APPO-two-agents", 2, mark="old_releases"),
         case("SAC DreamerV3", 2, mark=None),
-        case("APPO-two-agents SAC DreamerV3 BC CQL", 0),
+        case("APPO-two-agents SAC DreamerV3 CQL", 0),
+        case("BC", 0),
         case("IMPALA SAC", 1),
         case("PPO-LSTM PPO-CNN PPO-two-agents", 2),
         case("IMPALA DQN", 2),

@@ -102,7 +102,12 @@ print("Iteration", Algorithm.from_checkpoint(sys.argv[1]).train()["training_iter
 
 def save_one_iteration(path):
     with cluster():
-        return train_and_save(configure(small_ppo(), device="cpu").build_algo(), path)
+        stages = train_and_save(configure(small_ppo(), device="cpu").build_algo(), path)
+        with running(configure(small_ppo().training(kl_coeff=4.0)).build_algo()) as changed:
+            changed.restore_from_path(path)  # As population-based training does.
+            (learner,) = on_each(changed.learner_group, look)
+            assert learner["adapted"] == {"curr_kl_coeffs_per_module": 4.0}
+        return stages
 
 
 def test_stock_opens_it_where_we_are_not_installed(tmp_path):

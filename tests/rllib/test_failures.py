@@ -1,6 +1,7 @@
 """A learner that dies or raises, and a build that fails."""
 
 import os
+import re
 
 import psutil
 import pytest
@@ -78,6 +79,49 @@ def test_train_names_the_cause_and_the_survivor_saves(name, victim, how, backend
         else:
             assert f"Lost learner {victim}" in message
             assert ours
+
+
+def die_while_saving(learner):
+    learner.save_to_path = lambda *_, **__: psutil.Process().kill()
+
+
+def save_through_a_death():
+    with cluster():
+        with running(configure(small_ppo(num_learners=2)).build_algo()) as algorithm:
+            before = on_each(algorithm.learner_group, look)[0]["weights"]
+            algorithm.learner_group.foreach_learner(die_while_saving, remote_actor_ids=[0])
+            path = algorithm.save_to_path(os.path.abspath("saved"))
+        with running(restore(path, "cpu", num_learners=0)) as resumed:
+            return before, on_each(resumed.learner_group, look)[0]["weights"]
+
+
+@pytest.mark.exhaustive
+def test_a_learner_that_dies_while_saving_is_replaced_by_the_next():
+    assert torch.equal(*run(save_through_a_death))
+
+
+def freeze_a_learner():
+    config = configure(CONFIGS["IMPALA"]().learners(num_learners=2), timeout=10)
+    with cluster(), running(config.build_algo()) as algorithm:
+        psutil.Process(on_each(algorithm.learner_group, lambda _: os.getpid())[1]).suspend()
+        return str(caught(keep_training, algorithm))
+
+
+@pytest.mark.exhaustive
+def test_a_frozen_learner_is_named_at_the_timeout():
+    assert re.search("Learner 1 has not answered|Gave up on rank 1", run(freeze_a_learner))
+
+
+def break_the_thread():
+    config = configure(CONFIGS["IMPALA"]())
+    with cluster(), running(config.build_algo()) as algorithm:
+        on_each(algorithm.learner_group, lambda learner: setattr(learner, "get_state", None))
+        return str(caught(keep_training, algorithm))
+
+
+@pytest.mark.exhaustive
+def test_a_training_thread_that_dies_between_updates():
+    assert "thread that trains this learner has died" in run(break_the_thread)
 
 
 class FailsOnOne(PPOTorchLearner):

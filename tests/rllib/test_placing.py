@@ -5,10 +5,12 @@ import sys
 
 import pytest
 import ray
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from anyreduce._facts import Machine
 from anyreduce_rllib import configure
 from anyreduce_rllib._devices import place_learner
+from tests.rllib.algorithms import with_two_agents
 from tests.rllib.runs import (
     assert_trained_as_one_model,
     cluster,
@@ -43,6 +45,11 @@ def place_everything():
             found["sampling"] = runners_of(algorithm.env_runner_group)
             found["evaluating"] = runners_of(algorithm.eval_env_runner_group)
 
+        agents = with_two_agents(small_ppo()).env_runners(num_gpus_per_env_runner=1)
+        with running(configure(agents).build_algo()) as algorithm:
+            algorithm.add_module("late", RLModuleSpec.from_module(algorithm.get_module("second")))
+            found["added"] = whereabouts(algorithm.env_runner.module["late"])
+
         config.evaluation(evaluation_num_env_runners=9)
         found["too many"] = str(caught(config.build_algo))
     return found
@@ -57,6 +64,7 @@ def test_env_runners_local_gpu_idx_and_the_option_of_the_old_stack():
     assert_trained_as_one_model(*found["old option"], ["GPU 0"])
     assert found["learner"] == {"GPU 1"}
     assert found["sampling"] == [{"GPU 1"}]
+    assert found["added"] == {"GPU 0"}
     local_copy, remote = found["evaluating"]
     assert local_copy == {"cpu"}
     assert remote in ({"GPU 0"}, {"GPU 1"})

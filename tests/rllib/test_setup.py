@@ -167,10 +167,10 @@ def test_the_private_names_of_ray_that_we_rely_on():
             "_get_backend_config( _backend_executor _is_shut_down _workers _worker_manager"
         ),
         FaultTolerantActorManager: "self._fetch_result( _in_flight_req_to_actor_id[call]",
-        impala_learner.IMPALALearner.build: "self._learner_thread",
+        impala_learner.IMPALALearner.build: "self._learner_thread metrics._threading_lock",
         impala_learner: "self._update_method( timesteps=",
         single_agent_env_runner: "get_device(",
-        multi_agent_env_runner: "get_device(",
+        multi_agent_env_runner: "self._device = get_device(",
         Algorithm: (
             "_should_create_evaluation_env_runners( self.config.get_state() make_callback( "
             "self._aggregator_actor_to_learner"
@@ -189,7 +189,7 @@ def test_the_private_names_of_ray_that_we_rely_on():
         source = inspect.getsource(owner)
         assert [name for name in names.split() if name not in source] == []
     if hasattr(Learner, "_sync_update_plan"):  # The newest Ray has more.
-        for name in ("self._agg_event.wait()", "self.learner._rank"):
+        for name in ("self._agg_event.wait()", "self.learner._rank", "learner._model_io_lock"):
             assert name in inspect.getsource(impala_learner)
         assert "self._env_runner_state_server" in inspect.getsource(IMPALA)
         assert "self._make_batch_if_necessary(training_data=" in inspect.getsource(Learner)

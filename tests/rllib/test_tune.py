@@ -1,6 +1,9 @@
 """The option under Tune."""
 
+import functools
+import json
 import os
+import pickle
 from pathlib import Path
 
 import pytest
@@ -10,7 +13,7 @@ from ray.rllib.algorithms.ppo import PPO
 import anyreduce
 from anyreduce_rllib import configure
 from tests.rllib.runs import cluster, small_ppo
-from tests.support.machines import Host
+from tests.support.machines import ONE_GPU, Host
 from tests.support.processes import caught, run
 
 
@@ -60,3 +63,40 @@ def test_search_spaces_are_checked_and_need_a_tuner():
         configure(small_ppo(), backend=tune.grid_search(["shm", "mpi"]))
     with pytest.raises(anyreduce.OptionError, match="device is a search space"):
         configure(small_ppo(), device=tune.choice(["cpu", "cuda"])).build_algo()
+
+
+def test_a_trial_config_that_went_through_json_still_imports_the_plugin():
+    trial = {"learner_config_dict": configure(small_ppo()).learner_config_dict}
+    trial = json.loads(json.dumps(trial))
+    assert b"anyreduce_rllib._settings" not in pickle.dumps(trial)
+    PPO.default_resource_request(trial)
+    assert b"anyreduce_rllib._settings" in pickle.dumps(trial)
+
+
+def fail_the_second_iteration_once(*, result, marker, **_):
+    if result["training_iteration"] == 2 and not marker.exists():
+        marker.touch()
+        raise ZeroDivisionError
+
+
+def fail_and_resume():
+    failure = functools.partial(fail_the_second_iteration_once, marker=Path("failed").absolute())
+    config = configure(small_ppo().callbacks(on_train_result=failure), device="cuda")
+    run_config = tune.RunConfig(
+        name="run",
+        storage_path=os.getcwd(),
+        stop={"training_iteration": 3},
+        checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1),
+    )
+    with cluster():
+        assert tune.Tuner(PPO, param_space=config, run_config=run_config).fit().errors
+        tuner = tune.Tuner.restore(
+            os.path.abspath("run"), PPO, resume_errored=True, param_space=config
+        )
+        return tuner.fit()[0].metrics
+
+
+@pytest.mark.exhaustive
+def test_a_restored_tuner_keeps_the_option():
+    metrics = run(fail_and_resume, host=ONE_GPU, env={"PYTHONIOENCODING": "utf-8"})
+    assert (metrics["training_iteration"], metrics["anyreduce"]["device"]) == (3, "cuda:0")

@@ -143,6 +143,9 @@ class Alone(Collectives):
     def __init__(self) -> None:
         super().__init__(rank=0, world_size=1, timeout=math.inf)
 
+    def __reduce__(self) -> tuple[type["Alone"], tuple[()]]:
+        return Alone, ()  # Older Rays pickle a local Learner, and a lock cannot be.
+
     def _all_reduce(self, tensor: Tensor, op: str) -> None:
         pass
 

@@ -18,7 +18,7 @@ from ray.rllib.utils.checkpoints import Checkpointable
 from ray.tune import PlacementGroupFactory
 
 from anyreduce._versions import replace_attribute
-from anyreduce_rllib._settings import opted_in
+from anyreduce_rllib._settings import opted_in, renew_marker
 
 Build = Callable[[AlgorithmConfig], None]
 CONSTRUCTOR_FILE = Checkpointable.CLASS_AND_CTOR_ARGS_FILE_NAME
@@ -53,6 +53,7 @@ def amend_resource_request(
 
     @functools.wraps(stock)
     def request(cls: type[Algorithm], config: Any) -> Any:
+        renew_marker(config)  # Tune asks this of every trial that it is about to start.
         resources = stock(cls, config)
         config = cls.get_default_config().update_from_dict(config)
         if not opted_in(config):
@@ -136,6 +137,31 @@ def place_env_runners(place: Callable[[AlgorithmConfig, float], torch.device]) -
 
     for module in (single_agent_env_runner, multi_agent_env_runner):
         replace_attribute(module, "get_device", get_device)
+
+
+def move_added_modules(algorithm: Any) -> None:
+    """Stock builds them on the CPU, also in an env runner whose batches are on a GPU."""
+    groups = [algorithm.env_runner_group, algorithm.eval_env_runner_group]
+    configs = [algorithm.config, algorithm.evaluation_config]
+    if not any(config.num_gpus_per_env_runner for config in configs):
+        return
+    stock = algorithm.add_module
+
+    @functools.wraps(stock)
+    def add_module(*args: Any, **kwargs: Any) -> Any:
+        spec = stock(*args, **kwargs)
+        for group in groups:
+            if group is not None:
+                group.foreach_env_runner(_move_modules)
+        return spec
+
+    algorithm.add_module = add_module
+
+
+def _move_modules(runner: Any) -> None:
+    for module in runner.module.values() if runner.module is not None else ():
+        if isinstance(module, torch.nn.Module):
+            module.to(runner._device)
 
 
 def has_evaluation_runners(config: AlgorithmConfig) -> bool:

@@ -45,7 +45,15 @@ def take_over_thread(
     learner._agg_event, learner._rank = progress, rank
 
 
-def feed_every_learner(algorithm: Any, **_: object) -> None:
+@contextlib.contextmanager
+def hold_back_reports(learner: Any) -> Iterator[None]:
+    """After each update the thread goes through the modules and the metrics, under these locks."""
+    with getattr(learner, "_model_io_lock", contextlib.nullcontext()):  # noqa: SIM117
+        with learner.metrics._threading_lock:
+            yield
+
+
+def feed_every_learner(algorithm: Any) -> None:
     """Older Rays give all aggregators to the first learner on "cuda:0", and then never train."""
     learners = algorithm.config.num_learners or 1
     assigned = getattr(algorithm, "_aggregator_actor_to_learner", None)

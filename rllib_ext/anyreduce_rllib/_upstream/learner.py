@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -46,7 +46,7 @@ class LearnerHooks(_Learner):
 
         def _on_update_request(self, method: str, update: Callable[[], Any]) -> Any: ...
 
-        def _on_minibatch(self, train: Callable[[], Any], has_data: bool) -> Any: ...
+        def _on_minibatch(self, train: Callable[[], Any], module_ids: Collection[str]) -> Any: ...
 
         def _share_modules(self) -> None: ...
 
@@ -84,7 +84,7 @@ class LearnerHooks(_Learner):
 
     def _update(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         train = functools.partial(super()._update, batch, *args, **kwargs)
-        return self._on_minibatch(train, has_data=bool(batch)) or ({}, {}, {})
+        return self._on_minibatch(train, module_ids=batch) or ({}, {}, {})
 
     def _make_batch_if_necessary(self, training_data: Any) -> Any:
         """A replay buffer keeps the episodes of a removed module. Only newer Rays call this."""

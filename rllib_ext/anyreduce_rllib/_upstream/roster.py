@@ -68,10 +68,7 @@ class _Roster(FaultTolerantActorManager):
             if requests < self._most_in_flight:
                 continue
             if time.monotonic() - self._last_sent > self._timeout:
-                raise CollectiveError(
-                    f"Learner {learner} has not answered for {self._timeout:g} s.\nSee what that "
-                    "process is doing. If it is only slow, give a longer timeout."
-                )
+                raise _silence(learner, self._timeout)
             return 0
         self._last_sent = time.monotonic()
         return super().foreach_actor_async(*args, **kwargs)
@@ -134,6 +131,15 @@ def keep_roster(learners: LearnerGroup, timeout: float) -> None:
         replace_attribute(learners, "_worker_manager", roster)
 
 
+def ask_each(learners: LearnerGroup, question: Callable[[Any], Any], timeout: float) -> list[Any]:
+    results: Any = learners.foreach_learner(question, timeout_seconds=timeout)
+    answers = {result.actor_id: result.get() for result in results}
+    for learner in range(len(learners)):
+        if learner not in answers:
+            raise _silence(learner, timeout)
+    return list(answers.values())
+
+
 def look_for_a_loss_behind_errors() -> None:
     """A death can first show elsewhere, such as in the weights that the learner had published."""
     stock = Algorithm.step
@@ -177,14 +183,23 @@ def _again_after_a_loss(stock: Callable[..., Any]) -> Callable[..., Any]:
         roster = learners._worker_manager
         while isinstance(roster, _Roster):
             known = len(roster.lost)
+            # Saving takes the state apart, and with none left would skip the learner in silence.
+            fresh = {"state": dict(kwargs["state"])} if kwargs.get("state") else {}
             try:
-                return stock(learners, *args, **kwargs)
+                return stock(learners, *args, **kwargs | fresh)
             except CollectiveError:
                 if len(roster.lost) == known:
                     raise
         return stock(learners, *args, **kwargs)
 
     return method
+
+
+def _silence(learner: int, timeout: float) -> CollectiveError:
+    return CollectiveError(
+        f"Learner {learner} has not answered for {timeout:g} s.\n"
+        "See what that process is doing. If it is only slow, give a longer timeout."
+    )
 
 
 def _next_ready(pending: Mapping[Any, int], deadline: float | None) -> Any:
