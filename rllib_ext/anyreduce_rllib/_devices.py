@@ -14,6 +14,7 @@ from anyreduce._placement import locate, resolve
 from anyreduce_rllib._cluster import cluster_gpus
 from anyreduce_rllib._settings import Settings
 from anyreduce_rllib._upstream.cluster import cluster_is_this_process, in_ray_worker
+from anyreduce_rllib._upstream.offline import copies_the_local_learner
 
 
 def gpus_per_learner(config: AlgorithmConfig) -> float:
@@ -21,13 +22,7 @@ def gpus_per_learner(config: AlgorithmConfig) -> float:
     device, own = Settings.of(config).device, float(config.num_gpus_per_learner or 0)
     learners = max(config.num_learners or 0, 1)
     if device is None:
-        if not own and config.num_gpus:
-            announce(
-                f"anyreduce: RLlib's new API stack ignores resources(num_gpus={config.num_gpus}). "
-                "Taking it to mean a GPU for each learner."
-            )
-            return min(float(config.num_gpus), 1)
-        return config.num_gpus_per_learner or 0
+        return config.num_gpus_per_learner or _from_the_old_stack(config, learners)
     if kind := other_gpu(device, Machine.here()):
         # Ray hides an XPU from an actor that reserved none. RLlib takes a local one for CUDA's.
         reserve = kind == "xpu" and config.num_learners == 1 and ray.is_initialized()
@@ -55,7 +50,12 @@ def other_gpu(device: str, machine: Machine) -> str | None:
 def require_devices(config: AlgorithmConfig) -> None:
     """Fail now, in the driver, wherever a learner would be sure to."""
     if not config.num_learners:
-        place_learner(config, Machine.here())
+        on_gpu = place_learner(config, Machine.here()).device != "cpu"
+        if on_gpu and copies_the_local_learner(config):
+            raise PlacementError(
+                f"Ray {ray.__version__} cannot feed offline data to a local learner on a GPU.\n"
+                "Use num_learners=1, or a newer Ray."
+            )
         return
     device, asked = _request(config)
     if config.num_learners > 1 and device != "auto" and (kind := other_gpu(device, Machine.here())):
@@ -116,6 +116,20 @@ def require_placed_as_asked(config: AlgorithmConfig, plan: Plan) -> None:
                 f'device="cuda:0" is physical GPU {meant}, but Ray put learner {rank} on physical '
                 f'GPU {facts.physical_gpu}.\nFree that GPU, or use device="cuda" to take any.'
             )
+
+
+def _from_the_old_stack(config: AlgorithmConfig, learners: int) -> float:
+    gpus = min(float(config.num_gpus or 0), 1)
+    if gpus and config.num_gpus == type(config)().num_gpus:
+        # IMPALA's default, which nobody need have asked for: take what is there.
+        present = Machine.here().gpu_count
+        gpus = _share(math.ceil(learners / present)) if present else 0
+    if gpus:
+        announce(
+            f"anyreduce: RLlib's new API stack ignores resources(num_gpus={config.num_gpus}). "
+            "Taking it to mean that the learners belong on a GPU."
+        )
+    return gpus or 0
 
 
 def _request(config: AlgorithmConfig) -> tuple[str, str]:

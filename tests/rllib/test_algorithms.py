@@ -9,6 +9,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from anyreduce_rllib import configure
 from tests.rllib.algorithms import CONFIGS
 from tests.rllib.runs import (
+    OLD_RAY,
     assert_trained_as_one_model,
     cluster,
     living_actors,
@@ -17,7 +18,7 @@ from tests.rllib.runs import (
     running,
 )
 from tests.support.machines import ONE_GPU, Host
-from tests.support.processes import run, wait_until
+from tests.support.processes import caught, run, wait_until
 
 WITH_DISTRIBUTED = Host(1)
 
@@ -80,8 +81,7 @@ def case(names, learners, host=ONE_GPU, mark="exhaustive"):
         case("PPO-LSTM PPO-CNN PPO-two-agents IMPALA DQN SAC-two-agents MARWIL", 0, mark=None),
         case("APPO-two-agents", 2, mark="old_releases"),
         case("SAC DreamerV3", 2, mark=None),
-        case("APPO-two-agents SAC DreamerV3 CQL", 0),
-        case("BC", 0),
+        case("APPO-two-agents SAC DreamerV3 BC CQL", 0),
         case("IMPALA SAC", 1),
         case("PPO-LSTM PPO-CNN PPO-two-agents", 2),
         case("IMPALA DQN", 2),
@@ -100,3 +100,19 @@ def test_they_train_as_one_model(names, learners, host):
                 assert after[0]["adapted"] != before[0]["adapted"]
         first, last = stages[0][0][0]["adapted"], stages[-1][1][0]["adapted"]
         assert last != first or not first or name == "BC"
+
+
+def read_offline_data_into_a_local_learner():
+    with cluster(num_cpus=6):
+        refusal = caught(configure(CONFIGS["BC"](), device="cuda").build_algo)
+        with running(configure(CONFIGS["BC"](), device="cpu").build_algo()) as algorithm:
+            return str(refusal), train_until_it_moves(algorithm)
+
+
+if OLD_RAY:  # Not a skip, which would be noise on every other Ray.
+
+    @pytest.mark.old_releases
+    def test_offline_data_reaches_a_local_learner_on_the_cpu_and_a_gpu_is_refused():
+        refusal, trained = run(read_offline_data_into_a_local_learner, host=ONE_GPU)
+        assert "Use num_learners=1" in refusal
+        assert_trained_as_one_model(*trained, ["cpu"])

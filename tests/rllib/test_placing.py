@@ -5,12 +5,13 @@ import sys
 
 import pytest
 import ray
+import torch
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from anyreduce._facts import Machine
 from anyreduce_rllib import configure
 from anyreduce_rllib._devices import place_learner
-from tests.rllib.algorithms import with_two_agents
+from tests.rllib.algorithms import CONFIGS, with_two_agents
 from tests.rllib.runs import (
     assert_trained_as_one_model,
     cluster,
@@ -108,3 +109,9 @@ def test_the_choice_of_mps_and_xpu(machine, device, learners, expected):
     facts = place_learner(config, machine)
     assert facts.device == expected
     assert facts.note == ("mps serves one learner only" if expected == "cpu" else None)
+
+
+def test_impalas_default_of_one_gpu_is_no_demand():
+    config = configure(CONFIGS["IMPALA"]().learners(num_learners=1))
+    config.validate()
+    assert config.num_gpus_per_learner == min(torch.cuda.device_count(), 1)

@@ -1,18 +1,26 @@
 """Algorithms that read their data through Ray Data, and have no env runners."""
 
 import functools
+import inspect
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.offline.offline_prelearner import OfflinePreLearner
 from ray.rllib.utils.checkpoints import Checkpointable
 
 from anyreduce._versions import replace_attribute
 from anyreduce_rllib._settings import opted_in
 
 _PREFETCH_LAG = 2.0
+
+
+def copies_the_local_learner(config: AlgorithmConfig) -> bool:
+    """Older Rays send it whole to data workers that have no GPU, and then wait for ever."""
+    return bool(config.is_offline) and "learner" in inspect.signature(OfflinePreLearner).parameters
 
 
 def let_them_restore() -> None:

@@ -134,7 +134,7 @@ def keep_roster(learners: LearnerGroup, timeout: float) -> None:
 def ask_each(learners: LearnerGroup, question: Callable[[Any], Any], timeout: float) -> list[Any]:
     results: Any = learners.foreach_learner(question, timeout_seconds=timeout)
     answers = {result.actor_id: result.get() for result in results}
-    for learner in range(len(learners)):
+    for learner in range(learners.config.num_learners or 0):
         if learner not in answers:
             raise _silence(learner, timeout)
     return list(answers.values())
