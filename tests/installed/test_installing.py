@@ -56,7 +56,8 @@ def sources(tmp_path_factory):
     build = [sys.executable, "-m", "build", "--outdir", built, ROOT]
     subprocess.run(build, env=os.environ | ACCOUNT, check=True)
     wheel, sdist = (next(built.glob(pattern)).as_uri() for pattern in ("*.whl", "*.tar.gz"))
-    return {"wheel": wheel, "sdist": sdist, "git": f"git+{ROOT.as_uri()}"}
+    git = ROOT.as_uri().replace("file://", "git+file://localhost")  # Older pip wants a host.
+    return {"wheel": wheel, "sdist": sdist, "git": git}
 
 
 @pytest.mark.parametrize(
