@@ -80,7 +80,7 @@ def case(names, learners, host=ONE_GPU, mark="exhaustive"):
     [
         case("PPO-LSTM PPO-CNN PPO-two-agents IMPALA DQN SAC-two-agents MARWIL", 0, mark=None),
         case("APPO-two-agents", 2, mark="old_releases"),
-        case("SAC DreamerV3", 2, mark=None),
+        case("SAC DreamerV3", 2, mark="slow"),
         case("APPO-two-agents SAC DreamerV3 BC CQL", 0),
         case("IMPALA SAC", 1),
         case("PPO-LSTM PPO-CNN PPO-two-agents", 2),

@@ -110,6 +110,7 @@ def save_one_iteration(path):
         return stages
 
 
+@pytest.mark.slow
 def test_stock_opens_it_where_we_are_not_installed(tmp_path):
     saved = run(save_one_iteration, str(tmp_path))["saved"]["learners"][0]["weights"]
     with Job() as job:

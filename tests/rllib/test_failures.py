@@ -65,7 +65,7 @@ def lose_a_learner(name, victim, how, backend):
         pytest.param(
             "PPO", 0, "dies", "nccl", Host(2, nccl="working"), marks=pytest.mark.old_releases
         ),
-        ("IMPALA", 1, "raises", "gloo", Host(gloo="working")),
+        pytest.param("IMPALA", 1, "raises", "gloo", Host(gloo="working"), marks=pytest.mark.slow),
         pytest.param("PPO", 0, "is killed while idle", "shm", CPU, marks=pytest.mark.exhaustive),
         pytest.param("PPO", 1, "raises", "shm", CPU, marks=pytest.mark.exhaustive),
         pytest.param("APPO-two-agents", 0, "dies", "shm", CPU, marks=pytest.mark.exhaustive),
@@ -140,5 +140,6 @@ def fail_to_build():
         return str(error)
 
 
+@pytest.mark.slow
 def test_a_failed_build_leaves_no_actor():
     assert "ZeroDivisionError: the first cause" in run(fail_to_build)
