@@ -24,7 +24,7 @@ def resolve(device: str, machine: Machine, local_rank: int = 0, asked: str = "")
     asked = asked or f'device="{device}"'
     kind, _, index = device.partition(":")
     if kind in ("auto", "gpu"):
-        kind = _best_kind(machine) or ("cpu" if device == "auto" else "cuda")
+        kind = best_kind(machine) or ("cpu" if device == "auto" else "cuda")
     if kind == "cuda" or device == "auto":
         _refuse_accidental_mask(machine)
     if kind == "cpu":
@@ -111,7 +111,7 @@ def why_no_gpu(machine: Machine) -> str:
     return "torch finds no GPU"
 
 
-def _best_kind(machine: Machine) -> str | None:
+def best_kind(machine: Machine) -> str | None:
     present = {"cuda": machine.gpu_count, "mps": machine.has_mps, "xpu": machine.xpu_count}
     return next((kind for kind, there in present.items() if there), None)
 

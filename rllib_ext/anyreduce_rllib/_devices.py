@@ -10,7 +10,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from anyreduce import PlacementError, Plan
 from anyreduce._facts import Machine, RankFacts
 from anyreduce._messages import announce
-from anyreduce._placement import locate, resolve
+from anyreduce._placement import best_kind, locate, resolve
 from anyreduce_rllib._cluster import cluster_gpus
 from anyreduce_rllib._settings import Settings
 from anyreduce_rllib._upstream.cluster import cluster_is_this_process, in_ray_worker
@@ -32,9 +32,9 @@ def gpus_per_learner(config: AlgorithmConfig) -> float:
         if config.num_learners and ray.is_initialized():
             # Where torch sees a GPU and Ray does not, ask for it: the CPU would be a silent fall.
             present = int(cluster_gpus()) or present
-        return min(own or 1, _share(math.ceil(learners / present))) if present else 0
+        return min(own or 1, _share(learners, present))
     if device.startswith("cuda:"):
-        return min(own or 1, _share(learners))
+        return min(own or 1, _share(learners, gpus=1))
     return 0 if device == "cpu" else own or 1
 
 
@@ -42,9 +42,8 @@ def other_gpu(device: str, machine: Machine) -> str | None:
     """Either "mps" or "xpu", if that is what `device` comes to."""
     if device.startswith(("mps", "xpu")):
         return device.partition(":")[0]
-    if device not in ("auto", "gpu") or machine.gpu_count:
-        return None
-    return "mps" if machine.has_mps else "xpu" if machine.xpu_count else None
+    best = best_kind(machine) if device in ("auto", "gpu") else None
+    return None if best == "cuda" else best
 
 
 def require_devices(config: AlgorithmConfig) -> None:
@@ -96,9 +95,10 @@ def place_learner(config: AlgorithmConfig, machine: Machine) -> RankFacts:
 
 def place_env_runner(config: AlgorithmConfig, reserved_gpus: float) -> torch.device:
     """The local runner takes a GPU only where it samples: beside remote ones, it holds a copy."""
-    gpus, machine = config.num_gpus_per_env_runner, Machine.here()
+    gpus = config.num_gpus_per_env_runner
     if not gpus or (config.num_env_runners and not reserved_gpus):
         return torch.device("cpu")
+    machine = Machine.here()
     index = _assigned_gpu(machine)
     if not reserved_gpus:
         index = config.local_gpu_idx or index
@@ -122,8 +122,7 @@ def _from_the_old_stack(config: AlgorithmConfig, learners: int) -> float:
     gpus = min(float(config.num_gpus or 0), 1)
     if gpus and config.num_gpus == type(config)().num_gpus:
         # IMPALA's default, which nobody need have asked for: take what is there.
-        present = Machine.here().gpu_count
-        gpus = _share(math.ceil(learners / present)) if present else 0
+        gpus = _share(learners, Machine.here().gpu_count)
     if gpus:
         announce(
             f"anyreduce: RLlib's new API stack ignores resources(num_gpus={config.num_gpus}). "
@@ -162,6 +161,6 @@ def _assigned_gpu(machine: Machine) -> int:
     return next((index for index in indices if machine.physical_gpu(index) in reserved), 0)
 
 
-def _share(learners: int) -> float:
-    """Rounded down to what Ray can count, so that they all fit on one GPU."""
-    return math.floor(1000 / learners) / 1000
+def _share(learners: int, gpus: int) -> float:
+    """Of a GPU, rounded down to what Ray can count, so that they all fit."""
+    return math.floor(1000 / math.ceil(learners / gpus)) / 1000 if gpus else 0
