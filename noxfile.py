@@ -11,16 +11,14 @@ import platformdirs
 from nox.command import CommandFailed
 
 TORCH, RAY, LIGHTNING = "torch==2.13.0", "ray[rllib]==2.61.0", "lightning==2.6.6"
-OLDEST_TORCH, OLDEST_RAY, OLDEST_LIGHTNING = (
-    "torch==2.4.0",
-    "ray[rllib]==2.41.0",
-    "lightning==2.4.0",
-)
+OLDEST_TORCH = "torch==2.4.0"
+OLDEST_FRAMEWORKS = ("ray[rllib]==2.41.0", "lightning==2.4.0", "pytorch-lightning==2.4.0")
 NEWEST_TORCH = "torch==2.16.0"
 DEAD_GLOO_TORCH = "torch==2.9.1"  # On Windows.
 SILENT_CPU_RAY = "ray[rllib]==2.42.1"  # The last to ignore a local learner's GPU.
 TEST_TOOLS = ("hypothesis", "numpy", "pytest", "pytest-timeout", "pytest-xdist", "torchmetrics")
 DREAMER_NEEDS = "pillow"
+JUPYTER_AND_CLI = ("ipykernel", "jsonargparse[signatures]>=4.39,<5")
 ON_TWO_CORES = ("--numprocesses=2", "--dist=loadgroup")
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
@@ -35,7 +33,7 @@ nox.options.reuse_venv = "yes"
 @nox.session
 def tests(session: nox.Session) -> None:
     """The test suite. Arguments after -- go to pytest."""
-    install(session, RAY, LIGHTNING, DREAMER_NEEDS, *TEST_TOOLS)
+    install(session, RAY, LIGHTNING, DREAMER_NEEDS, *JUPYTER_AND_CLI, *TEST_TOOLS)
     run_pytest(session, *ON_TWO_CORES, *session.posargs)
 
 
@@ -58,7 +56,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def old_frameworks(session: nox.Session) -> None:
     """The oldest Ray and Lightning, on the torch that simgpu needs. Python 3.12 at most."""
-    install(session, OLDEST_RAY, OLDEST_LIGHTNING, *TEST_TOOLS)
+    install(session, *OLDEST_FRAMEWORKS, *JUPYTER_AND_CLI, *TEST_TOOLS)
     run_pytest(session, "-m", "old_releases")
     session.install(SILENT_CPU_RAY)
     run_pytest(session, "tests/rllib", "-k", "one_gpu")
@@ -67,7 +65,7 @@ def old_frameworks(session: nox.Session) -> None:
 @nox.session(python="3.10")
 def oldest(session: nox.Session) -> None:
     """The oldest of everything. On Linux, a download of several gigabytes."""
-    session.install("-e", ".", OLDEST_TORCH, OLDEST_RAY, OLDEST_LIGHTNING, *TEST_TOOLS)
+    session.install("-e", ".", OLDEST_TORCH, *OLDEST_FRAMEWORKS, *JUPYTER_AND_CLI, *TEST_TOOLS)
     run_pytest(session, *session.posargs, may_skip=True)
 
 
@@ -75,6 +73,7 @@ def oldest(session: nox.Session) -> None:
 def newest(session: nox.Session) -> None:
     """The newest of everything. On Linux, a download of several gigabytes."""
     session.install("-e", ".", NEWEST_TORCH, RAY, LIGHTNING, DREAMER_NEEDS, *TEST_TOOLS)
+    session.install(*JUPYTER_AND_CLI)
     run_pytest(session, *session.posargs, may_skip=True)
 
 
@@ -103,7 +102,7 @@ def run_under_wine(session: nox.Session, torch: str, *arguments: str) -> None:
     home = platformdirs.user_cache_path("windows-python") / torch.replace("==", "-")
     variables = {"WINDOWS_PYTHON_HOME": str(home), "PYTHONPATH": ":".join(SOURCE_ROOTS)}
     python = str(RIGS / "windows-python")
-    frameworks = [RAY, LIGHTNING] if torch == DEAD_GLOO_TORCH else []
+    frameworks = [RAY, LIGHTNING, "ipykernel"] if torch == DEAD_GLOO_TORCH else []
     own = nox.project.load_toml("pyproject.toml")["project"]["dependencies"]
     session.run(python, "--setup", torch, *frameworks, *own, *TEST_TOOLS, env=variables)
     session.run(str(RIGS / "loopback-only"), python, "-m", "pytest", *arguments, env=variables)

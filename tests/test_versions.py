@@ -25,7 +25,7 @@ def use(adapter):
 def import_afresh(adapter):
     for name in [name for name in sys.modules if name.startswith(adapter)]:
         del sys.modules[name]
-    return caught(importlib.import_module, adapter)
+    return caught(use, adapter)
 
 
 def meet_other_releases(package, adapter):

@@ -1,11 +1,24 @@
-"""Importing this registers `Trainer(strategy="anyreduce")`."""
+"""Importing this registers `strategy="anyreduce"` with Trainer and Fabric, under either name.
 
-from anyreduce._versions import LIGHTNING as _LIGHTNING
+It imports none of Lightning's packages. Each is adapted when the program imports it.
+"""
 
-with _LIGHTNING.adapting(extra="lightning"):
-    from anyreduce_lightning._registration import register as _register
-    from anyreduce_lightning._strategy import AnyReduceStrategy
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-    _register()
+from anyreduce_lightning._discovery import adapt_on_import as _adapt_on_import
+
+if _TYPE_CHECKING:
+    from anyreduce_lightning._pytorch import AnyReduceStrategy
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "AnyReduceStrategy":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from anyreduce_lightning._pytorch import AnyReduceStrategy
+
+        return AnyReduceStrategy
+
+
+_adapt_on_import()
 
 __all__ = ["AnyReduceStrategy"]

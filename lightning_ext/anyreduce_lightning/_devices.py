@@ -1,11 +1,9 @@
 """Lightning assigns the devices. This checks its choice, and explains it."""
 
-import torch
-
 from anyreduce import PlacementError
-from anyreduce._facts import Machine, RankFacts
+from anyreduce._facts import Machine
 from anyreduce._messages import count
-from anyreduce._placement import locate, resolve
+from anyreduce._placement import resolve
 
 
 def check_request(accelerator: object, devices: object) -> None:
@@ -25,13 +23,6 @@ def check_request(accelerator: object, devices: object) -> None:
             f"devices={devices!r} was asked for, but this process sees "
             f"{count(machine.gpu_count, 'GPU')}{masks}.\nUse devices={machine.gpu_count}."
         )
-
-
-def facts_of(device: torch.device) -> RankFacts:
-    machine = Machine.here()
-    if device.type == "cuda":
-        device = resolve(f"cuda:{device.index or 0}", machine)
-    return locate(device, machine, asked=str(device) if machine.gpu_count else "auto")
 
 
 def _read_devices(devices: object) -> list[int] | int:

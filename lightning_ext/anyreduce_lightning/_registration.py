@@ -1,28 +1,23 @@
-"""Makes Lightning know the strategy. A Trainer that does not use it behaves as stock."""
+"""Makes one of Lightning's packages know the strategy. Those who do not use it get stock."""
 
-from lightning.pytorch.strategies import StrategyRegistry
-
-from anyreduce_lightning import _upstream
 from anyreduce_lightning._devices import check_request
-from anyreduce_lightning._live_group import patient_barrier
-from anyreduce_lightning._strategy import AnyReduceStrategy
-
-_NAME = "anyreduce"
-
-
-def register() -> None:
-    StrategyRegistry.register(
-        _NAME,
-        AnyReduceStrategy,
-        description="DDP over whichever backend works on this machine",
-        override=True,
-    )
-    _upstream.check_devices_first(_is_ours, check_request)
-    _upstream.count_one_device_as_not_distributed(AnyReduceStrategy)
-    _upstream.allow_all_gather_without_distributed(AnyReduceStrategy)
-    _upstream.offer_prepare_data_barrier(patient_barrier)
+from anyreduce_lightning._joining import patient_barrier
+from anyreduce_lightning._strategy import AnyReduce
+from anyreduce_lightning._upstream import patches
+from anyreduce_lightning._upstream.hooks import require_hooks
+from anyreduce_lightning._upstream.launcher import require_launcher_hooks
 
 
-def _is_ours(strategy: object) -> bool:
-    named = isinstance(strategy, str) and strategy.lower() == _NAME
-    return named or isinstance(strategy, AnyReduceStrategy)
+def register(strategy: type[AnyReduce]) -> None:
+    package = strategy._package
+    require_hooks(package)
+    require_launcher_hooks(package)
+    patches.check_devices_first(package, check_request)
+    patches.allow_default_group_without_distributed(package)
+    patches.offer_barrier(package, patient_barrier)
+    if package.is_fabric:
+        patches.let_one_device_skip_launch(package)
+    else:
+        patches.count_one_device_as_not_distributed(package)
+        patches.leave_sigterm_to_the_strategy(package)
+    package.register(strategy)

@@ -1,53 +1,37 @@
-"""The strategy: stock DDP over a backend that works, and no DDP at all where none is needed."""
+"""What the strategies for Trainer and Fabric share. It comes before a DDPStrategy in their MRO."""
 
-import contextlib
 import inspect
+import multiprocessing
 import os
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.seed import reset_seed
-from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, Strategy
-from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import override
 
-from anyreduce import AnyReduceError, BackendError, Group, OptionError, Plan
-from anyreduce._group import collectives_of
-from anyreduce._launcher_variables import TOKEN_VARIABLE, invite, job_token
-from anyreduce._messages import announce
+from anyreduce import AnyReduceError, Group, OptionError, Plan
+from anyreduce._group import collectives_of, current_group, lifeline_of
+from anyreduce._launcher_variables import STARTER_VARIABLE, TOKEN_VARIABLE, invite, job_token
+from anyreduce._messages import announce, log
 from anyreduce._net.invitation import new_token
 from anyreduce._objects import broadcast_object
 from anyreduce._options import DEFAULT_TIMEOUT, Options, TimeoutLike, refuse_unknown
-from anyreduce._replica import DDP_OPTIONS, Replica, synchronize_state
+from anyreduce._placement import facts_of
+from anyreduce._replica import DDP_OPTIONS
 from anyreduce._startup import open_alone, open_together
-from anyreduce._versions import LIGHTNING, warn_if_untested
-from anyreduce_lightning import _live_group
-from anyreduce_lightning._devices import facts_of
+from anyreduce._versions import warn_if_untested
 from anyreduce_lightning._gather import gather_with_gradients
-from anyreduce_lightning._upstream import HookedDDPStrategy
+from anyreduce_lightning._joining import join
+from anyreduce_lightning._upstream.hooks import Hooks
 
 T = TypeVar("T")
 
-_STRATEGY_OPTIONS = [
-    name
-    for name in inspect.signature(DDPStrategy).parameters
-    if name not in ("process_group_backend", "timeout", "kwargs")
-]
+_DEAD_VARIABLE = "PL_TORCH_DISTRIBUTED_BACKEND"
 
 
-class AnyReduceStrategy(HookedDDPStrategy):
-    """DDP over whichever collective backend works here. On one device, a plain single-device run.
-
-    Args:
-        backend: "auto", "nccl", "shm" or "gloo". Only "auto" falls back.
-        reduction: "auto", or "cpu" to sum in host memory.
-        timeout: How long to wait for another rank, in seconds or as a timedelta.
-        **kwargs: As for DDPStrategy, and so for DistributedDataParallel.
-    """
+class AnyReduce(Hooks):
+    """Stock DDP over a backend that works, and no DDP at all where none is needed."""
 
     def __init__(
         self,
@@ -56,15 +40,16 @@ class AnyReduceStrategy(HookedDDPStrategy):
         timeout: TimeoutLike = DEFAULT_TIMEOUT,
         **kwargs: Any,
     ) -> None:
-        if "process_group_backend" in kwargs:
-            raise OptionError(
-                "AnyReduceStrategy has no option 'process_group_backend'. "
-                f"Use backend={kwargs['process_group_backend']!r}."
-            )
-        known = ("backend", "reduction", "timeout", *_STRATEGY_OPTIONS, *DDP_OPTIONS)
-        refuse_unknown(kwargs, known, "AnyReduceStrategy")
+        """
+        Args:
+            backend: "auto", "nccl", "shm" or "gloo". Only "auto" falls back.
+            reduction: "auto", or "cpu" to sum in host memory.
+            timeout: How long to wait for another rank, in seconds or as a timedelta.
+            **kwargs: As for DDPStrategy, and so for DistributedDataParallel.
+        """
+        self._refuse_unknown(kwargs)
         self._options = Options.parse(backend, reduction, timeout)
-        warn_if_untested(LIGHTNING)
+        warn_if_untested(self._package.dependency)
         super().__init__(**kwargs)
 
     @property
@@ -75,124 +60,63 @@ class AnyReduceStrategy(HookedDDPStrategy):
         if self._plan is None:
             raise AnyReduceError(
                 "There is no plan yet: the ranks make it when they start. Read it in a setup() "
-                "hook, or after fit(), validate(), test() or predict()."
+                "hook, or after fit(), validate(), test(), predict() or Fabric's launch()."
             )
         return self._plan
 
     # One device is rank 0 of 1, whatever variables a launcher has left in the environment.
 
     @property
-    @override
     def global_rank(self) -> int:
         return 0 if self._alone else super().global_rank
 
     @property
-    @override
     def local_rank(self) -> int:
         return 0 if self._alone else super().local_rank
 
     @property
-    @override
+    def node_rank(self) -> int:
+        return 0 if self._alone else super().node_rank
+
+    @property
     def world_size(self) -> int:
         return 1 if self._alone else super().world_size
 
-    @override
-    def set_world_ranks(self) -> None:
-        if not self._alone:
-            super().set_world_ranks()
+    @property
+    def distributed_sampler_kwargs(self) -> Any:
+        return None if self._alone else super().distributed_sampler_kwargs
 
-    @override
     def setup_environment(self) -> None:
         # The reverse of stock's order: the probe should come before this process's CUDA context.
-        self.setup_distributed()
-        Strategy.setup_environment(self)
+        self._make_plan()
+        super().setup_environment()
 
-    @override
-    def setup_distributed(self) -> None:
-        if self._alone:
-            plan = self.plan
-        else:
-            reset_seed()
-            self.set_world_ranks()
-            request = (self._options, self.world_size, self.parallel_devices)
-            plan = _live_group.reuse_or_open(request, self._open_group).plan
-        if self.is_global_zero and plan != self._plan:
-            announce(plan)
-        self._plan = plan
-
-    @override
-    def setup(self, trainer: Trainer) -> None:
-        if self._uses_ddp:
-            super().setup(trainer)
-            return
-        if not self._alone and (self._syncs_batch_norm or self._has_comm_hook):
-            option = "sync_batchnorm=True" if self._syncs_batch_norm else "ddp_comm_hook"
-            raise BackendError(
-                f"{option} needs torch.distributed, which this torch was built without. "
-                "Leave it out."
-            )
-        Strategy.setup(self, trainer)
-
-    @override
-    def pre_backward(self, closure_loss: Tensor) -> None:
-        assert self.lightning_module
-        if isinstance(self.model, Replica) and not self.lightning_module.automatic_optimization:
-            self.model.prepare_for_backward(closure_loss)
-        super().pre_backward(closure_loss)
-
-    @override
-    @contextlib.contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        replica = self.model if isinstance(self.model, Replica) else None
-        with replica.no_sync() if replica else super().block_backward_sync():
-            yield
-
-    @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         if self._uses_ddp:
             super().barrier(*args, **kwargs)
         elif group := self._own_group:
             group.barrier()
 
-    @override
     def broadcast(self, obj: T, src: int = 0) -> T:
         if group := self._own_group:
             return broadcast_object(collectives_of(group), obj, src)
         return super().broadcast(obj, src) if self._uses_ddp else obj
 
-    @override
-    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        if (own := self._own_group) and isinstance(tensor, Tensor):
-            op = str(reduce_op or "sum").lower()
-            return own.all_reduce(tensor, "mean" if op == "avg" else op)
-        return super().reduce(tensor, group, reduce_op) if self._uses_ddp else tensor
-
-    @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if own := self._own_group:
             return gather_with_gradients(tensor, own) if sync_grads else own.all_gather(tensor)
         return super().all_gather(tensor, group, sync_grads) if self._uses_ddp else tensor
 
-    @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if group := self._own_group:
+        if not self._alone and (group := current_group()):
             vote = torch.tensor(bool(decision), device="cpu")
             return bool(group.all_reduce(vote, "min" if all else "max"))
         return super().reduce_boolean_decision(decision, all) if self._uses_ddp else decision
 
-    @override
-    def teardown(self) -> None:
-        if isinstance(self.model, Replica):
-            self.model = self.lightning_module
-        if self._alone:
-            Strategy.teardown(self)
-        else:
-            super().teardown()
-
     @property
     @override
     def _alone(self) -> bool:
-        return self.num_nodes * self.num_processes == 1
+        return bool(self.num_nodes * self.num_processes == 1)
 
     @property
     def _uses_ddp(self) -> bool:
@@ -201,34 +125,71 @@ class AnyReduceStrategy(HookedDDPStrategy):
     @property
     def _own_group(self) -> Group | None:
         """The group, where Lightning cannot reach it through torch.distributed."""
-        return None if self._alone or dist.is_available() else _live_group.current()
+        return None if self._alone or dist.is_available() else current_group()
+
+    def _reduce_without_ddp(self, tensor: Tensor, reduce_op: object) -> Tensor:
+        if (group := self._own_group) is None or not isinstance(tensor, Tensor):
+            return tensor
+        op = str(reduce_op or "sum").lower()
+        return group.all_reduce(tensor, "mean" if op == "avg" else op)
 
     @override
     def _prepare_launch(self) -> None:
-        # Ranks inherit it. Those of other nodes, or of another launcher, would not.
-        assert self.cluster_environment
-        if self.num_nodes == 1 and not self.cluster_environment.creates_processes_externally:
-            os.environ[TOKEN_VARIABLE] = job_token() or new_token()
+        # Ranks inherit these. Those of other nodes, or of another launcher, would not.
+        if not self.cluster_environment.creates_processes_externally:
+            os.environ[STARTER_VARIABLE] = str(os.getpid())
+            if self.num_nodes == 1:
+                os.environ[TOKEN_VARIABLE] = job_token() or new_token()
 
-    @override
-    def _wrap_without_ddp(self, model: nn.Module) -> nn.Module | None:
-        if (group := self._own_group) is None:
-            return model if self._alone else None
-        assert self.lightning_module
-        if self.lightning_module.trainer.state.fn == TrainerFn.FITTING:
-            return group.wrap(model, **self._ddp_options)
-        synchronize_state(model, collectives_of(group))
-        return model
+    def _make_plan(self) -> None:
+        if self._alone:
+            plan, logged = self.plan, False
+        else:
+            self._number_ranks()
+            plan, logged = join(self._options, self.world_size, self.root_device, self._open_group)
+        if self.is_global_zero and plan != self._plan:
+            if not logged:
+                announce(plan)
+            self._note_what_has_no_effect()
+        self._plan = plan
 
     def _open_group(self) -> Group:
-        assert self.cluster_environment
-        address, port = self.cluster_environment.main_address, self.cluster_environment.main_port
         invitation = invite(
             self.global_rank,
             self.world_size,
-            address,
-            port,
+            self.cluster_environment.main_address,
+            self.cluster_environment.main_port,
             local_world_size=self.num_processes,
             timeout=self._options.timeout,
         )
-        return open_together(self._options, lambda: facts_of(self.root_device), invitation)
+        group = open_together(
+            self._options, lambda: facts_of(self.root_device), invitation, lifeline=True
+        )
+        # A multiprocessing child has a parent to end it, and may exit with no goodbye.
+        if (lifeline := lifeline_of(group)) and multiprocessing.parent_process() is None:
+            lifeline.end_with_the_job()
+        return group
+
+    def _note_what_has_no_effect(self) -> None:
+        if value := os.environ.get(_DEAD_VARIABLE):
+            log.warning(
+                f"anyreduce: {_DEAD_VARIABLE}={value} does nothing: Lightning dropped it in 1.8. "
+                "Unset it. To name a backend, set ANYREDUCE_BACKEND."
+            )
+        if self._alone and self.cluster_environment and self.cluster_environment.world_size() > 1:
+            log.warning(
+                f"anyreduce: the launcher started {self.cluster_environment.world_size()} ranks, "
+                "but one device was asked for, so this process runs on its own. To join them, "
+                "set devices and num_nodes."
+            )
+
+    def _refuse_unknown(self, options: dict[str, Any]) -> None:
+        if "process_group_backend" in options:
+            raise OptionError(
+                "AnyReduceStrategy has no option 'process_group_backend'. "
+                f"Use backend={options['process_group_backend']!r}."
+            )
+        stock = inspect.signature(self._package.module("strategies").DDPStrategy).parameters
+        inherited = [name for name in stock if name not in ("process_group_backend", "kwargs")]
+        known = ("backend", "reduction", *inherited, *DDP_OPTIONS)
+        refuse_unknown(options, known, "AnyReduceStrategy")

@@ -2,19 +2,25 @@
 
 import atexit
 import contextlib
+import sys
+import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from anyreduce._backends.arithmetic import OPS
 from anyreduce._backends.base import Collectives
 from anyreduce._errors import OptionError
+from anyreduce._net.lifeline import Lifeline
 from anyreduce._options import parse_choice
 from anyreduce._placement import require_on_device
 from anyreduce._plan import Plan
 from anyreduce._replica import Replica
 from anyreduce._versions import TORCH, warn_if_untested
+
+_open_groups: list["Group"] = []
 
 
 class Group:
@@ -33,8 +39,14 @@ class Group:
         self.rank, self.world_size = collectives.rank, collectives.world_size
         self.device = torch.device(plan.ranks[self.rank].device)
         self._collectives, self._cleanup = collectives, cleanup
+        self._lifeline: Lifeline | None = None
+        self._parting_cause: BaseException | None = None
+        self._default_group = (
+            weakref.ref(dist.group.WORLD) if uses_torch_distributed(plan) else None
+        )
         if self.world_size > 1:
-            atexit.register(self.close)
+            _open_groups.append(self)
+            atexit.register(self._leave_at_exit)
 
     def all_reduce(self, tensor: Tensor, op: str = "sum") -> Tensor:
         """Reduce in place, by "sum", "mean", "min", "max" or "product". Returns `tensor`."""
@@ -76,7 +88,9 @@ class Group:
 
     def close(self) -> None:
         """Leave the group. Leaving a `with` block, or the program, does the same."""
-        atexit.unregister(self.close)
+        atexit.unregister(self._leave_at_exit)
+        if self in _open_groups:
+            _open_groups.remove(self)
         with self._cleanup:
             self._collectives.close()
 
@@ -85,6 +99,43 @@ class Group:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _leave_at_exit(self) -> None:
+        uncaught = getattr(sys, "last_value", None)
+        leave(self, self._parting_cause or uncaught)
+
+
+def current_group() -> Group | None:
+    """The newest group of several ranks that is still open in this process."""
+    for group in reversed(_open_groups):
+        opened = group._default_group
+        destroyed = opened and not (dist.is_initialized() and dist.group.WORLD is opened())
+        if not (destroyed or group._collectives.closed):
+            return group
+    return None
+
+
+def leave(group: Group, cause: BaseException | None) -> None:
+    """Close `group`. The other ranks are told the `cause`, or they would only see this one go."""
+    if cause is not None:
+        group._collectives.fail(cause)
+        if group._lifeline:
+            group._lifeline.report(cause)
+    group.close()
+
+
+def expect_exit(group: Group, cause: BaseException | None) -> None:
+    """Name a cause that Python will not show as one, such as a signal that becomes sys.exit()."""
+    group._parting_cause = cause
+
+
+def attach_lifeline(group: Group, lifeline: Lifeline) -> None:
+    group._lifeline = lifeline
+    group._cleanup.callback(lifeline.close)
+
+
+def lifeline_of(group: Group) -> Lifeline | None:
+    return group._lifeline
 
 
 def collectives_of(group: Group) -> Collectives:

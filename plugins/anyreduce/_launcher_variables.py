@@ -10,6 +10,7 @@ from anyreduce._net.invitation import Invitation
 from anyreduce._net.sockets import LOOPBACK
 
 TOKEN_VARIABLE = "ANYREDUCE_TOKEN"
+STARTER_VARIABLE = "ANYREDUCE_STARTER"
 _FIX = "Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each rank, or none of them."
 
 
@@ -53,7 +54,8 @@ def invite(
     elif names_loopback:
         host = "localhost"  # The same place, but rank 0 must listen for other hosts too.
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return Invitation(rank, world_size, host, port, token)
+        starter = _integer(STARTER_VARIABLE, default=0) or None
+        return Invitation(rank, world_size, host, port, token, starter=starter)
 
     # torchrun's own store has the port.
     store = join_store(address, port, timeout)

@@ -75,6 +75,14 @@ def locate(device: torch.device, machine: Machine, asked: str) -> RankFacts:
     )
 
 
+def facts_of(device: torch.device) -> RankFacts:
+    """The facts of a rank that a framework has put on `device`."""
+    machine = Machine.here()
+    if device.type == "cuda":
+        device = resolve(f"cuda:{device.index or 0}", machine)
+    return locate(device, machine, asked=str(device) if machine.gpu_count else "auto")
+
+
 def ranks_sharing_a_gpu(ranks: Sequence[RankFacts]) -> list[int]:
     """The first set of ranks that are on the same physical GPU, if there is one."""
     users = defaultdict(list)

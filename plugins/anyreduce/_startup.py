@@ -11,10 +11,11 @@ from anyreduce._backends.base import Alone
 from anyreduce._chooser import choose
 from anyreduce._errors import AnyReduceError, BackendError, CollectiveError, OptionError
 from anyreduce._facts import Machine, RankFacts
-from anyreduce._group import Group, close_with, collectives_of
+from anyreduce._group import Group, attach_lifeline, close_with, collectives_of
 from anyreduce._launcher_variables import read_invitation, read_ranks
 from anyreduce._messages import announce
 from anyreduce._net.invitation import Invitation
+from anyreduce._net.lifeline import Lifeline
 from anyreduce._net.rendezvous import meet
 from anyreduce._opening import make_current, try_to_open
 from anyreduce._options import (
@@ -82,10 +83,12 @@ def open_together(
     *,
     one_gpu_each: bool = False,
     roll_call: bool = False,
+    lifeline: bool = False,
 ) -> Group:
     """Every rank calls this, and all return with the same Plan or raise the same error.
 
     With `roll_call`, a rank that dies or fails is noticed and named over any backend, as over shm.
+    With `lifeline`, the group has a Lifeline instead.
     """
     try:
         _require_no_default_group()
@@ -114,6 +117,9 @@ def open_together(
                 if roll_call and plan.backend != "shm":
                     collectives_of(opened).roll_call = rendezvous
                     close_with(opened, meeting.pop_all())
+                elif lifeline:
+                    close_with(opened, meeting.pop_all())
+                    attach_lifeline(opened, Lifeline(rendezvous))
                 return opened
             failures[plan.backend] = opened
 

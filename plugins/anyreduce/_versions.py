@@ -52,6 +52,8 @@ class Dependency:
 TORCH = Dependency("torch", "torch", "2.4", "2.16")
 RAY = Dependency("ray", "ray[rllib]", "2.41", "2.61")
 LIGHTNING = Dependency("lightning", "lightning", "2.4", "2.6")
+PYTORCH_LIGHTNING = Dependency("pytorch_lightning", "pytorch-lightning", "2.4", "2.6")
+LIGHTNING_FABRIC = Dependency("lightning_fabric", "lightning-fabric", "2.4", "2.6")
 
 
 @functools.cache

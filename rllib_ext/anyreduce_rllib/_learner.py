@@ -30,7 +30,7 @@ from anyreduce_rllib._devices import place_learner
 from anyreduce_rllib._divergence import require_one_model
 from anyreduce_rllib._gradients import average, parameters_of, screened
 from anyreduce_rllib._lockstep import Lockstep
-from anyreduce_rllib._meeting import invitation_of_this_learner
+from anyreduce_rllib._meeting import own_invitation
 from anyreduce_rllib._modules import require_trainable
 from anyreduce_rllib._settings import KEY, Settings
 from anyreduce_rllib._upstream import impala
@@ -219,7 +219,7 @@ class AnyReduceLearner(LearnerHooks):
         options = Settings.of(self.config).options
         place = functools.partial(place_learner, self.config, Machine.here())
         if self._has_peers:
-            return open_together(options, place, invitation_of_this_learner(), roll_call=True)
+            return open_together(options, place, own_invitation(), roll_call=True)
         return open_alone(options, place())
 
     def _build_with_thread(self) -> None:

@@ -1,4 +1,4 @@
-"""Introduces remote learners to each other, in place of Ray Train's process group."""
+"""Introduces remote learners or workers to each other, in place of Ray Train's process group."""
 
 import dataclasses
 import os
@@ -14,7 +14,7 @@ from anyreduce._net.invitation import Invitation
 from anyreduce._net.sockets import LOOPBACK
 from anyreduce_rllib._upstream.cluster import never_start_a_cluster
 
-# Each learner has an actor process to itself.
+# Each rank has an actor process to itself.
 _invitation: Invitation | None = None
 
 
@@ -30,21 +30,26 @@ class _Meeting(Backend):
     def on_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
         """Runs in the driver, when the learners exist and before they are built."""
         worker_group.execute(never_start_a_cluster)
-        learners = len(worker_group)
-        if learners == 1:
-            return
-        one_host = len(set(worker_group.execute(host_id))) == 1
-        invitation = worker_group.execute_single(0, _issue, learners, one_host)
-        backend = os.environ.get("ANYREDUCE_BACKEND")
-        ray.get(
-            [
-                worker_group.execute_single_async(rank, _accept, invitation.for_rank(rank), backend)
-                for rank in range(learners)
-            ]
-        )
+        introduce(worker_group)
 
 
-def invitation_of_this_learner() -> Invitation:
+def introduce(worker_group: Any) -> None:
+    """Leave an invitation in each of Ray Train's actors."""
+    ranks = len(worker_group)
+    if ranks == 1:
+        return
+    one_host = len(set(worker_group.execute(host_id))) == 1
+    invitation = worker_group.execute_single(0, _issue, ranks, one_host)
+    backend = os.environ.get("ANYREDUCE_BACKEND")
+    ray.get(
+        [
+            worker_group.execute_single_async(rank, _accept, invitation.for_rank(rank), backend)
+            for rank in range(ranks)
+        ]
+    )
+
+
+def own_invitation() -> Invitation:
     if _invitation is None:
         raise AnyReduceError(
             "This Learner is one of several, but was built on its own. "
@@ -53,11 +58,9 @@ def invitation_of_this_learner() -> Invitation:
     return _invitation
 
 
-def _issue(learners: int, one_host: bool) -> Invitation:
+def _issue(ranks: int, one_host: bool) -> Invitation:
     global _invitation
-    _invitation = Invitation.issue(
-        learners, LOOPBACK if one_host else ray.util.get_node_ip_address()
-    )
+    _invitation = Invitation.issue(ranks, LOOPBACK if one_host else ray.util.get_node_ip_address())
     return dataclasses.replace(_invitation, listener=None)
 
 

@@ -70,7 +70,7 @@ def sources(tmp_path_factory):
 )
 def test_the_example_runs(user, sources, source, extra, absent, framework):
     torch_before = user.torch_installed_at()
-    user.pip("uninstall", "--yes", "anyreduce", framework)
+    user.pip("uninstall", "--yes", "anyreduce", framework, "pytorch-lightning")
     user.pip("install", f"anyreduce[{extra},examples] @ {sources[source]}")
     assert user.torch_installed_at() == torch_before
     assert len(list(user.folder.glob("env/**/anyreduce*/py.typed"))) == 3

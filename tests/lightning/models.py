@@ -1,8 +1,10 @@
 """A small classifier in float64, whose global batches are the same on any number of ranks."""
 
+import functools
 import os
 
 import lightning as L
+import pytest
 import torch
 import torchmetrics
 from torch import nn
@@ -10,9 +12,16 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import anyreduce_lightning  # noqa: F401
 from tests.support.machines import weights, whereabouts
+from tests.support.processes import run
 
 GLOBAL_BATCH = 12
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+def samples():
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(4 * GLOBAL_BATCH, 5, generator=generator, dtype=torch.float64)
+    return TensorDataset(x, (x[:, 0] + x[:, 1] > 0).long())
 
 
 class Data(L.LightningDataModule):
@@ -20,10 +29,8 @@ class Data(L.LightningDataModule):
         """Having one makes Lightning open a Gloo group of its own."""
 
     def _loader(self):
-        generator = torch.Generator().manual_seed(0)
-        x = torch.randn(4 * GLOBAL_BATCH, 5, generator=generator, dtype=torch.float64)
         # The sampler that Lightning injects deals samples out in turn, so batches line up.
-        dataset = TensorDataset(x, (x[:, 0] + x[:, 1] > 0).long())
+        dataset = samples()
         sampler = torch.utils.data.DistributedSampler(
             dataset, self.trainer.world_size, self.trainer.global_rank, shuffle=False
         )
@@ -79,11 +86,11 @@ class ManualClassifier(Classifier):
         self.optimizers().step()
 
 
-def train(model_class=Classifier, **options):
+def train(model_class=Classifier, callbacks=(), prepare=lambda trainer: trainer, **options):
     torch.set_default_dtype(torch.float64)  # Lightning keeps logged values in the default dtype.
     model = model_class(int(os.environ.get("LOCAL_RANK", 0)))
-    stopping = L.pytorch.callbacks.EarlyStopping("loss", patience=99)
-    trainer = L.Trainer(max_epochs=2, precision="64-true", callbacks=[stopping], **QUIET, **options)
+    options["callbacks"] = [L.pytorch.callbacks.EarlyStopping("loss", patience=99), *callbacks]
+    trainer = prepare(L.Trainer(max_epochs=2, precision="64-true", **QUIET, **options))
     trainer.fit(model, datamodule=Data())
     metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
     (tested,) = trainer.test(model, datamodule=Data(), verbose=False)
@@ -94,3 +101,25 @@ def train(model_class=Classifier, **options):
         "weights": weights(model),
         "metrics": metrics,
     }
+
+
+def train_stock():
+    stock = {"accelerator": "cpu", "devices": 1, "enable_checkpointing": False}
+    return {
+        "plain": train(**stock),
+        "accumulating": train(**stock, accumulate_grad_batches=2, gradient_clip_val=0.1),
+    }
+
+
+@functools.cache
+def one_process():
+    return run(train_stock)
+
+
+def assert_matches_one_process(results, variant="plain"):
+    expected = one_process()[variant]
+    for result in results:
+        assert result["plan"] == results[0]["plan"]
+        assert torch.equal(result["weights"], results[0]["weights"])
+        torch.testing.assert_close(result["weights"], expected["weights"], rtol=0, atol=1e-10)
+        assert result["metrics"] == pytest.approx(expected["metrics"], rel=0, abs=1e-10)

@@ -1,23 +1,19 @@
 """What the strategy does and refuses before any training."""
 
-import inspect
 import os
+import re
 
 import lightning as L
 import psutil
 import pytest
 import torch
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
-from lightning.pytorch.trainer.connectors import data_connector
-from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader, SequentialSampler, TensorDataset
 
 import anyreduce
-from anyreduce_lightning import AnyReduceStrategy
-from tests.lightning.models import QUIET, Classifier, Data
-from tests.support.machines import Host
+from anyreduce_lightning import AnyReduceStrategy, fabric
+from tests.lightning.models import QUIET, Classifier, Data, samples
+from tests.support.machines import ONE_GPU, Host
 from tests.support.processes import Job, caught, run
 
 
@@ -37,11 +33,13 @@ def fit_on_one_device():
 
 @pytest.mark.old_releases
 def test_one_device_is_a_plain_run_and_logs_its_plan_once():
-    with Job(fit_on_one_device, env={"LOCAL_RANK": 1}) as job:  # As a launcher may leave it.
+    torchrun = {"TORCHELASTIC_RUN_ID": "x", "RANK": 1, "LOCAL_RANK": 1, "WORLD_SIZE": 2}
+    with Job(fit_on_one_device, env=torchrun) as job:
         job.start()
         job.wait()
         job.result(1)
         assert job.output().count("anyreduce: 1 rank, backend none") == 1
+        assert "started 2 ranks, but one device was asked for" in job.output()
 
 
 @pytest.mark.parametrize(
@@ -82,8 +80,8 @@ def test_devices_that_are_not_there():
     assert "the quotes are part of its value" in str(errors[3])
 
 
-def fit(backend="auto", **options):
-    trainer = L.Trainer(devices=2, strategy=AnyReduceStrategy(backend), **QUIET, **options)
+def fit(backend):
+    trainer = L.Trainer(devices=2, strategy=AnyReduceStrategy(backend), **QUIET)
     assert "no plan yet" in str(caught(lambda: trainer.strategy.plan))
     trainer.fit(Classifier(0), datamodule=Data())
 
@@ -96,27 +94,61 @@ def test_a_named_backend_that_is_missing():
             job.result()
 
 
-def test_sync_batchnorm_is_refused_without_torch_distributed():
-    with Job(fit, sync_batchnorm=True, host=Host(2, distributed=False)) as job:
-        job.start()
-        job.wait()
-        with pytest.raises(anyreduce.BackendError, match="sync_batchnorm=True needs"):
-            job.result()
+def tune_on_one_device():
+    model, data = Tunable(), Data()
+    trainer = L.Trainer(strategy=AnyReduceStrategy(), max_epochs=1, **QUIET)
+    tuner = L.pytorch.tuner.Tuner(trainer)
+    size = tuner.scale_batch_size(model, max_trials=2, init_val=2)
+    rates = tuner.lr_find(model, num_training=12, early_stop_threshold=None).results["lr"]
+    trainer.validate(model, data, verbose=False)  # It calls all_gather().
+    return size, len(rates), trainer.strategy.plan.ranks[0].device
+
+
+class Tunable(Classifier):
+    def __init__(self):
+        super().__init__(0)
+        self.double()
+        self.batch_size, self.lr = 1, 0.1
+
+    def train_dataloader(self):
+        return DataLoader(samples(), batch_size=self.batch_size)
+
+    def val_dataloader(self):
+        return []
 
 
 @pytest.mark.old_releases
-def test_the_private_names_of_lightning_that_we_rely_on():
-    stock = DDPStrategy(find_unused_parameters=True, ddp_comm_hook=print, start_method="spawn")
-    assert stock._ddp_kwargs == {"find_unused_parameters": True}
-    assert (stock._ddp_comm_hook, stock._start_method) == (print, "spawn")
-    assert (stock._launcher, stock._layer_sync) == (None, None)
-    for owner, name, parameters in [
-        (DDPStrategy, "_configure_launcher", {"self"}),
-        (DDPStrategy, "_setup_model", {"model"}),
-        (_AcceleratorConnector, "__init__", {"strategy", "accelerator", "devices"}),
-        (_MultiProcessingLauncher, "get_extra_results", {"trainer"}),
-        (_MultiProcessingLauncher, "update_main_process_results", {"trainer", "extra"}),
-    ]:
-        assert parameters <= inspect.signature(getattr(owner, name)).parameters.keys()
-    assert "_InfiniteBarrier()" in inspect.getsource(data_connector._DataConnector.prepare_data)
-    assert _AcceleratorConnector(accelerator="cpu", devices=1, strategy="ddp").is_distributed
+def test_the_tuner_works_on_one_gpu():
+    size, rates, device = run(tune_on_one_device, host=ONE_GPU)
+    assert size > 2
+    assert (rates, device) == (12, "cuda:0")
+
+
+@pytest.mark.old_releases
+@pytest.mark.parametrize("make", [L.Trainer, L.Fabric])
+def test_lightning_lets_the_class_onto_mps(make, monkeypatch):
+    """This shows what Lightning's own checks allow, and nothing about MPS itself."""
+    for package in (L.pytorch, L.fabric):
+        monkeypatch.setattr(package.accelerators.MPSAccelerator, "is_available", lambda *_: True)
+    monkeypatch.setattr(L.fabric.accelerators.mps, "_get_all_available_mps_gpus", lambda: [0])
+    strategy = AnyReduceStrategy() if make is L.Trainer else fabric.AnyReduceStrategy()
+    assert make(accelerator="mps", strategy=strategy).strategy.root_device.type == "mps"
+    assert strategy.launcher is None
+    with pytest.raises(ValueError, match="not supported on the MPS"):
+        make(accelerator="mps", strategy=type(strategy).__bases__[1]())
+
+
+def fit_on_a_list_of_devices():
+    trainer = L.Trainer(devices=[2, 0], strategy="anyreduce", max_epochs=1, **QUIET)
+    trainer.fit(model := Classifier(0).double(), Data())
+    return model.seen_on
+
+
+def test_the_log_names_physical_gpus_and_a_variable_that_does_nothing():
+    host, dead = Host(4, nccl="absent", mask="1,2,3"), {"PL_TORCH_DISTRIBUTED_BACKEND": "gloo"}
+    with Job(fit_on_a_list_of_devices, host=host, env=dead) as job:
+        job.start()
+        assert job.results(2) == [{"GPU 3"}, {"GPU 1"}]
+        assert re.search(r"rank 0: cuda:2 on .* \(physical GPU 3", job.output())
+        assert re.search(r"rank 1: cuda:0 on .* \(physical GPU 1", job.output())
+        assert job.output().count("PL_TORCH_DISTRIBUTED_BACKEND=gloo does nothing") == 1

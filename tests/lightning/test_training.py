@@ -1,13 +1,10 @@
 """Training under the strategy, proved against stock Lightning in one process."""
 
-import functools
-import sys
 
 import pytest
-import torch
 
 from anyreduce_lightning import AnyReduceStrategy
-from tests.lightning.models import ManualClassifier, train
+from tests.lightning.models import ManualClassifier, assert_matches_one_process, train
 from tests.support.machines import (
     CPU,
     ONE_GPU,
@@ -17,28 +14,6 @@ from tests.support.machines import (
     probe_patience,
 )
 from tests.support.processes import Job, run, run_script
-
-
-def train_stock():
-    stock = {"accelerator": "cpu", "devices": 1, "enable_checkpointing": False}
-    return {
-        "plain": train(**stock),
-        "accumulating": train(**stock, accumulate_grad_batches=2, gradient_clip_val=0.1),
-    }
-
-
-@functools.cache
-def one_process():
-    return run(train_stock)
-
-
-def assert_matches_one_process(results, variant="plain"):
-    expected = one_process()[variant]
-    for result in results:
-        assert result["plan"] == results[0]["plan"]
-        assert torch.equal(result["weights"], results[0]["weights"])
-        torch.testing.assert_close(result["weights"], expected["weights"], rtol=0, atol=1e-10)
-        assert result["metrics"] == pytest.approx(expected["metrics"], rel=0, abs=1e-10)
 
 
 @pytest.mark.old_releases
@@ -95,13 +70,3 @@ def test_where_gloo_is_dead_stock_fails_and_ours_trains():
         stock.wait()
         assert "unsupported gloo device" in stock.output()
     assert_matches_one_process(run_script(train, 2, strategy="anyreduce", **options))
-
-
-@pytest.mark.wine
-@pytest.mark.old_releases
-def test_the_parent_of_spawned_ranks_gets_the_weights_and_the_plan():
-    strategy = AnyReduceStrategy(start_method="fork" if sys.platform == "linux" else "spawn")
-    result = run(train, accelerator="cpu", devices=2, strategy=strategy)
-    assert result["plan"].backend == "shm"
-    expected = one_process()["plain"]["weights"]
-    torch.testing.assert_close(result["weights"], expected, rtol=0, atol=1e-10)

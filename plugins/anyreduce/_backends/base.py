@@ -68,13 +68,16 @@ class Collectives(abc.ABC):
         try:
             yield
         except BaseException as error:
-            if self._failure is None:
-                ours = isinstance(error, CollectiveError)
-                self._failure = str(error) if ours else summarize(error)
-                self._report(error)
-                if self.roll_call:
-                    self.roll_call.report(error)
+            self.fail(error)
             raise
+
+    def fail(self, error: BaseException) -> None:
+        """Mark the group as failed, and tell the other ranks why."""
+        if self._failure is None and not self.closed and os.getpid() == self._pid:
+            self._failure = str(error) if isinstance(error, CollectiveError) else summarize(error)
+            self._report(error)
+            if self.roll_call:
+                self.roll_call.report(error)
 
     @contextlib.contextmanager
     def without_timeout(self) -> Iterator[None]:

@@ -22,6 +22,7 @@ class Invitation:
     port: int
     token: str = dataclasses.field(repr=False)
     listener: socket.socket | None = None  # Rank 0's, where it is open already.
+    starter: int | None = None  # The process id of rank 0, where that has started the others.
 
     @classmethod
     def issue(cls, world_size: int, address: str) -> "Invitation":

@@ -63,10 +63,11 @@ class Links:
             self._read(SLICE)
         return {peer: inbox.popleft() for peer, inbox in self._inbox.items()}
 
-    def check(self) -> None:
-        """Raise if a peer has died or has reported a failure. Does not wait."""
+    def check(self, *, deaths: bool = True) -> None:
+        """Raise if a peer has reported a failure or, with `deaths`, has died. Does not wait."""
         self._read(0)
-        self._raise_if_hopeless(())
+        if deaths or self._reported is not None:
+            self._raise_if_hopeless(())
 
     def report(self, error: BaseException) -> None:
         """Pass on the first cause, or the peers would blame this rank when it exits."""

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from anyreduce._ending import is_alive
 from anyreduce._errors import AnyReduceError, CollectiveError, error_named
 from anyreduce._messages import name_ranks
 from anyreduce._net.door import Door, Guest, knock, proof
@@ -42,6 +43,9 @@ class Rendezvous:
             self._links.send(json.dumps(value).encode())
             message = self._links.receive(Patience(timeout + _GRACE, doing))[0]
         return list(json.loads(message))
+
+    def check(self, *, deaths: bool) -> None:
+        self._links.check(deaths=deaths)
 
     def report(self, error: BaseException) -> None:
         self._links.report(error)
@@ -111,6 +115,8 @@ def _require_expected(guest: Guest, missing: set[int], invitation: Invitation) -
 
 def _visit_host(invitation: Invitation, links: Links, patience: Patience) -> None:
     while (sock := _try_to_connect(invitation)) is None:
+        if invitation.starter and not is_alive(invitation.starter):
+            raise CollectiveError("Lost rank 0 before it had joined: look in its own output.")
         patience.check([0])
         time.sleep(SLICE / 4)
     links.add(0, sock)

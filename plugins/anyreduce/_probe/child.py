@@ -4,12 +4,11 @@ import contextlib
 import dataclasses
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
 
-import psutil
+from anyreduce._launch.children import describe_exit, import_path, kill_tree
 
 STARTING, READY, PASSED, FAILED = "starting", "ready", "passed", "failed"
 # NCCL writes to the same stream.
@@ -35,12 +34,10 @@ def say(state: str, detail: str = "") -> None:
 class Child:
     def __init__(self, job: Job) -> None:
         self.status = (STARTING, "")
-        # A module, so that the user's script is not imported again. It must find the same
-        # packages as this process, which may have added to sys.path.
-        path = os.pathsep.join(entry for entry in sys.path if isinstance(entry, str) and entry)
+        # A module, so that the user's script is not imported again.
         self._process = subprocess.Popen(
             [sys.executable, "-m", "anyreduce._probe", json.dumps(dataclasses.asdict(job))],
-            env={**os.environ, "PYTHONPATH": path},
+            env={**os.environ, "PYTHONPATH": import_path()},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -56,11 +53,8 @@ class Child:
 
     def close(self) -> None:
         assert self._process.stdin
-        # In a virtual environment on Windows, python.exe is a launcher with the real one beneath.
-        with contextlib.suppress(psutil.Error):
-            for descendant in psutil.Process(self._process.pid).children(recursive=True):
-                descendant.kill()
-        self._process.kill()
+        if self._process.poll() is None:
+            kill_tree(self._process.pid)
         self._process.stdin.close()
         self._reader.join(timeout=5)  # A process that is stuck in a driver can take longer to die.
 
@@ -77,10 +71,4 @@ class Child:
                     last_words = f", after printing: {line[:200]}"
         code = self._process.wait()
         if self.status[0] in (STARTING, READY):
-            self.status = (FAILED, f"crashed with {_describe_exit(code)}{last_words}")
-
-
-def _describe_exit(code: int) -> str:
-    with contextlib.suppress(ValueError):
-        return signal.Signals(-code).name
-    return f"exit code {code:#x}" if code > 255 else f"exit code {code}"
+            self.status = (FAILED, f"crashed with {describe_exit(code)}{last_words}")

@@ -1,0 +1,97 @@
+"""Finds or opens the group that this process is in.
+
+As with stock DDP, it outlives fit(): users go on to test(), save, or make another Trainer. It is
+kept here and not on the strategy, which Lightning pickles.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from anyreduce import BackendError, Group, Plan
+from anyreduce._backends.shm.transport import Shm
+from anyreduce._group import collectives_of, current_group, expect_exit, lifeline_of
+from anyreduce._opening import make_current
+from anyreduce._options import Options
+from anyreduce._placement import facts_of
+
+_opened: Group | None = None
+_request: object = None
+
+
+def join(
+    options: Options, world_size: int, device: torch.device, open_group: Callable[[], Group]
+) -> tuple[Plan, bool]:
+    """The plan, and whether it was logged elsewhere: by `anyreduce.init()`, or in Ray Train."""
+    global _opened, _request
+    request = (options, world_size, device)
+    if _opened and (_opened is not current_group() or request != _request):
+        _opened.close()
+        _opened = None
+
+    if group := current_group():
+        expect_exit(group, None)
+        plan = group.plan
+    elif dist.is_available() and dist.is_initialized():
+        plan = _describe_default_group(device)
+    else:
+        _opened, _request = open_group(), request
+        return _opened.plan, False
+    _require_fit(plan, options, world_size)
+    return plan, group is not None and group is not _opened
+
+
+@dataclasses.dataclass
+class PatientBarrier:
+    """Waits however long a rank takes to download data: when called, and at the end of a block."""
+
+    wait: Callable[[], None]
+
+    def __call__(self) -> None:
+        self.wait()
+
+    def __enter__(self) -> "PatientBarrier":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is None:  # Or the others would go on, and fail for want of the data.
+            self.wait()
+
+
+def patient_barrier() -> PatientBarrier | None:
+    if (group := current_group()) is None:
+        return None
+    if isinstance(shm := collectives_of(group), Shm):
+        return PatientBarrier(shm.without_timeout()(shm.barrier))
+    lifeline = lifeline_of(group)
+    return PatientBarrier(lifeline.wait_for_all) if lifeline else None
+
+
+def _describe_default_group(device: torch.device) -> Plan:
+    """Stock DDP uses a group that the program has opened itself, and so do we."""
+    own = facts_of(device)
+    make_current(device)
+    dist.all_gather_object(ranks := [own] * dist.get_world_size(), own)
+    served = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+    backend = served.get(device.type, str(dist.get_backend())).removeprefix("anyreduce_")
+    if backend == "nccl":
+        return Plan(backend, "native", tuple(ranks))
+    return Plan(backend, "cpu", tuple(ranks), {"nccl": "a process group was open already"})
+
+
+def _require_fit(plan: Plan, options: Options, world_size: int) -> None:
+    asked = options.with_environment()
+    if len(plan.ranks) != world_size:
+        problem = f"{world_size} ranks were asked for, but it has {len(plan.ranks)}"
+    elif asked.backend not in ("auto", plan.backend):
+        problem = f'backend="{asked.backend}" was asked for, but it uses {plan.backend}'
+    elif asked.reduction not in ("auto", plan.reduction):
+        problem = f'reduction="{asked.reduction}" was asked for, but it uses {plan.backend}'
+    else:
+        return
+    raise BackendError(
+        f"A process group is open already. {problem}.\n"
+        "Ask for the same in both places, or leave it to the strategy to open the group."
+    )

@@ -1,0 +1,44 @@
+"""Lightning ships its code twice, and each copy has a Trainer and a Fabric of its own."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from anyreduce import _versions
+
+STRATEGY_NAME = "anyreduce"
+
+
+@dataclasses.dataclass(frozen=True)
+class Package:
+    name: str
+    fabric_name: str  # A Trainer's package is built on this one.
+    dependency: _versions.Dependency
+
+    @property
+    def is_fabric(self) -> bool:
+        return self.name == self.fabric_name
+
+    @property
+    def fabric(self) -> "Package":
+        return dataclasses.replace(self, name=self.fabric_name)
+
+    def module(self, path: str) -> Any:
+        return importlib.import_module(f"{self.name}.{path}")
+
+    def adapting(self) -> AbstractContextManager[None]:
+        return self.dependency.adapting(extra="lightning")
+
+    def register(self, make_strategy: Callable[[], object]) -> None:
+        strategies = self.module("strategies")
+        registry = strategies.STRATEGY_REGISTRY if self.is_fabric else strategies.StrategyRegistry
+        description = "DDP over whichever backend works on this machine"
+        registry.register(STRATEGY_NAME, make_strategy, description=description, override=True)
+
+
+LIGHTNING_PYTORCH = Package("lightning.pytorch", "lightning.fabric", _versions.LIGHTNING)
+LIGHTNING_FABRIC = LIGHTNING_PYTORCH.fabric
+STANDALONE_PYTORCH = Package("pytorch_lightning", "lightning_fabric", _versions.PYTORCH_LIGHTNING)
+STANDALONE_FABRIC = Package("lightning_fabric", "lightning_fabric", _versions.LIGHTNING_FABRIC)

@@ -1,0 +1,132 @@
+"""The private hooks and settings of DDPStrategy, under names of our own.
+
+These classes are mixed into the DDPStrategy of any of Lightning's packages, and import none.
+"""
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch import nn
+from typing_extensions import override
+
+from anyreduce import Plan
+from anyreduce._replica import Replica
+from anyreduce._versions import require_attributes
+from anyreduce_lightning._packages import Package
+from anyreduce_lightning._upstream.launcher import make_launcher
+
+if TYPE_CHECKING:
+    from lightning.fabric.strategies.ddp import DDPStrategy as _FabricDDP
+    from lightning.pytorch.strategies import DDPStrategy as _TrainerDDP
+else:
+    _FabricDDP = _TrainerDDP = object
+_EitherDDP: Any = object
+
+
+def require_hooks(package: Package) -> None:
+    stock = package.module("strategies").DDPStrategy()
+    require_attributes(stock, "_configure_launcher", "_launcher", "_ddp_kwargs", "_start_method")
+    require_attributes(package.fabric.module("utilities.imports"), "_IS_INTERACTIVE")
+    if package.is_fabric:
+        require_attributes(
+            stock, "_setup_distributed", "_set_world_ranks", "_backward_sync_control"
+        )
+    else:
+        require_attributes(stock, "setup_distributed", "_setup_model")
+        require_attributes(stock, "_ddp_comm_hook", "_layer_sync")
+
+
+class Hooks(_EitherDDP):  # type: ignore[misc]
+    _package: ClassVar[Package]
+    _plan: Plan | None = None
+
+    if TYPE_CHECKING:
+
+        @property
+        def _alone(self) -> bool: ...
+
+        def _prepare_launch(self) -> None: ...
+
+    @property
+    def _ddp_options(self) -> dict[str, Any]:
+        return dict(self._ddp_kwargs)
+
+    def _configure_launcher(self) -> None:
+        in_notebook = self._package.fabric.module("utilities.imports")._IS_INTERACTIVE
+        if self._alone:
+            return
+        if in_notebook and self._start_method != "fork":
+            self._launcher = make_launcher(self, start_method=None)
+        elif self._start_method != "popen":
+            self._launcher = make_launcher(self, self._start_method)
+        else:
+            self._prepare_launch()
+            super()._configure_launcher()
+
+
+class TrainerHooks(Hooks, _TrainerDDP):
+    if TYPE_CHECKING:
+
+        def _wrap_without_ddp(self, model: nn.Module) -> nn.Module | None: ...
+
+        def _on_sigterm(self, number: int) -> None: ...
+
+    @property
+    def _syncs_batch_norm(self) -> bool:
+        return self._layer_sync is not None
+
+    @property
+    def _has_comm_hook(self) -> bool:
+        return self._ddp_comm_hook is not None
+
+    @override
+    def set_world_ranks(self) -> None:
+        if not self._alone:
+            super().set_world_ranks()
+
+    def _number_ranks(self) -> None:
+        self.set_world_ranks()
+
+    def _stop_after_this_batch(self) -> None:
+        assert self.lightning_module
+        self.lightning_module.trainer._signal_connector.received_sigterm = True
+
+    @override
+    def _setup_model(self, model: nn.Module) -> Any:
+        wrapped = self._wrap_without_ddp(model)
+        return super()._setup_model(model) if wrapped is None else wrapped
+
+
+class FabricHooks(Hooks, _FabricDDP):
+    _backward_sync_control: Any
+
+    @override
+    def _configure_launcher(self) -> None:
+        """The first hook that knows the devices."""
+        super()._configure_launcher()
+        self._backward_sync_control = _SyncControl(self._backward_sync_control, self._alone)
+
+    @override
+    def _set_world_ranks(self) -> None:
+        if not self._alone:
+            super()._set_world_ranks()
+
+    def _number_ranks(self) -> None:
+        self._set_world_ranks()
+
+    @override
+    def _setup_distributed(self) -> None:
+        pass  # setup_environment() has done it.
+
+
+class _SyncControl:
+    def __init__(self, stock: Any, alone: bool) -> None:
+        self._stock, self._alone = stock, alone
+
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
+        if self._alone or not enabled:
+            return contextlib.nullcontext()
+        if isinstance(module, Replica):
+            return module.no_sync()
+        return self._stock.no_backward_sync(module, enabled)  # type: ignore[no-any-return]

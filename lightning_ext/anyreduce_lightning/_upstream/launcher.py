@@ -1,0 +1,107 @@
+"""Lightning's launcher for spawned and forked ranks, with the processes started and ended by us.
+
+Stock's cannot serve a notebook without fork, shows whichever rank failed first to exit, outlives
+Ctrl-C, and hangs on a result larger than a pipe.
+"""
+
+import functools
+import multiprocessing
+import queue
+from collections.abc import Callable
+from typing import Any
+
+from anyreduce import AnyReduceError
+from anyreduce._launch.parcel import UnsendableError
+from anyreduce._launch.parent import run_ranks
+from anyreduce._launcher_variables import TOKEN_VARIABLE, job_token
+from anyreduce._messages import log
+from anyreduce._net.invitation import new_token
+from anyreduce._versions import require_attributes
+from anyreduce_lightning._packages import Package
+
+_MODULE = "strategies.launchers.multiprocessing"
+_Stock: Any = object
+
+
+def require_launcher_hooks(package: Package) -> None:
+    module = package.module(_MODULE)
+    require_attributes(module, "_check_bad_cuda_fork", "_check_missing_main_guard")
+    require_attributes(module, "_GlobalStateSnapshot")
+    require_attributes(module._MultiProcessingLauncher, "_wrapping_function")
+    if not package.is_fabric:
+        require_attributes(module._MultiProcessingLauncher, "_recover_results_in_main_process")
+
+
+def make_launcher(strategy: Any, start_method: str | None) -> Any:
+    """Without a `start_method`, ranks are fresh interpreters that get a notebook's classes."""
+    return _subclass(strategy._package)(strategy, start_method)
+
+
+@functools.cache
+def _subclass(package: Package) -> type[Any]:
+    """Lightning tells by the class that the parent is no rank, as in what predict() returns."""
+    return type("Launcher", (_Launcher, package.module(_MODULE)._MultiProcessingLauncher), {})
+
+
+def _blank(package: Package) -> object:
+    return object.__new__(_subclass(package))
+
+
+class _Launcher(_Stock):  # type: ignore[misc]
+    is_interactive_compatible = True
+
+    def __init__(self, strategy: Any, start_method: str | None) -> None:
+        super().__init__(strategy, start_method or "spawn")
+        self._package: Package = strategy._package
+        self._method = start_method
+        self._has_fitted = False
+        # Under "spawn", stock gives each rank its own copy of weights that torch has shared.
+        self._start_method = "fork" if start_method in (None, "fork") else "spawn"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (self._package,), vars(self)
+
+    def launch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._package.is_fabric:
+            return self._run(function, args, kwargs)
+        trainer = kwargs.pop("trainer")
+        fitting = trainer.state.fn == "fit"
+        if fitting and self._has_fitted:
+            raise AnyReduceError(
+                "This Trainer has fitted in other processes, and lacks their optimizer state and "
+                "progress.\nMake a new Trainer. To carry on, give its fit() a ckpt_path."
+            )
+        output = self._run(trainer, function, args, kwargs)
+        self._has_fitted |= fitting
+        self._recover_results_in_main_process(output, trainer)
+        return output.trainer_results
+
+    def _run(self, *call: object) -> Any:
+        try:
+            return self._run_by(self._method, call)
+        except UnsendableError as error:
+            if "fork" not in multiprocessing.get_all_start_methods():
+                raise
+            log.warning("anyreduce: forking the ranks, as stock Lightning would. %s", error)
+        return self._run_by("fork", call)
+
+    def _run_by(self, method: str | None, call: tuple[object, ...]) -> Any:
+        stock, strategy = self._package.module(_MODULE), self._strategy
+        if method in ("fork", "forkserver"):
+            stock._check_bad_cuda_fork()
+        elif method == "spawn":
+            stock._check_missing_main_guard()
+        state = None if method == "fork" else stock._GlobalStateSnapshot.capture()
+        shared = {
+            "MASTER_PORT": str(strategy.cluster_environment.main_port),
+            TOKEN_VARIABLE: new_token() if strategy.num_nodes == 1 else job_token(),
+        }
+        variables = [{**shared, "LOCAL_RANK": str(rank)} for rank in range(strategy.num_processes)]
+        work = functools.partial(self._run_rank, call, state)
+        output, strategy._plan = run_ranks(work, variables, method)[0]
+        return output
+
+    def _run_rank(self, call: tuple[object, ...], state: object, rank: int) -> Any:
+        outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._wrapping_function(rank, *call, outbox, state)
+        return None if rank else (outbox.get(), self._strategy._plan)

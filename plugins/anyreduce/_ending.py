@@ -1,0 +1,42 @@
+"""Ends a rank whose job is over, also when its main thread is stuck in NCCL or in a long step."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import threading
+import time
+
+import psutil
+
+# For the main thread to notice by itself.
+GRACE = 3.0
+# Once it has, it may be saving a checkpoint.
+CLEANUP_GRACE = 60.0
+
+
+def exit_after_grace(reason: str, cancelled: threading.Event) -> None:
+    """Call from a daemon thread. Returns only if `cancelled` is set in time."""
+    started = time.monotonic()
+    while not cancelled.wait(GRACE):
+        if handling_an_error() and time.monotonic() - started < CLEANUP_GRACE:
+            continue
+        with contextlib.suppress(OSError, ValueError):  # The reader may be gone.
+            print(f"anyreduce: ending this process. {reason}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+        for worker in multiprocessing.active_children():  # Those of a DataLoader.
+            worker.terminate()
+        os._exit(1)
+
+
+def handling_an_error() -> bool:
+    """Whether the main thread is in an `except` block, or in a `finally` on its way to one."""
+    handled: object = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    return (handled[1] if isinstance(handled, tuple) else handled) is not None
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False

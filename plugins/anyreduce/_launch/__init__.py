@@ -1,0 +1,1 @@
+"""Starts ranks as child processes, and ends them together."""

@@ -1,0 +1,103 @@
+"""Starts the ranks, waits for them, and raises the first cause if one fails."""
+
+import contextlib
+import os
+import pickle
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from anyreduce._ending import CLEANUP_GRACE, GRACE
+from anyreduce._errors import AnyReduceError, CollectiveError
+from anyreduce._launch.children import Child, Interpreter, Multiprocess, describe_exit
+from anyreduce._launch.parcel import pack
+from anyreduce._launch.rank import Failure, Office, run_rank
+from anyreduce._net.patience import SLICE
+
+T = TypeVar("T")
+
+
+class RankTraceback(Exception):
+    """Shown as the cause of an error that a rank raised."""
+
+
+def run_ranks(
+    function: Callable[[int], T],
+    variables: Sequence[Mapping[str, str]],
+    start_method: str | None = None,
+) -> list[T]:
+    """Call `function(rank)` in a child for each set of `variables`, and return the results.
+
+    `start_method` is one of multiprocessing's. Without one, each rank is a fresh interpreter that
+    gets `function` by value, which needs neither fork nor a script to import.
+    """
+    with contextlib.ExitStack() as cleanup:
+        scratch = tempfile.TemporaryDirectory(prefix="anyreduce-", ignore_cleanup_errors=True)
+        office = Office(Path(cleanup.enter_context(scratch)), os.getpid())
+        if start_method is None:
+            pack(function, office.parcel)
+        children: list[Child] = []
+        for rank, own in enumerate(variables):
+            if start_method is None:
+                arguments = [str(office.folder), str(office.parent), str(rank)]
+                children.append(Interpreter("anyreduce._launch", arguments, own))
+            else:
+                children.append(Multiprocess(start_method, run_rank, office, rank, function, own))
+            cleanup.callback(children[-1].close)
+        _supervise(children, office)
+        return [pickle.loads(office.result(rank).read_bytes()) for rank in range(len(children))]
+
+
+def _supervise(children: Sequence[Child], office: Office) -> None:
+    try:
+        while True:
+            codes = [child.exit_code for child in children]
+            if error := _first_cause(codes, office):
+                raise error
+            if None not in codes:
+                return
+            time.sleep(SLICE / 2)
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt):
+            office.interrupt.touch()
+        office.stop.touch()
+        # The ranks end themselves. This is for one that is frozen, or that holds the GIL.
+        deadline = time.monotonic() + CLEANUP_GRACE + 2 * GRACE
+        while any(child.exit_code is None for child in children) and time.monotonic() < deadline:
+            time.sleep(SLICE / 2)
+        raise
+
+
+def _first_cause(codes: Sequence[int | None], office: Office) -> BaseException | None:
+    failures: list[Failure] = []
+    died: list[tuple[int, int]] = []
+    for rank, code in enumerate(codes):
+        if office.failure(rank).exists():
+            failures.append(pickle.loads(office.failure(rank).read_bytes()))
+        elif code is not None and not office.result(rank).exists():
+            died.append((rank, code))
+    first = min(failures, key=lambda f: (f.may_follow_from_another, f.when), default=None)
+    if first and not first.may_follow_from_another:
+        return _rebuild(first)
+    for rank, code in died:
+        return CollectiveError(
+            f"Lost rank {rank}: it ended with {describe_exit(code)}.\n"
+            "Look for the cause in its own output. With none, suspect a lack of memory."
+        )
+    # Peers learn of a death a moment before its parent can.
+    return _rebuild(first) if first and codes[first.rank] is not None else None
+
+
+def _rebuild(failure: Failure) -> BaseException:
+    error: BaseException
+    try:
+        error = pickle.loads(failure.pickled_error)
+    except Exception:
+        error = AnyReduceError(f"Rank {failure.rank} raised {failure.traceback.splitlines()[-1]}")
+    if isinstance(error, SystemExit):  # Here it would end the parent without a word.
+        kind = type(error).__name__
+        error = CollectiveError(f"Lost rank {failure.rank}: it exited early, by {kind}.")
+    error.__cause__ = RankTraceback(f"on rank {failure.rank}\n\n{failure.traceback}")
+    return error

@@ -1,0 +1,105 @@
+"""What runs in each rank that we start: the function, and a watch on the parent."""
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from anyreduce._ending import exit_after_grace, handling_an_error, is_alive
+from anyreduce._errors import CollectiveError
+from anyreduce._group import current_group, leave
+from anyreduce._net.patience import SLICE
+
+
+@dataclasses.dataclass(frozen=True)
+class Office:
+    """The private folder through which the parent and its ranks talk. A file has no size limit."""
+
+    folder: Path
+    parent: int
+
+    @property
+    def parcel(self) -> Path:
+        return self.folder / "parcel"
+
+    @property
+    def stop(self) -> Path:
+        return self.folder / "stop"
+
+    @property
+    def interrupt(self) -> Path:
+        return self.folder / "interrupt"
+
+    def result(self, rank: int) -> Path:
+        return self.folder / f"result-{rank}"
+
+    def failure(self, rank: int) -> Path:
+        return self.folder / f"failure-{rank}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    rank: int
+    when: float
+    may_follow_from_another: bool
+    traceback: str
+    pickled_error: bytes
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "Failure":
+        pickled = b""
+        with contextlib.suppress(Exception):
+            pickled = pickle.dumps(error)
+        text = "".join(traceback.format_exception(error))
+        return cls(rank, time.time(), isinstance(error, CollectiveError), text, pickled)
+
+
+def run_rank(
+    office: Office, rank: int, function: Callable[[int], object], variables: Mapping[str, str]
+) -> None:
+    os.environ.update(variables)
+    threading.Thread(target=_watch_parent, args=(office,), daemon=True).start()
+    try:
+        _write(office.result(rank), function(rank))
+    except BaseException as error:
+        with contextlib.suppress(OSError):  # The folder goes with the parent.
+            _write(office.failure(rank), Failure.of(error, rank))
+        _leave_group(error)
+        sys.exit(1)
+    _leave_group(None)
+
+
+def _write(path: Path, outcome: object) -> None:
+    draft = path.with_suffix(".draft")
+    with draft.open("wb") as file:
+        pickle.dump(outcome, file)
+    draft.replace(path)
+
+
+def _leave_group(cause: BaseException | None) -> None:
+    """A forked rank runs no exit handlers."""
+    if group := current_group():
+        leave(group, cause)
+
+
+def _watch_parent(office: Office) -> None:
+    while (alive := is_alive(office.parent)) and not office.stop.exists():
+        time.sleep(SLICE)
+    if not alive:
+        shutil.rmtree(office.folder, ignore_errors=True)
+    # Ctrl-C in a terminal has reached this process already, and a second would cut its cleanup.
+    if (not alive or office.interrupt.exists()) and not handling_an_error():
+        if sys.platform == "win32":
+            signal.raise_signal(signal.SIGINT)
+        else:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    reason = "The job was stopped." if alive else "The process that started it is gone."
+    exit_after_grace(reason, threading.Event())

@@ -1,0 +1,51 @@
+"""The start-up connections, kept open, for what NCCL and Gloo cannot do."""
+
+import math
+import threading
+
+from anyreduce._ending import exit_after_grace
+from anyreduce._errors import CollectiveError
+from anyreduce._net.patience import SLICE
+from anyreduce._net.rendezvous import Rendezvous
+
+
+class Lifeline:
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self._rendezvous = rendezvous
+        self._reading = threading.Lock()
+        self._closed = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="anyreduce-lifeline", daemon=True)
+
+    def end_with_the_job(self) -> None:
+        """From now on, end this process when another rank has failed, or rank 0 has died."""
+        self._watcher.start()
+
+    def wait_for_all(self) -> None:
+        """A barrier with no timeout. A death is still noticed at once."""
+        with self._reading:
+            self._rendezvous.gather(doing="at a barrier", timeout=math.inf)
+
+    def report(self, error: BaseException) -> None:
+        self._rendezvous.report(error)
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._watcher.is_alive():
+            self._watcher.join()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(SLICE):
+            if not self._reading.acquire(blocking=False):
+                continue
+            try:
+                # Launchers watch their children. Nobody else watches a rank 0 that is the launcher.
+                self._rendezvous.check(deaths=self._rendezvous.rank != 0)
+            except CollectiveError as error:
+                failure = error
+                break
+            finally:
+                self._reading.release()
+        else:
+            return
+        self.report(failure)  # The other ranks hear only from rank 0.
+        exit_after_grace(str(failure), self._closed)

@@ -1,0 +1,103 @@
+"""Ray Train's workers, over a backend that works."""
+
+import math
+from typing import Any
+
+import ray
+from torch import nn
+from typing_extensions import override
+
+from anyreduce import Group
+from anyreduce._facts import Machine, RankFacts
+from anyreduce._group import current_group, uses_torch_distributed
+from anyreduce._messages import announce
+from anyreduce._options import DEFAULT_TIMEOUT, Options, TimeoutLike, refuse_unknown
+from anyreduce._placement import facts_of, resolve
+from anyreduce._startup import open_alone, open_together
+from anyreduce._versions import RAY, warn_if_untested
+from anyreduce_rllib._meeting import introduce, own_invitation
+
+__all__ = ["AnyReduceConfig"]
+
+with RAY.adapting(extra="rllib"):
+    from ray.train.backend import Backend, BackendConfig
+    from ray.train.torch import TorchConfig, get_device
+
+    from anyreduce_rllib._upstream.train import prepare_models_with, set_launcher_variables
+
+
+class AnyReduceConfig(TorchConfig):
+    """A `torch_config` for TorchTrainer that opens whichever backend works for its workers.
+
+    Args:
+        backend: "auto", "nccl", "shm" or "gloo". Only "auto" falls back.
+        reduction: "auto", or "cpu" to sum in host memory.
+        timeout: How long to wait for another worker, in seconds or as a timedelta.
+    """
+
+    def __init__(
+        self,
+        backend: str = "auto",
+        reduction: str = "auto",
+        timeout: TimeoutLike = DEFAULT_TIMEOUT,
+        **unknown: object,
+    ) -> None:
+        refuse_unknown(unknown, ("backend", "reduction", "timeout"), "AnyReduceConfig")
+        warn_if_untested(RAY)
+        # Here, since actors have the cluster's environment and not the driver's.
+        self._options = Options.parse(backend, reduction, timeout).with_environment()
+        super().__init__(self._options.backend, timeout_s=math.ceil(self._options.timeout))
+
+    @property
+    @override
+    def backend_cls(self) -> type[Backend]:
+        return _Backend
+
+
+class _Backend(Backend):
+    share_cuda_visible_devices = True  # As stock does, for NCCL's sake.
+
+    @override
+    def on_training_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
+        """The first hook in which workers know their ranks, in both versions of Ray Train."""
+        assert isinstance(backend_config, AnyReduceConfig)
+        introduce(worker_group)
+        worker_group.execute(_join, backend_config._options, len(worker_group))
+
+    @override
+    def on_shutdown(self, worker_group: Any, backend_config: BackendConfig) -> None:
+        # Not waited for: after a failure, a worker may be stuck in NCCL until Ray ends it.
+        ray.wait(worker_group.execute_async(_leave), num_returns=len(worker_group), timeout=5)
+
+
+def _join(options: Options, workers: int) -> None:
+    set_launcher_variables()
+    if workers == 1:
+        group = open_alone(options, _place())
+    else:
+        group = open_together(options, _place, own_invitation(), lifeline=True)
+        if not uses_torch_distributed(group.plan):
+            _serve_prepare_model(group)
+    if group.rank == 0:
+        announce(group.plan)
+
+
+def _place() -> RankFacts:
+    device = get_device()
+    if device.type == "cpu" and ray.get_gpu_ids():  # Ray falls to the CPU without a word.
+        device = resolve("gpu", Machine.here(), asked="use_gpu=True")
+    return facts_of(device)
+
+
+def _serve_prepare_model(group: Group) -> None:
+    def replica(
+        model: nn.Module, device_ids: object = None, output_device: object = None, **options: Any
+    ) -> nn.Module:
+        return group.wrap(model, **options)
+
+    prepare_models_with(replica)
+
+
+def _leave() -> None:
+    if group := current_group():
+        group.close()

@@ -1,0 +1,76 @@
+"""A script that trains for ever on three ranks: `failing.py FRAMEWORK START_METHOD FAULT`.
+
+It is a script of its own so that its exceptions are uncaught, as a user's would be.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import lightning as L
+import torch
+
+import anyreduce_lightning.fabric
+
+FRAMEWORK, START_METHOD, FAULT = sys.argv[1:]
+
+
+def misbehave(rank):
+    """Ranks that sleep stand for those in a long step, or in an NCCL call that never returns."""
+    Path(f"pid-{rank}.draft").write_text(str(os.getpid()))
+    Path(f"pid-{rank}.draft").replace(f"pid-{rank}")
+    if FAULT.startswith("raises") and len(list(Path().glob("pid-?"))) == 3:
+        if FAULT.endswith(str(rank)):
+            raise ZeroDivisionError("the first cause")
+        if rank == 2:
+            time.sleep(600)
+    time.sleep(600 if FAULT == "stalls" else 0.01)
+
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+
+    def training_step(self, x):
+        misbehave(self.global_rank)
+        return self.layer(x).sum()
+
+    def predict_step(self, x):
+        misbehave(self.global_rank)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+class Witness(L.Callback):
+    def on_exception(self, trainer, model, exception):
+        Path(f"stopped-{trainer.global_rank}").write_text(
+            f"{type(exception).__name__} at step {trainer.global_step}"
+        )
+        if FAULT == "saves":
+            trainer.save_checkpoint("last.ckpt")
+
+
+def fabric_loop(fabric):
+    while True:
+        misbehave(fabric.global_rank)
+        fabric.barrier()
+
+
+def main():
+    options = {"accelerator": "cpu", "devices": 3}
+    if FRAMEWORK == "fabric":
+        strategy = anyreduce_lightning.fabric.AnyReduceStrategy(start_method=START_METHOD)
+        L.Fabric(strategy=strategy, **options).launch(fabric_loop)
+        return
+    strategy = anyreduce_lightning.AnyReduceStrategy(start_method=START_METHOD)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    trainer = L.Trainer(strategy=strategy, max_epochs=-1, callbacks=Witness(), **options, **quiet)
+    loader = torch.utils.data.DataLoader(torch.ones(300_000, 1), num_workers=1)
+    getattr(trainer, FRAMEWORK)(Model(), loader)
+
+
+if __name__ == "__main__":
+    main()

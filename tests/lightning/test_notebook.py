@@ -1,0 +1,173 @@
+"""Two GPUs from a real Jupyter kernel, which cannot fork: it has started CUDA."""
+
+import contextlib
+import os
+import signal
+import sys
+import textwrap
+
+import psutil
+import pytest
+import torch
+from jupyter_client.blocking import BlockingKernelClient
+from jupyter_client.connect import write_connection_file
+
+from tests.support.machines import CPU, Host
+from tests.support.processes import TIMEOUT, Job, wait_until
+
+DEFINITIONS = """
+    import dataclasses, multiprocessing, os, pathlib, threading, time
+    import lightning as L, torch
+    import anyreduce_lightning
+
+    torch.set_default_dtype(torch.float64)
+    RATE = 0.3
+
+    @dataclasses.dataclass
+    class Shape:
+        inputs: int = 3
+
+    class Points(torch.utils.data.Dataset):
+        def __len__(self):
+            return 8
+        def __getitem__(self, index):
+            return torch.arange(3.0).add(index).sin()
+
+    class Model(L.LightningModule):
+        def __init__(self, shape=Shape(), fault=None):
+            super().__init__()
+            self.save_hyperparameters("shape")
+            torch.manual_seed(0)
+            self.layer, self.fault = torch.nn.Linear(shape.inputs, 1), fault
+        def training_step(self, x):
+            print(f"rank {self.global_rank} is on {x.device}, Zo\\u00eb \\u957f\\n", end="")
+            if self.fault == "raises" and self.global_rank == 1:
+                raise ZeroDivisionError("from a cell")
+            if self.fault == "stalls":
+                pathlib.Path(f"stalled-{self.global_rank}").touch()
+                time.sleep(600)
+            return (self.layer(x) - 1).square().mean()
+        def test_step(self, x):
+            self.log("size", self.layer(x).mean(), sync_dist=True)
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), RATE)
+
+    def loader(ranks, **options):
+        return torch.utils.data.DataLoader(Points(), batch_size=8 // ranks, **options)
+
+    def fit(model, ranks, strategy="anyreduce", **options):
+        trainer = L.Trainer(devices=ranks, strategy=strategy, max_epochs=2, logger=False)
+        trainer.fit(model, loader(ranks, **options))
+        return trainer
+
+    # On a GPU, this starts CUDA.
+    stock = fit(expected := Model(), 1, "auto")
+"""
+FIT_AND_TEST = """
+    spawning = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
+    trainer = fit(model := Model(), 2, **spawning)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-10)
+    torch.testing.assert_close(trainer.test(model, loader(2)), stock.test(expected, loader(1)))
+    saved = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=False)
+    assert saved["hyper_parameters"] == {"shape": Shape()}
+    assert trainer.strategy.plan.backend == "shm"
+"""
+FABRIC = """
+    def count(fabric):
+        return Shape(int(fabric.all_reduce(torch.ones(1), reduce_op="sum")))
+    assert L.Fabric(devices=2, strategy="anyreduce").launch(count) == Shape(2)
+"""
+
+
+class Kernel:
+    def __init__(self, job):
+        self.job = job
+        file, _ = write_connection_file(str(job.folder / "kernel.json"), ip="127.0.0.1")
+        self.process = job.start("-m", "ipykernel_launcher", "-f", file)
+        self.client = BlockingKernelClient(connection_file=file)
+        self.client.load_connection_file()
+        self.client.start_channels()
+        wait_until(self._answers, TIMEOUT)
+
+    def _answers(self):
+        with contextlib.suppress(RuntimeError):
+            return self.client.wait_for_ready(TIMEOUT) is None
+
+    def run(self, cell):
+        """What the cell shows, and its error if it has one."""
+        shown = []
+        reply = self.client.execute_interactive(
+            textwrap.dedent(cell),
+            timeout=TIMEOUT,
+            output_hook=lambda message: shown.append(message["content"].get("text", "")),
+        )["content"]
+        print(*shown, *reply.get("traceback", ()))
+        return "".join(shown), "".join(reply.get("traceback", ()))
+
+    def succeed(self, cell):
+        shown, error = self.run(cell)
+        assert not error
+        return shown
+
+    def ranks(self):
+        children = psutil.Process(self.process.pid).children()
+        return [child for child in children if "anyreduce._launch" in child.cmdline()]
+
+
+@contextlib.contextmanager
+def notebook(host):
+    with Job(host=host) as job:
+        kernel = Kernel(job)
+        try:
+            kernel.succeed(DEFINITIONS)
+            yield kernel
+        finally:
+            kernel.client.stop_channels()
+
+
+@pytest.mark.parametrize(
+    "host",
+    [
+        pytest.param(Host(2, nccl="absent", gloo="no-transport"), marks=pytest.mark.old_releases),
+        pytest.param(Host(2, distributed=False), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_classes_from_cells_reach_the_ranks_and_the_weights_come_back(host):
+    with notebook(host) as kernel:
+        shown = kernel.succeed(FIT_AND_TEST)
+        assert "rank 1 is on cuda:1, Zoë 长" in shown
+        assert "anyreduce: 2 ranks, backend shm" in shown
+        kernel.succeed(FABRIC)
+        assert kernel.ranks() == []
+
+
+@pytest.mark.wine
+@pytest.mark.skipif(sys.platform != "win32", reason="the test above covers other systems")
+def test_where_there_is_no_fork_stock_refuses_and_ours_trains():
+    with notebook(CPU) as kernel:
+        assert "forking is not supported" in kernel.run("fit(Model(), 2, 'auto')")[1]
+        assert "rank 1 is on cpu, Zoë 长" in kernel.succeed(FIT_AND_TEST)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sends SIGINT, and forks")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="forks")
+def test_the_kernel_outlives_an_error_an_interrupt_and_what_cannot_be_sent():
+    with notebook(CPU) as kernel:
+        _, error = kernel.run("fit(Model(fault='raises'), 2)")
+        assert all(part in error for part in ("ZeroDivisionError", "on rank 1", "in training_step"))
+        assert kernel.ranks() == []
+
+        kernel.client.execute("fit(Model(fault='stalls'), 2)", stop_on_error=False)
+        wait_until(lambda: len(list(kernel.job.folder.glob("stalled-*"))) == 2, TIMEOUT)
+        assert len(kernel.ranks()) == 2
+        os.kill(kernel.process.pid, signal.SIGINT)
+        kernel.succeed("pass")
+        assert kernel.ranks() == []
+
+        shown = kernel.succeed("""
+            fit(model := Model(fault=threading.Lock()), 2)
+            torch.testing.assert_close(model.state_dict(), expected.state_dict())
+        """)
+        assert "forking the ranks" in shown
+        assert "cannot pickle '_thread.lock'" in shown

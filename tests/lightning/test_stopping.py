@@ -1,0 +1,112 @@
+"""An exception, Ctrl-C or a signal ends all three ranks, shows the cause, and leaves no process."""
+
+import contextlib
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from tests.support.machines import CPU, Host
+from tests.support.processes import TIMEOUT, Job, wait_until
+
+SCRIPT = Path(__file__).with_name("failing.py")
+NO_DISTRIBUTED = Host(distributed=False)
+SOON = 30  # Generous, since it only has to tell an ending from a hang.
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals, or forks")
+slow = pytest.mark.slow
+
+
+@contextlib.contextmanager
+def training(*arguments, host=CPU, env=None):
+    """Yields when every rank has made a step. By its end, nothing may be left."""
+    with Job(host=host, env=env) as job:
+        job.start(SCRIPT, *arguments)
+        wait_until(lambda: len(list(job.folder.glob("pid-?"))) == 3, TIMEOUT)
+        pids = [int(wait_until(lambda r=rank: read(job, f"pid-{r}"))) for rank in range(3)]
+        yield job, pids
+        wait_until(lambda: not job.survivors(), SOON)
+
+
+def read(job, name):
+    with contextlib.suppress(OSError):
+        return (job.folder / name).read_text()
+
+
+@posix
+@pytest.mark.parametrize(
+    ("framework", "start_method", "rank", "host", "backend"),
+    [
+        pytest.param("fit", "popen", 0, CPU, "gloo", marks=pytest.mark.old_releases),
+        ("fit", "popen", 1, NO_DISTRIBUTED, "shm"),
+        ("fit", "fork", 1, CPU, "gloo"),
+        pytest.param("fabric", "popen", 0, NO_DISTRIBUTED, "shm", marks=slow),
+        ("fabric", "fork", 1, NO_DISTRIBUTED, "shm"),
+    ],
+    ids=str,
+)
+def test_an_exception(framework, start_method, rank, host, backend):
+    arguments = (framework, start_method, f"raises on {rank}")
+    with training(*arguments, host=host, env={"ANYREDUCE_BACKEND": backend}) as (job, _):
+        assert job.processes[0].wait(SOON) != 0
+        assert 'raise ZeroDivisionError("the first cause")' in job.output()
+        if start_method == "fork":
+            assert job.output().rstrip().endswith("ZeroDivisionError: the first cause")
+        else:
+            cause = f"The group failed on rank {rank}, with ZeroDivisionError: the first cause"
+            assert cause in job.output() or "Child process with PID" in job.output()
+
+
+@posix
+@pytest.mark.parametrize(
+    ("rank", "host"),
+    [pytest.param(0, CPU, marks=pytest.mark.old_releases), (2, NO_DISTRIBUTED)],
+    ids=str,
+)
+def test_sigterm_on_any_rank_stops_all_on_one_step_so_that_they_can_save(rank, host):
+    with training("fit", "popen", "saves", host=host) as (job, pids):
+        os.kill(pids[rank], signal.SIGTERM)
+        wait_until(lambda: not job.survivors(), SOON)
+        step = torch.load(job.folder / "last.ckpt")["global_step"]
+        stopped = {read(job, f"stopped-{rank}") for rank in range(3)}
+        assert stopped == {f"SIGTERMException at step {step}"}
+        assert f"rank {rank} received SIGTERM" in job.output()
+        assert "Traceback" not in job.output()
+
+
+@posix
+@pytest.mark.parametrize(
+    ("framework", "start_method", "fault", "target", "number", "cause"),
+    [
+        ("predict", "popen", "none", 1, "SIGTERM", "rank 1, with SIGTERMException"),
+        ("fit", "popen", "stalls", 0, "SIGKILL", "Lost rank 0"),
+        ("fit", "fork", "stalls", "parent", "SIGINT", "KeyboardInterrupt"),
+        ("fit", "fork", "stalls", "parent", "SIGKILL", "KeyboardInterrupt"),
+        ("fabric", "fork", "none", 2, "SIGKILL", "Lost rank 2: it ended with SIGKILL"),
+        pytest.param("fit", "popen", "none", "terminal", "SIGINT", "KeyboardInterrupt", marks=slow),
+        pytest.param("fabric", "popen", "stalls", 0, "SIGINT", "0, with Keyboard", marks=slow),
+        pytest.param("fabric", "popen", "stalls", 0, "SIGTERM", "Lost rank 0", marks=slow),
+    ],
+)
+def test_a_signal(framework, start_method, fault, target, number, cause):
+    with training(framework, start_method, fault) as (job, pids):
+        parent = job.processes[0].pid
+        targets = {"parent": parent, "terminal": -parent, **dict(enumerate(pids))}
+        os.kill(targets[target], getattr(signal, number))
+        wait_until(lambda: not job.survivors(), SOON)
+        assert cause in job.output()
+        assert job.processes[0].wait() != 0
+
+
+@posix
+def test_ranks_do_not_wait_for_a_rank_0_that_died_while_they_started():
+    with Job() as job:
+        starter = psutil.Process(job.start(SCRIPT, "fabric", "popen", "none").pid)
+        wait_until(lambda: len(starter.children()) == 2, TIMEOUT)
+        starter.kill()
+        wait_until(lambda: not job.survivors(), TIMEOUT)
+        assert job.output().count("Lost rank 0 before it had joined") == 2

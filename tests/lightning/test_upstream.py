@@ -1,0 +1,80 @@
+"""The private names of Lightning's that the adapter relies on, in each of its packages."""
+
+import importlib
+import inspect
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.old_releases
+
+LAUNCHERS = "strategies.launchers.multiprocessing"
+CONNECTORS = "trainer.connectors"
+
+
+def find(package, module, path=""):
+    found = importlib.import_module(f"{package}.{module}")
+    for name in filter(None, path.split(".")):
+        found = getattr(found, name)
+    return found
+
+
+def parameters(function):
+    return list(inspect.signature(function).parameters)[1:]
+
+
+def assert_the_shared_names(package, connector, leading):
+    stock = find(package, "strategies", "DDPStrategy")(static_graph=True, start_method="spawn")
+    assert stock._ddp_kwargs == {"static_graph": True}
+    assert (stock._start_method, stock._launcher) == ("spawn", None)
+    assert parameters(stock._configure_launcher.__func__) == []
+
+    assert {"strategy", "accelerator", "devices"} <= set(parameters(connector.__init__))
+    uses = inspect.getsource(sys.modules[connector.__module__]).count(" ParallelStrategy")
+    assert uses == 2  # The import, and the refusal on MPS.
+
+    launcher = find(package, LAUNCHERS, "_MultiProcessingLauncher")
+    call = ["process_idx", *leading, "function", "args", "kwargs", "return_queue", "global_states"]
+    assert parameters(launcher._wrapping_function) == call
+    assert 'self._start_method == "spawn"' in inspect.getsource(launcher._wrapping_function)
+    assert callable(find(package, LAUNCHERS, "_GlobalStateSnapshot.capture")().restore)
+    assert find(package, LAUNCHERS, "_check_missing_main_guard")() is None
+    assert not inspect.signature(find(package, LAUNCHERS, "_check_bad_cuda_fork")).parameters
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_trainer(package):
+    connector = find(package, f"{CONNECTORS}.accelerator_connector", "_AcceleratorConnector")
+    assert_the_shared_names(package, connector, leading=["trainer"])
+    assert connector(accelerator="cpu", devices=1, strategy="ddp").is_distributed
+
+    stock = find(package, "strategies", "DDPStrategy")(ddp_comm_hook=print)
+    assert (stock._ddp_comm_hook, stock._layer_sync) == (print, None)
+    assert parameters(type(stock)._setup_model) == ["model"]
+    recover = find(package, LAUNCHERS, "_MultiProcessingLauncher._recover_results_in_main_process")
+    assert parameters(recover) == ["worker_output", "trainer"]
+    assert "trainer_results" in find(package, LAUNCHERS, "_WorkerOutput")._fields
+    prepare = find(package, f"{CONNECTORS}.data_connector", "_DataConnector.prepare_data")
+    assert "with _InfiniteBarrier():" in inspect.getsource(prepare)
+
+    trainer = find(package, "trainer", "Trainer")(accelerator="cpu", logger=False)
+    trainer._signal_connector._sigterm_notifier_fn(15, None)
+    assert trainer.received_sigterm is trainer._signal_connector.received_sigterm is True
+    loop = inspect.getsource(find(package, "loops.training_epoch_loop"))
+    assert ("distributed.broadcast" in loop) == ("def _broadcast_sigterm_tensor(self)" in loop)
+
+
+@pytest.mark.parametrize("package", ["lightning.fabric", "lightning_fabric"])
+def test_fabric(package):
+    assert_the_shared_names(package, find(package, "connector", "_Connector"), leading=[])
+    assert find(package, "utilities.imports", "_IS_INTERACTIVE") is False
+
+    stock = find(package, "strategies", "DDPStrategy")
+    assert "self._setup_distributed()" in inspect.getsource(stock.setup_environment)
+    assert parameters(stock._set_world_ranks) == []
+    control = type(stock()._backward_sync_control)
+    assert parameters(control.no_backward_sync) == ["module", "enabled"]
+    fabric = find(package, "fabric", "Fabric")
+    assert "with _InfiniteBarrier() as barrier:" in inspect.getsource(fabric.rank_zero_first)
+    with pytest.raises(RuntimeError, match="must call"):
+        fabric(accelerator="cpu", strategy="ddp")._validate_launched()
