@@ -184,12 +184,12 @@ class AnyReduce(Hooks):
             )
 
     def _refuse_unknown(self, options: dict[str, Any]) -> None:
-        if "process_group_backend" in options:
+        if options.get("process_group_backend"):  # LightningCLI passes its default, None.
             raise OptionError(
                 "AnyReduceStrategy has no option 'process_group_backend'. "
                 f"Use backend={options['process_group_backend']!r}."
             )
         stock = inspect.signature(self._package.module("strategies").DDPStrategy).parameters
-        inherited = [name for name in stock if name not in ("process_group_backend", "kwargs")]
+        inherited = [name for name in stock if name != "kwargs"]
         known = ("backend", "reduction", *inherited, *DDP_OPTIONS)
         refuse_unknown(options, known, "AnyReduceStrategy")

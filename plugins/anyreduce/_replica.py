@@ -17,7 +17,8 @@ from anyreduce._flat import average_gradients, broadcast_all
 from anyreduce._objects import gather_objects
 from anyreduce._options import refuse_unknown
 
-DDP_OPTIONS = tuple(inspect.signature(nn.parallel.DistributedDataParallel).parameters)[1:]
+_DDP_PARAMETERS = inspect.signature(nn.parallel.DistributedDataParallel).parameters
+DDP_OPTIONS = tuple(_DDP_PARAMETERS)[1:]
 # These tune DDP's speed, or allow what a Replica always allows.
 _HARMLESS = ("find_unused_parameters", "bucket_cap_mb", "gradient_as_bucket_view", "static_graph")
 
@@ -29,7 +30,8 @@ class Replica(nn.Module):
         self,
         module: nn.Module,
         collectives: Collectives,
-        broadcast_buffers: bool = True,
+        broadcast_buffers: bool | None = None,
+        forward_sync_buffers: bool | None = None,
         **ddp_options: Any,
     ) -> None:
         super().__init__()
@@ -37,14 +39,16 @@ class Replica(nn.Module):
         self.module = module
         self.require_backward_grad_sync = True  # DDP's name, which libraries set.
         self._collectives = collectives if collectives.world_size > 1 else None
-        self._broadcast_buffers = broadcast_buffers
+        # The newer option replaces the older, and leaves the first broadcast alone.
+        at_first = forward_sync_buffers is not None or broadcast_buffers in (None, True)
+        self._broadcast_buffers = at_first if forward_sync_buffers is None else forward_sync_buffers
         self._buffers_may_differ = False
         self._armed = self._queued = False
         self._hooked: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         if self._collectives:
             _refuse_unsupported(ddp_options)
             refuse_sync_batch_norm(module)
-            synchronize_state(module, collectives)
+            synchronize_state(module, collectives, buffers=at_first)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -107,9 +111,9 @@ class Replica(nn.Module):
         return [parameter for parameter in parameters if parameter.requires_grad]
 
 
-def synchronize_state(module: nn.Module, collectives: Collectives) -> None:
+def synchronize_state(module: nn.Module, collectives: Collectives, buffers: bool = True) -> None:
     """Give every rank the parameters and buffers of rank 0."""
-    state = _shared(module, itertools.chain(module.named_parameters(), module.named_buffers()))
+    state = _shared(module, module.named_parameters()) + (shared_buffers(module) if buffers else [])
     _require_same_model(state, collectives)
     broadcast_all(collectives, state)
 
@@ -137,8 +141,9 @@ def _require_same_model(state: Sequence[Tensor], collectives: Collectives) -> No
 
 
 def _refuse_unsupported(ddp_options: dict[str, Any]) -> None:
-    for name in ddp_options:
-        if name not in _HARMLESS:
+    for name, value in ddp_options.items():
+        # LightningCLI passes every option, with its default.
+        if name not in _HARMLESS and value != _DDP_PARAMETERS[name].default:
             raise OptionError(
                 f"The DDP option {name!r} needs torch.distributed, which this torch was built "
                 "without. Leave it out."

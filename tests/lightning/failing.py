@@ -4,6 +4,7 @@ It is a script of its own so that its exceptions are uncaught, as a user's would
 """
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -60,6 +61,7 @@ def fabric_loop(fabric):
 
 
 def main():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without.
     options = {"accelerator": "cpu", "devices": 3}
     if FRAMEWORK == "fabric":
         strategy = anyreduce_lightning.fabric.AnyReduceStrategy(start_method=START_METHOD)

@@ -75,6 +75,7 @@ def test_slurm(host, nodes):
     with Job(train_as_a_slurm_task, nodes, host=host) as job:
         for rank in range(2):
             slurm = {"NTASKS": 2, "NNODES": nodes, "JOB_NAME": "test", "NODELIST": "localhost"}
+            slurm["NTASKS_PER_NODE"] = 2 // nodes
             slurm |= {"PROCID": rank, "NODEID": rank * (nodes - 1), "LOCALID": rank * (2 - nodes)}
             variables = {f"SLURM_{name}": value for name, value in slurm.items()}
             job.start(env=variables | {"MASTER_PORT": job.port})

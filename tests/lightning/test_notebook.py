@@ -31,7 +31,7 @@ DEFINITIONS = """
         def __len__(self):
             return 8
         def __getitem__(self, index):
-            return torch.arange(3.0).add(index).sin()
+            return torch.arange(3.0).double().add(index).sin()
 
     class Model(L.LightningModule):
         def __init__(self, shape=Shape(), fault=None):
@@ -90,8 +90,9 @@ class Kernel:
         wait_until(self._answers, TIMEOUT)
 
     def _answers(self):
+        assert self.process.poll() is None
         with contextlib.suppress(RuntimeError):
-            return self.client.wait_for_ready(TIMEOUT) is None
+            return self.client.wait_for_ready(5) is None
 
     def run(self, cell):
         """What the cell shows, and its error if it has one."""
@@ -116,7 +117,7 @@ class Kernel:
 
 @contextlib.contextmanager
 def notebook(host):
-    with Job(host=host) as job:
+    with Job(host=host, env={"PYTHONIOENCODING": "utf-8"}) as job:  # It prints its folder.
         kernel = Kernel(job)
         try:
             kernel.succeed(DEFINITIONS)

@@ -24,10 +24,9 @@ trainer:
   strategy:
     class_path: anyreduce_lightning.AnyReduceStrategy
     init_args:
-      backend: gloo
+      backend: shm
       timeout: 120
       start_method: popen
-    dict_kwargs:
       find_unused_parameters: true
 """
 
@@ -67,25 +66,26 @@ def test_a_release_that_is_too_old_is_refused_only_to_those_who_ask_for_us():
 
 
 def test_lightning_cli_by_yaml():
-    with Job(any_package.from_yaml) as job:
+    with Job(any_package.from_yaml, host=Host(distributed=False)) as job:
         (job.folder / "config.yaml").write_text(CONFIG)
         job.start()
         for state, backend, saved in job.results(2):
             torch.testing.assert_close(state, one_process(), rtol=0, atol=1e-10)
-            assert backend == "gloo"
+            assert backend == "shm"
             assert "class_path: anyreduce_lightning.AnyReduceStrategy" in saved
 
 
-class Saving(Classifier):
-    def on_validation_end(self):
+class Saving(L.Callback):
+    def on_validation_end(self, trainer, model):
         """In mid-run, while the model is wrapped and its metrics sync over our group."""
-        if self.global_rank == 0:
-            torch.save(self, os.environ["FOLDER"] + "/whole.pt")
+        if trainer.is_global_zero:
+            torch.save(model, os.environ["FOLDER"] + "/whole.pt")
 
 
 def fit_and_save():
     trainer = L.Trainer(accelerator="cpu", devices=2, strategy="anyreduce", max_epochs=1, **QUIET)
-    trainer.fit(Saving(0).double(), Data())
+    trainer.callbacks.append(Saving())
+    trainer.fit(Classifier(0).double(), Data())
     trainer.save_checkpoint(os.environ["FOLDER"] + "/last.ckpt")
 
 

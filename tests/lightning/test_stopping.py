@@ -23,13 +23,12 @@ slow = pytest.mark.slow
 
 @contextlib.contextmanager
 def training(*arguments, host=CPU, env=None):
-    """Yields when every rank has made a step. By its end, nothing may be left."""
+    """Yields when every rank has made a step."""
     with Job(host=host, env=env) as job:
         job.start(SCRIPT, *arguments)
         wait_until(lambda: len(list(job.folder.glob("pid-?"))) == 3, TIMEOUT)
         pids = [int(wait_until(lambda r=rank: read(job, f"pid-{r}"))) for rank in range(3)]
         yield job, pids
-        wait_until(lambda: not job.survivors(), SOON)
 
 
 def read(job, name):
@@ -52,7 +51,8 @@ def read(job, name):
 def test_an_exception(framework, start_method, rank, host, backend):
     arguments = (framework, start_method, f"raises on {rank}")
     with training(*arguments, host=host, env={"ANYREDUCE_BACKEND": backend}) as (job, _):
-        assert job.processes[0].wait(SOON) != 0
+        wait_until(lambda: not job.survivors(), SOON)
+        assert job.processes[0].wait() != 0
         assert 'raise ZeroDivisionError("the first cause")' in job.output()
         if start_method == "fork":
             assert job.output().rstrip().endswith("ZeroDivisionError: the first cause")
@@ -85,7 +85,7 @@ def test_sigterm_on_any_rank_stops_all_on_one_step_so_that_they_can_save(rank, h
         ("predict", "popen", "none", 1, "SIGTERM", "rank 1, with SIGTERMException"),
         ("fit", "popen", "stalls", 0, "SIGKILL", "Lost rank 0"),
         ("fit", "fork", "stalls", "parent", "SIGINT", "KeyboardInterrupt"),
-        ("fit", "fork", "stalls", "parent", "SIGKILL", "KeyboardInterrupt"),
+        ("fit", "fork", "stalls", "parent", "SIGKILL", "that started this rank is gone"),
         ("fabric", "fork", "none", 2, "SIGKILL", "Lost rank 2: it ended with SIGKILL"),
         pytest.param("fit", "popen", "none", "terminal", "SIGINT", "KeyboardInterrupt", marks=slow),
         pytest.param("fabric", "popen", "stalls", 0, "SIGINT", "0, with Keyboard", marks=slow),
@@ -109,4 +109,4 @@ def test_ranks_do_not_wait_for_a_rank_0_that_died_while_they_started():
         wait_until(lambda: len(starter.children()) == 2, TIMEOUT)
         starter.kill()
         wait_until(lambda: not job.survivors(), TIMEOUT)
-        assert job.output().count("Lost rank 0 before it had joined") == 2
+        assert job.output().count("CollectiveError: Lost rank 0 before it had joined") == 2

@@ -16,6 +16,7 @@ from pathlib import Path
 from anyreduce._ending import exit_after_grace, handling_an_error, is_alive
 from anyreduce._errors import CollectiveError
 from anyreduce._group import current_group, leave
+from anyreduce._messages import log
 from anyreduce._net.patience import SLICE
 
 
@@ -95,11 +96,11 @@ def _watch_parent(office: Office) -> None:
         time.sleep(SLICE)
     if not alive:
         shutil.rmtree(office.folder, ignore_errors=True)
+        log.warning("anyreduce: the process that started this rank is gone.")
     # Ctrl-C in a terminal has reached this process already, and a second would cut its cleanup.
     if (not alive or office.interrupt.exists()) and not handling_an_error():
         if sys.platform == "win32":
             signal.raise_signal(signal.SIGINT)
         else:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-    reason = "The job was stopped." if alive else "The process that started it is gone."
-    exit_after_grace(reason, threading.Event())
+    exit_after_grace("Its job has been stopped.", threading.Event())
