@@ -23,8 +23,8 @@ _request: object = None
 
 def join(
     options: Options, world_size: int, device: torch.device, open_group: Callable[[], Group]
-) -> tuple[Plan, bool]:
-    """The plan, and whether it was logged elsewhere: by `anyreduce.init()`, or in Ray Train."""
+) -> Plan:
+    """A group is open already after an earlier run, after `anyreduce.init()`, and in Ray Train."""
     global _opened, _request
     request = (options, world_size, device)
     if _opened and (_opened is not current_group() or request != _request):
@@ -38,9 +38,9 @@ def join(
         plan = _describe_default_group(device)
     else:
         _opened, _request = open_group(), request
-        return _opened.plan, False
+        return _opened.plan
     _require_fit(plan, options, world_size)
-    return plan, group is not None and group is not _opened
+    return plan
 
 
 @dataclasses.dataclass

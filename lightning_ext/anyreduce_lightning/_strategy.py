@@ -13,11 +13,12 @@ from typing_extensions import override
 from anyreduce import AnyReduceError, Group, OptionError, Plan
 from anyreduce._group import collectives_of, current_group, lifeline_of
 from anyreduce._launcher_variables import STARTER_VARIABLE, TOKEN_VARIABLE, invite, job_token
-from anyreduce._messages import announce, log
+from anyreduce._messages import log
 from anyreduce._net.invitation import new_token
 from anyreduce._objects import broadcast_object
 from anyreduce._options import DEFAULT_TIMEOUT, Options, TimeoutLike, refuse_unknown
 from anyreduce._placement import facts_of
+from anyreduce._plan import announce_once
 from anyreduce._replica import DDP_OPTIONS
 from anyreduce._startup import open_alone, open_together
 from anyreduce._versions import warn_if_untested
@@ -143,13 +144,12 @@ class AnyReduce(Hooks):
 
     def _make_plan(self) -> None:
         if self._alone:
-            plan, logged = self.plan, False
+            plan = self.plan
         else:
             self._number_ranks()
-            plan, logged = join(self._options, self.world_size, self.root_device, self._open_group)
+            plan = join(self._options, self.world_size, self.root_device, self._open_group)
         if self.is_global_zero and plan != self._plan:
-            if not logged:
-                announce(plan)
+            announce_once(plan)
             self._note_what_has_no_effect()
         self._plan = plan
 

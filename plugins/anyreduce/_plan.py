@@ -3,7 +3,7 @@
 import dataclasses
 
 from anyreduce._facts import RankFacts
-from anyreduce._messages import count
+from anyreduce._messages import announce, count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,3 +32,13 @@ class Plan:
             lines.append(f"{line} ({detail})" if detail else line)
         lines += (f"  not {backend}: {reason}" for backend, reason in self.passed_over.items())
         return "\n".join(lines)
+
+
+_announced: Plan | None = None
+
+
+def announce_once(plan: Plan) -> None:
+    """A group that one adapter has opened may be used by another."""
+    global _announced
+    if plan != _announced:
+        announce(_announced := plan)

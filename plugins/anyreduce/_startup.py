@@ -13,7 +13,6 @@ from anyreduce._errors import AnyReduceError, BackendError, CollectiveError, Opt
 from anyreduce._facts import Machine, RankFacts
 from anyreduce._group import Group, attach_lifeline, close_with, collectives_of
 from anyreduce._launcher_variables import read_invitation, read_ranks
-from anyreduce._messages import announce
 from anyreduce._net.invitation import Invitation
 from anyreduce._net.lifeline import Lifeline
 from anyreduce._net.rendezvous import meet
@@ -27,6 +26,7 @@ from anyreduce._options import (
     refuse_unknown,
 )
 from anyreduce._placement import locate, require_distinct_gpus, resolve
+from anyreduce._plan import announce_once
 
 # How long a rank that cannot start waits for the others, only to tell them why.
 _BAD_NEWS_TIMEOUT = 10.0
@@ -65,7 +65,7 @@ def init(
         invitation = read_invitation(rank, world_size, options.timeout)
         group = open_together(options, place, invitation, one_gpu_each=asked in ("cuda", "gpu"))
     if group.rank == 0:
-        announce(group.plan)
+        announce_once(group.plan)
     return group
 
 

@@ -10,9 +10,9 @@ from typing_extensions import override
 from anyreduce import Group
 from anyreduce._facts import Machine, RankFacts
 from anyreduce._group import current_group, uses_torch_distributed
-from anyreduce._messages import announce
 from anyreduce._options import DEFAULT_TIMEOUT, Options, TimeoutLike, refuse_unknown
 from anyreduce._placement import facts_of, resolve
+from anyreduce._plan import announce_once
 from anyreduce._startup import open_alone, open_together
 from anyreduce._versions import RAY, warn_if_untested
 from anyreduce_rllib._meeting import introduce, own_invitation
@@ -79,7 +79,7 @@ def _join(options: Options, workers: int) -> None:
         if not uses_torch_distributed(group.plan):
             _serve_prepare_model(group)
     if group.rank == 0:
-        announce(group.plan)
+        announce_once(group.plan)
 
 
 def _place() -> RankFacts:

@@ -3,6 +3,7 @@
 It is a script of its own so that its exceptions are uncaught, as a user's would be.
 """
 
+import itertools
 import os
 import signal
 import sys
@@ -15,13 +16,15 @@ import torch
 import anyreduce_lightning.fabric
 
 FRAMEWORK, START_METHOD, FAULT = sys.argv[1:]
+STEPS = itertools.count()
 
 
 def misbehave(rank):
     """Ranks that sleep stand for those in a long step, or in an NCCL call that never returns."""
-    Path(f"pid-{rank}.draft").write_text(str(os.getpid()))
-    Path(f"pid-{rank}.draft").replace(f"pid-{rank}")
-    if FAULT.startswith("raises") and len(list(Path().glob("pid-?"))) == 3:
+    step = next(STEPS)
+    if step == 0:
+        Path(f"pid-{rank}").write_text(str(os.getpid()))
+    if FAULT.startswith("raises") and step == 2:
         if FAULT.endswith(str(rank)):
             raise ZeroDivisionError("the first cause")
         if rank == 2:

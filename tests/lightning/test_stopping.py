@@ -26,9 +26,8 @@ def training(*arguments, host=CPU, env=None):
     """Yields when every rank has made a step."""
     with Job(host=host, env=env) as job:
         job.start(SCRIPT, *arguments)
-        wait_until(lambda: len(list(job.folder.glob("pid-?"))) == 3, TIMEOUT)
-        pids = [int(wait_until(lambda r=rank: read(job, f"pid-{r}"))) for rank in range(3)]
-        yield job, pids
+        pids = [wait_until(lambda r=rank: read(job, f"pid-{r}"), TIMEOUT) for rank in range(3)]
+        yield job, [int(pid) for pid in pids]
 
 
 def read(job, name):

@@ -1,6 +1,5 @@
 """Training under the strategy, proved against stock Lightning in one process."""
 
-
 import pytest
 
 from anyreduce_lightning import AnyReduceStrategy

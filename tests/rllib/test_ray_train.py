@@ -11,7 +11,7 @@ import torch
 import anyreduce
 from tests.lightning.models import assert_matches_one_process, train
 from tests.rllib.runs import OLD_RAY, cluster
-from tests.support.machines import CPU, Host, weights
+from tests.support.machines import Host, weights
 from tests.support.processes import Job, caught, run
 
 
@@ -26,7 +26,7 @@ def descend(model, points):
 
 def linear(seed):
     torch.manual_seed(seed)
-    return torch.nn.Linear(3, 1).double()
+    return torch.nn.Linear(3, 1, dtype=torch.float64)
 
 
 POINTS = torch.arange(24.0, dtype=torch.float64).sin().view(8, 3)
@@ -104,8 +104,10 @@ def ask_for_the_impossible():
 
 
 @pytest.mark.exhaustive
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_a_missing_gpu_or_backend_is_an_error(tmp_path):
-    no_gpu, no_nccl = run(ask_for_the_impossible, host=CPU, env={"STORAGE": tmp_path})
+    variables = {"STORAGE": tmp_path, "CUDA_VISIBLE_DEVICES": None}
+    no_gpu, no_nccl = run(ask_for_the_impossible, env=variables)
     assert "use_gpu=True was asked for" in str(no_gpu)
     assert 'backend="nccl" was asked for' in str(no_nccl)
 
