@@ -5,14 +5,14 @@ kept here and not on the strategy, which Lightning pickles.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 
 from anyreduce import BackendError, Group, Plan
 from anyreduce._backends.shm.transport import Shm
-from anyreduce._group import collectives_of, current_group, expect_exit, lifeline_of
+from anyreduce._group import collectives_of, current_group, lifeline_of, note_failure
 from anyreduce._opening import make_current
 from anyreduce._options import Options
 from anyreduce._placement import facts_of
@@ -22,17 +22,25 @@ _request: object = None
 
 
 def join(
-    options: Options, world_size: int, device: torch.device, open_group: Callable[[], Group]
+    options: Options,
+    world_size: int,
+    devices: Sequence[torch.device],
+    device: torch.device,
+    open_group: Callable[[], Group],
 ) -> Plan:
     """A group is open already after an earlier run, after `anyreduce.init()`, and in Ray Train."""
     global _opened, _request
-    request = (options, world_size, device)
+    request = (
+        options,
+        world_size,
+        tuple(devices),
+    )  # The same on every rank, so all reopen or none.
     if _opened and (_opened is not current_group() or request != _request):
         _opened.close()
         _opened = None
 
     if group := current_group():
-        expect_exit(group, None)
+        note_failure(group, None)
         plan = group.plan
     elif dist.is_available() and dist.is_initialized():
         plan = _describe_default_group(device)

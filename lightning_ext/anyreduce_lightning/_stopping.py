@@ -1,4 +1,4 @@
-"""SIGTERM on any rank stops every rank of a Trainer, and in training on the same batch.
+"""When one rank of a Trainer stops, all do. After SIGTERM in training, on the same batch.
 
 Stock heeds only rank 0, and runs a collective inside the signal handler, which may have
 interrupted another collective.
@@ -8,7 +8,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from anyreduce._group import current_group, expect_exit
+from anyreduce._group import current_group, note_failure
 from anyreduce._messages import log
 from anyreduce_lightning._upstream.hooks import TrainerHooks
 
@@ -47,10 +47,9 @@ class StopsTogether(TrainerHooks):
     @override
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        # Lightning turns both into a plain exit, for which the other ranks would go on waiting.
-        signalled = isinstance(exception, KeyboardInterrupt) or self._terminated
-        if signalled and not (self._agreed or self._alone) and (group := current_group()):
-            expect_exit(group, exception)
+        # Lightning turns signals into a plain exit, and Hydra any exception.
+        if not (self._agreed or self._alone) and (group := current_group()):
+            note_failure(group, exception)
 
     @override
     def teardown(self) -> None:

@@ -147,7 +147,13 @@ class AnyReduce(Hooks):
             plan = self.plan
         else:
             self._number_ranks()
-            plan = join(self._options, self.world_size, self.root_device, self._open_group)
+            plan = join(
+                self._options,
+                self.world_size,
+                self.parallel_devices,
+                self.root_device,
+                self._open_group,
+            )
         if self.is_global_zero and plan != self._plan:
             announce_once(plan)
             self._note_what_has_no_effect()

@@ -35,6 +35,14 @@ def handling_an_error() -> bool:
     return (handled[1] if isinstance(handled, tuple) else handled) is not None
 
 
+def uncaught_error() -> BaseException | None:
+    """In an exit handler, the exception that is ending the program."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    # pytest, and C code that prints an error and carries on, leave theirs there too.
+    reached_the_top = error and error.__traceback__ and not error.__traceback__.tb_frame.f_back
+    return error if reached_the_top else None
+
+
 def is_alive(pid: int) -> bool:
     try:
         return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import sys
 import weakref
 from typing import Any
 
@@ -12,8 +11,10 @@ from torch import Tensor, nn
 
 from anyreduce._backends.arithmetic import OPS
 from anyreduce._backends.base import Collectives
-from anyreduce._errors import OptionError
+from anyreduce._ending import uncaught_error
+from anyreduce._errors import CollectiveError, OptionError
 from anyreduce._net.lifeline import Lifeline
+from anyreduce._net.links import blame
 from anyreduce._options import parse_choice
 from anyreduce._placement import require_on_device
 from anyreduce._plan import Plan
@@ -101,8 +102,7 @@ class Group:
         self.close()
 
     def _leave_at_exit(self) -> None:
-        uncaught = getattr(sys, "last_value", None)
-        leave(self, self._parting_cause or uncaught)
+        leave(self, uncaught_error() or self._parting_cause)
 
 
 def current_group() -> Group | None:
@@ -124,9 +124,16 @@ def leave(group: Group, cause: BaseException | None) -> None:
     group.close()
 
 
-def expect_exit(group: Group, cause: BaseException | None) -> None:
-    """Name a cause that Python will not show as one, such as a signal that becomes sys.exit()."""
-    group._parting_cause = cause
+def note_failure(group: Group, cause: BaseException | None) -> None:
+    """This rank's run has ended with `cause`, or with None, a new one begins.
+
+    The program may catch it and exit quietly, so the ranks that are still running are told then.
+    Those that have failed too are not stuck, and are left to the program.
+    """
+    # Without the traceback, whose frames would keep a model's memory after running out of it.
+    group._parting_cause = cause and CollectiveError(blame(group.rank, cause))
+    if group._lifeline:
+        group._lifeline.spare(cause is not None)
 
 
 def attach_lifeline(group: Group, lifeline: Lifeline) -> None:

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import lightning as L
@@ -25,7 +26,7 @@ def misbehave(rank):
     if step == 0:
         Path(f"pid-{rank}").write_text(str(os.getpid()))
     if FAULT.startswith("raises") and step == 2:
-        if FAULT.endswith(str(rank)):
+        if FAULT.endswith((str(rank), "all")):
             raise ZeroDivisionError("the first cause")
         if rank == 2:
             time.sleep(600)
@@ -74,7 +75,17 @@ def main():
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
     trainer = L.Trainer(strategy=strategy, max_epochs=-1, callbacks=Witness(), **options, **quiet)
     loader = torch.utils.data.DataLoader(torch.ones(300_000, 1), num_workers=1)
-    getattr(trainer, FRAMEWORK)(Model(), loader)
+    try:
+        getattr(trainer, FRAMEWORK)(Model(), loader)
+    except ZeroDivisionError:
+        if "quietly" in FAULT:  # As under Hydra.
+            traceback.print_exc()
+            sys.exit(1)
+        if "all" not in FAULT:
+            raise
+        if trainer.is_global_zero:  # As when a search prunes its last trial.
+            time.sleep(5)
+            print("Rank 0 has finished")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Two GPUs from a real Jupyter kernel, which cannot fork: it has started CUDA."""
+"""Two GPUs from a real Jupyter kernel. Once it has used CUDA, it cannot fork."""
 
 import contextlib
 import os
@@ -8,7 +8,6 @@ import textwrap
 
 import psutil
 import pytest
-import torch
 from jupyter_client.blocking import BlockingKernelClient
 from jupyter_client.connect import write_connection_file
 
@@ -16,16 +15,20 @@ from tests.support.machines import CPU, Host
 from tests.support.processes import TIMEOUT, Job, wait_until
 
 DEFINITIONS = """
-    import dataclasses, multiprocessing, os, pathlib, threading, time
+    import dataclasses, enum, pathlib, threading, time
     import lightning as L, torch
     import anyreduce_lightning
 
     torch.set_default_dtype(torch.float64)
+    torch.backends.cudnn.deterministic = True
     RATE = 0.3
 
     @dataclasses.dataclass
     class Shape:
+        class Kind(enum.Enum):
+            FLAT = 1
         inputs: int = 3
+        kind: Kind = Kind.FLAT
 
     class Points(torch.utils.data.Dataset):
         def __len__(self):
@@ -41,6 +44,7 @@ DEFINITIONS = """
             self.layer, self.fault = torch.nn.Linear(shape.inputs, 1), fault
         def training_step(self, x):
             print(f"rank {self.global_rank} is on {x.device}, Zo\\u00eb \\u957f\\n", end="")
+            assert torch.backends.cudnn.deterministic
             if self.fault == "raises" and self.global_rank == 1:
                 raise ZeroDivisionError("from a cell")
             if self.fault == "stalls":
@@ -59,10 +63,8 @@ DEFINITIONS = """
         trainer = L.Trainer(devices=ranks, strategy=strategy, max_epochs=2, logger=False)
         trainer.fit(model, loader(ranks, **options))
         return trainer
-
-    # On a GPU, this starts CUDA.
-    stock = fit(expected := Model(), 1, "auto")
 """
+USE_ONE_DEVICE = "stock = fit(expected := Model(), 1, 'auto')"
 FIT_AND_TEST = """
     spawning = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
     trainer = fit(model := Model(), 2, **spawning)
@@ -73,7 +75,12 @@ FIT_AND_TEST = """
     assert trainer.strategy.plan.backend == "shm"
 """
 FABRIC = """
+    rows = list(torch.zeros(500, 500))
     def count(fabric):
+        assert rows[0].untyped_storage().data_ptr() == rows[1].untyped_storage().data_ptr()
+        if not fabric.is_global_zero:
+            fabric.all_reduce(torch.ones(1), reduce_op="sum")
+            raise SystemExit
         return Shape(int(fabric.all_reduce(torch.ones(1), reduce_op="sum")))
     assert L.Fabric(devices=2, strategy="anyreduce").launch(count) == Shape(2)
 """
@@ -136,6 +143,7 @@ def notebook(host):
 )
 def test_classes_from_cells_reach_the_ranks_and_the_weights_come_back(host):
     with notebook(host) as kernel:
+        kernel.succeed(USE_ONE_DEVICE)
         shown = kernel.succeed(FIT_AND_TEST)
         assert "rank 1 is on cuda:1, Zoë 长" in shown
         assert "anyreduce: 2 ranks, backend shm" in shown
@@ -148,13 +156,19 @@ def test_classes_from_cells_reach_the_ranks_and_the_weights_come_back(host):
 def test_where_there_is_no_fork_stock_refuses_and_ours_trains():
     with notebook(CPU) as kernel:
         assert "forking is not supported" in kernel.run("fit(Model(), 2, 'auto')")[1]
+        kernel.succeed(USE_ONE_DEVICE)
         assert "rank 1 is on cpu, Zoë 长" in kernel.succeed(FIT_AND_TEST)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sends SIGINT, and forks")
-@pytest.mark.skipif(torch.cuda.is_available(), reason="forks")
-def test_the_kernel_outlives_an_error_an_interrupt_and_what_cannot_be_sent():
-    with notebook(CPU) as kernel:
+def test_a_kernel_forks_while_it_can_and_outlives_errors_and_interrupts():
+    with notebook(Host(2, nccl="absent")) as kernel:
+        unsendable = "fit(forked := Model(fault=threading.Lock()), 2)"
+        assert "fresh processes" not in kernel.succeed(unsendable)
+        kernel.succeed(USE_ONE_DEVICE)
+        kernel.succeed("torch.testing.assert_close(forked.state_dict(), expected.state_dict())")
+        assert "cannot be sent to them: TypeError: cannot pickle" in kernel.run(unsendable)[1]
+
         _, error = kernel.run("fit(Model(fault='raises'), 2)")
         assert all(part in error for part in ("ZeroDivisionError", "on rank 1", "in training_step"))
         assert kernel.ranks() == []
@@ -165,10 +179,3 @@ def test_the_kernel_outlives_an_error_an_interrupt_and_what_cannot_be_sent():
         os.kill(kernel.process.pid, signal.SIGINT)
         kernel.succeed("pass")
         assert kernel.ranks() == []
-
-        shown = kernel.succeed("""
-            fit(model := Model(fault=threading.Lock()), 2)
-            torch.testing.assert_close(model.state_dict(), expected.state_dict())
-        """)
-        assert "forking the ranks" in shown
-        assert "cannot pickle '_thread.lock'" in shown

@@ -139,8 +139,9 @@ def test_lightning_lets_the_class_onto_mps(make, monkeypatch):
 
 
 def fit_on_a_list_of_devices():
-    trainer = L.Trainer(devices=[2, 0], strategy="anyreduce", max_epochs=1, **QUIET)
-    trainer.fit(model := Classifier(0).double(), Data())
+    model = Classifier(0).double()
+    for devices in ([2, 0], [2, 1]):  # The group must reopen, though rank 0 stays where it is.
+        L.Trainer(devices=devices, strategy="anyreduce", max_epochs=1, **QUIET).fit(model, Data())
     return model.seen_on
 
 
@@ -148,7 +149,7 @@ def test_the_log_names_physical_gpus_and_a_variable_that_does_nothing():
     host, dead = Host(4, nccl="absent", mask="1,2,3"), {"PL_TORCH_DISTRIBUTED_BACKEND": "gloo"}
     with Job(fit_on_a_list_of_devices, host=host, env=dead) as job:
         job.start()
-        assert job.results(2) == [{"GPU 3"}, {"GPU 1"}]
+        assert job.results(2) == [{"GPU 3"}, {"GPU 1", "GPU 2"}]
         assert re.search(r"rank 0: cuda:2 on .* \(physical GPU 3", job.output())
         assert re.search(r"rank 1: cuda:0 on .* \(physical GPU 1", job.output())
-        assert job.output().count("PL_TORCH_DISTRIBUTED_BACKEND=gloo does nothing") == 1
+        assert "PL_TORCH_DISTRIBUTED_BACKEND=gloo does nothing" in job.output()

@@ -37,18 +37,18 @@ def read(job, name):
 
 @posix
 @pytest.mark.parametrize(
-    ("framework", "start_method", "rank", "host", "backend"),
+    ("framework", "start_method", "fault", "host", "backend"),
     [
-        pytest.param("fit", "popen", 0, CPU, "gloo", marks=pytest.mark.old_releases),
-        ("fit", "popen", 1, NO_DISTRIBUTED, "shm"),
-        ("fit", "fork", 1, CPU, "gloo"),
-        pytest.param("fabric", "popen", 0, NO_DISTRIBUTED, "shm", marks=slow),
-        ("fabric", "fork", 1, NO_DISTRIBUTED, "shm"),
+        pytest.param("fit", "popen", "quietly on 0", CPU, "gloo", marks=pytest.mark.old_releases),
+        pytest.param("fit", "popen", "on 1", NO_DISTRIBUTED, "shm", marks=slow),
+        ("fit", "fork", "on 1", CPU, "gloo"),
+        ("fabric", "popen", "on 0", NO_DISTRIBUTED, "shm"),
+        ("fabric", "fork", "on 1", NO_DISTRIBUTED, "shm"),
     ],
     ids=str,
 )
-def test_an_exception(framework, start_method, rank, host, backend):
-    arguments = (framework, start_method, f"raises on {rank}")
+def test_an_exception(framework, start_method, fault, host, backend):
+    arguments = (framework, start_method, f"raises {fault}")
     with training(*arguments, host=host, env={"ANYREDUCE_BACKEND": backend}) as (job, _):
         wait_until(lambda: not job.survivors(), SOON)
         assert job.processes[0].wait() != 0
@@ -56,8 +56,16 @@ def test_an_exception(framework, start_method, rank, host, backend):
         if start_method == "fork":
             assert job.output().rstrip().endswith("ZeroDivisionError: the first cause")
         else:
-            cause = f"The group failed on rank {rank}, with ZeroDivisionError: the first cause"
+            cause = f"The group failed on rank {fault[-1]}, with ZeroDivisionError: the first cause"
             assert cause in job.output() or "Child process with PID" in job.output()
+
+
+@slow
+def test_an_exception_that_every_rank_catches_ends_none():
+    with training("fit", "popen", "raises on all") as (job, _):
+        job.wait()
+        assert job.processes[0].returncode == 0
+        assert "Rank 0 has finished" in job.output()
 
 
 @posix

@@ -5,16 +5,15 @@ Ctrl-C, and hangs on a result larger than a pipe.
 """
 
 import functools
-import multiprocessing
 import queue
 from collections.abc import Callable
 from typing import Any
 
 from anyreduce import AnyReduceError
-from anyreduce._launch.parcel import UnsendableError
+from anyreduce._launch.children import can_fork
 from anyreduce._launch.parent import run_ranks
 from anyreduce._launcher_variables import TOKEN_VARIABLE, job_token
-from anyreduce._messages import log
+from anyreduce._messages import announce
 from anyreduce._net.invitation import new_token
 from anyreduce._versions import require_attributes
 from anyreduce_lightning._packages import Package
@@ -33,7 +32,7 @@ def require_launcher_hooks(package: Package) -> None:
 
 
 def make_launcher(strategy: Any, start_method: str | None) -> Any:
-    """Without a `start_method`, ranks are fresh interpreters that get a notebook's classes."""
+    """No `start_method` is for a notebook, whose cells a spawned rank could not import."""
     return _subclass(strategy._package)(strategy, start_method)
 
 
@@ -77,17 +76,15 @@ class _Launcher(_Stock):  # type: ignore[misc]
         return output.trainer_results
 
     def _run(self, *call: object) -> Any:
-        try:
-            return self._run_by(self._method, call)
-        except UnsendableError as error:
-            if "fork" not in multiprocessing.get_all_start_methods():
-                raise
-            log.warning("anyreduce: forking the ranks, as stock Lightning would. %s", error)
-        return self._run_by("fork", call)
-
-    def _run_by(self, method: str | None, call: tuple[object, ...]) -> Any:
-        stock, strategy = self._package.module(_MODULE), self._strategy
-        if method in ("fork", "forkserver"):
+        stock, strategy, method = self._package.module(_MODULE), self._strategy, self._method
+        if method is None and strategy._start_method == "popen" and can_fork():
+            method = "fork"  # As stock does in a notebook.
+        if method is None:
+            announce(
+                "anyreduce: starting the ranks as fresh processes. They get what the cells define, "
+                "but not changes made inside imported modules."
+            )
+        elif method in ("fork", "forkserver"):
             stock._check_bad_cuda_fork()
         elif method == "spawn":
             stock._check_missing_main_guard()

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any, Protocol, TextIO
 
 import psutil
+import torch
 
 
 class Child(Protocol):
@@ -66,6 +67,20 @@ class Multiprocess:
         if self._process.pid and self.exit_code is None:
             kill_tree(self._process.pid)
         self._process.join()
+
+
+def can_fork() -> bool:
+    """By trial: even torch.cuda.is_available() can spoil CUDA for forked children."""
+    if "fork" not in multiprocessing.get_all_start_methods() or torch.cuda.is_initialized():
+        return False
+    child = multiprocessing.get_context("fork").Process(target=_exit_if_cuda_is_spoiled)
+    child.start()
+    child.join()
+    return child.exitcode == 0
+
+
+def _exit_if_cuda_is_spoiled() -> None:
+    os._exit(int(torch.cuda._is_in_bad_fork()))
 
 
 def import_path() -> str:

@@ -13,7 +13,7 @@ from anyreduce._ending import CLEANUP_GRACE, GRACE
 from anyreduce._errors import AnyReduceError, CollectiveError
 from anyreduce._launch.children import Child, Interpreter, Multiprocess, describe_exit
 from anyreduce._launch.parcel import pack
-from anyreduce._launch.rank import Failure, Office, run_rank
+from anyreduce._launch.rank import Failure, Office, read_outcome, run_rank
 from anyreduce._net.patience import SLICE
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ def run_ranks(
                 children.append(Multiprocess(start_method, run_rank, office, rank, function, own))
             cleanup.callback(children[-1].close)
         _supervise(children, office)
-        return [pickle.loads(office.result(rank).read_bytes()) for rank in range(len(children))]
+        return [read_outcome(office.result(rank)) for rank in range(len(children))]
 
 
 def _supervise(children: Sequence[Child], office: Office) -> None:
@@ -75,7 +75,7 @@ def _first_cause(codes: Sequence[int | None], office: Office) -> BaseException |
     died: list[tuple[int, int]] = []
     for rank, code in enumerate(codes):
         if office.failure(rank).exists():
-            failures.append(pickle.loads(office.failure(rank).read_bytes()))
+            failures.append(read_outcome(office.failure(rank)))
         elif code is not None and not office.result(rank).exists():
             died.append((rank, code))
     first = min(failures, key=lambda f: (f.may_follow_from_another, f.when), default=None)

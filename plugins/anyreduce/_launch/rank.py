@@ -12,6 +12,9 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from anyreduce._ending import exit_after_grace, handling_an_error, is_alive
 from anyreduce._errors import CollectiveError
@@ -69,7 +72,7 @@ def run_rank(
     os.environ.update(variables)
     threading.Thread(target=_watch_parent, args=(office,), daemon=True).start()
     try:
-        _write(office.result(rank), function(rank))
+        _write(office.result(rank), _call(function, rank))
     except BaseException as error:
         with contextlib.suppress(OSError):  # The folder goes with the parent.
             _write(office.failure(rank), Failure.of(error, rank))
@@ -78,10 +81,25 @@ def run_rank(
     _leave_group(None)
 
 
+def _call(function: Callable[[int], object], rank: int) -> object:
+    try:
+        return function(rank)
+    except SystemExit as leaving:
+        # Scripts send the other ranks home like this, and go on to save on rank 0.
+        if rank and type(leaving) is SystemExit and not leaving.code:
+            return None
+        raise
+
+
+def read_outcome(path: Path) -> Any:
+    with path.open("rb") as file:
+        return torch.load(file, weights_only=False)
+
+
 def _write(path: Path, outcome: object) -> None:
     draft = path.with_suffix(".draft")
     with draft.open("wb") as file:
-        pickle.dump(outcome, file)
+        torch.save(outcome, file, pickle_protocol=pickle.HIGHEST_PROTOCOL)
     draft.replace(path)
 
 

@@ -7,18 +7,23 @@ from anyreduce._ending import exit_after_grace
 from anyreduce._errors import CollectiveError
 from anyreduce._net.patience import SLICE
 from anyreduce._net.rendezvous import Rendezvous
+from anyreduce._net.sockets import LOOPBACK
 
 
 class Lifeline:
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._rendezvous = rendezvous
         self._reading = threading.Lock()
-        self._closed = threading.Event()
+        self._closed, self._spared = threading.Event(), threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="anyreduce-lifeline", daemon=True)
 
     def end_with_the_job(self) -> None:
         """From now on, end this process when another rank has failed, or rank 0 has died."""
         self._watcher.start()
+
+    def spare(self, spared: bool) -> None:
+        """While this holds, the process is not ended."""
+        (self._spared.set if spared else self._spared.clear)()
 
     def wait_for_all(self) -> None:
         """A barrier with no timeout. A death is still noticed at once."""
@@ -30,16 +35,18 @@ class Lifeline:
 
     def close(self) -> None:
         self._closed.set()
+        self._spared.set()
         if self._watcher.is_alive():
             self._watcher.join()
 
     def _watch(self) -> None:
+        # On one host, a launcher watches the others, and can tell a crash from os._exit(0).
+        deaths = self._rendezvous.rank != 0 or self._rendezvous.address != LOOPBACK
         while not self._closed.wait(SLICE):
             if not self._reading.acquire(blocking=False):
                 continue
             try:
-                # Launchers watch their children. Nobody else watches a rank 0 that is the launcher.
-                self._rendezvous.check(deaths=self._rendezvous.rank != 0)
+                self._rendezvous.check(deaths=deaths)
             except CollectiveError as error:
                 failure = error
                 break
@@ -48,4 +55,4 @@ class Lifeline:
         else:
             return
         self.report(failure)  # The other ranks hear only from rank 0.
-        exit_after_grace(str(failure), self._closed)
+        exit_after_grace(str(failure), self._spared)

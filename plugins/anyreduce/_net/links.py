@@ -20,6 +20,12 @@ _LARGEST_MESSAGE = 16 << 20
 _GRACE = 0.3
 
 
+def blame(rank: int, error: BaseException) -> str:
+    if isinstance(error, CollectiveError):  # It names the rank at fault, which may be another.
+        return str(error)
+    return f"The group failed on rank {rank}, with {summarize(error)}"
+
+
 def failure_frame(reason: str) -> bytes:
     return _frame(_FAILURE, reason.encode())
 
@@ -71,10 +77,7 @@ class Links:
 
     def report(self, error: BaseException) -> None:
         """Pass on the first cause, or the peers would blame this rank when it exits."""
-        reason = str(error)
-        if not isinstance(error, CollectiveError):
-            reason = f"The group failed on rank {self._rank}, with {summarize(error)}"
-        self._send(failure_frame(reason), self.peers)
+        self._send(failure_frame(blame(self._rank, error)), self.peers)
 
     def close(self) -> None:
         self._send(_frame(_GOODBYE, b""), self.peers)
