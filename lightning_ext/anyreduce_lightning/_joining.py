@@ -34,7 +34,7 @@ def join(
         options,
         world_size,
         tuple(devices),
-    )  # The same on every rank, so all reopen or none.
+    )  # Alike on all ranks, so all reopen or none.
     if _opened and (_opened is not current_group() or request != _request):
         _opened.close()
         _opened = None
