@@ -76,15 +76,17 @@ def assert_matches_one_process(outcomes, backend):
         assert plan.backend == backend
 
 
-@pytest.mark.old_releases
 @pytest.mark.parametrize(
-    ("host", "backend"),
-    [(Host(3, nccl="absent", gloo="no-transport"), "shm"), (Host(3, distributed=False), "shm")],
+    "host",
+    [
+        Host(3, nccl="absent", gloo="no-transport"),
+        pytest.param(Host(3, distributed=False), marks=pytest.mark.old_releases),
+    ],
     ids=str,
 )
-def test_three_gpus(host, backend):
+def test_three_gpus(host):
     outcomes = run_script(launched, 3, 0.5, devices=3, strategy="anyreduce", host=host)
-    assert_matches_one_process(outcomes, backend)
+    assert_matches_one_process(outcomes, "shm")
 
 
 def test_over_nccl_rank_zero_first_needs_no_gloo():
@@ -98,14 +100,14 @@ def download_for_longer_than_the_timeout(backend):
     return fabric.launch(loop, 11), fabric.strategy.plan
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", ["shm", "gloo"])
 def test_rank_zero_first_outlasts_the_timeout(backend):
     outcomes = run_script(download_for_longer_than_the_timeout, 2, backend, host=CPU)
     assert_matches_one_process(outcomes, backend)
 
 
-@pytest.mark.old_releases
+@pytest.mark.slow
 def test_spawned_ranks_return_the_result_and_the_plan():
     strategy = AnyReduceStrategy(start_method="spawn")
     outcome = run(launched, accelerator="cpu", devices=2, strategy=strategy)

@@ -19,7 +19,6 @@ def train(strategy="anyreduce", **options):
     return train_on_anything(accelerator="cpu", strategy=strategy, **{"devices": 2} | options)
 
 
-@pytest.mark.old_releases
 @pytest.mark.parametrize(
     "method",
     [

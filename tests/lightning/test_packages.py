@@ -50,7 +50,6 @@ def test_any_import_order_registers_the_name_and_imports_no_package_unasked(orde
     assert run(any_package.in_this_order, *order) == (loaded, strategies)
 
 
-@pytest.mark.old_releases
 @pytest.mark.parametrize(
     "host", [Host(2, nccl="absent", gloo="no-transport"), Host(2, distributed=False)], ids=str
 )

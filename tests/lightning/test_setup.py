@@ -96,7 +96,7 @@ def test_a_named_backend_that_is_missing():
 
 def tune_on_one_device():
     model, data = Tunable(), Data()
-    trainer = L.Trainer(strategy=AnyReduceStrategy(), max_epochs=1, **QUIET)
+    trainer = L.Trainer(strategy=AnyReduceStrategy(), max_epochs=9, **QUIET)
     tuner = L.pytorch.tuner.Tuner(trainer)
     size = tuner.scale_batch_size(model, max_trials=2, init_val=2)
     rates = tuner.lr_find(model, num_training=12, early_stop_threshold=None).results["lr"]

@@ -39,7 +39,7 @@ def read(job, name):
 @pytest.mark.parametrize(
     ("framework", "start_method", "fault", "host", "backend"),
     [
-        pytest.param("fit", "popen", "quietly on 0", CPU, "gloo", marks=pytest.mark.old_releases),
+        ("fit", "popen", "quietly on 0", CPU, "gloo"),
         pytest.param("fit", "popen", "on 1", NO_DISTRIBUTED, "shm", marks=slow),
         ("fit", "fork", "on 1", CPU, "gloo"),
         ("fabric", "popen", "on 0", NO_DISTRIBUTED, "shm"),

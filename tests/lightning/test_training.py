@@ -36,7 +36,6 @@ def test_two_gpus(host, backend, against_nccl):
     assert_matches_one_process(results)
 
 
-@pytest.mark.old_releases
 def test_two_gpus_over_a_gloo_that_crashes_on_gpu_tensors():
     host = Host(2, nccl="absent", gloo="crashes-on-gpu")
     results = run_script(train, 2, devices=2, strategy=AnyReduceStrategy("gloo"), host=host)
@@ -53,7 +52,6 @@ def train_twice():
     )
 
 
-@pytest.mark.old_releases
 @pytest.mark.parametrize("host", [CPU, Host(distributed=False)], ids=str)
 def test_accumulation_and_manual_optimization_on_three_ranks(host):
     accumulating, manual = zip(*run_script(train_twice, 3, host=host), strict=True)

@@ -87,7 +87,8 @@ def fit_in_a_cluster(workers):
 def test_workers_on_gpus(host, backend, tmp_path):
     if OLD_RAY and not host.distributed:
         pytest.skip("this Ray cannot import TorchTrainer without torch.distributed")
-    with Job(fit_in_a_cluster, host.gpus, host=host, env={"STORAGE": tmp_path}) as job:
+    variables = {"STORAGE": tmp_path, "PYTHONIOENCODING": "utf-8"}  # Tune prints its folder.
+    with Job(fit_in_a_cluster, host.gpus, host=host, env=variables) as job:
         job.start()
         (results,) = job.results(1)
         assert job.output().count(f", backend {backend}") == 1
@@ -100,7 +101,7 @@ def test_workers_on_gpus(host, backend, tmp_path):
 
 def ask_for_the_impossible():
     with cluster(num_cpus=4, num_gpus=2):
-        return caught(fit, 2), caught(fit, 2, use_gpu=False, backend="nccl")
+        return str(caught(fit, 2)), str(caught(fit, 2, use_gpu=False, backend="nccl"))
 
 
 @pytest.mark.exhaustive
@@ -108,8 +109,8 @@ def ask_for_the_impossible():
 def test_a_missing_gpu_or_backend_is_an_error(tmp_path):
     variables = {"STORAGE": tmp_path, "CUDA_VISIBLE_DEVICES": None}
     no_gpu, no_nccl = run(ask_for_the_impossible, env=variables)
-    assert "use_gpu=True was asked for" in str(no_gpu)
-    assert 'backend="nccl" was asked for' in str(no_nccl)
+    assert "use_gpu=True was asked for" in no_gpu
+    assert 'backend="nccl" was asked for' in no_nccl
 
 
 def test_bad_options():
