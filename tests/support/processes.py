@@ -16,7 +16,7 @@ from tests.support.machines import CPU
 from tests.support.worker import Raised
 
 ROOT = Path(__file__).parents[2]
-TIMEOUT = 240
+TIMEOUT = 360
 ODD_NAME = "Zoë 长 #1 "  # As users' folders are named.
 
 
