@@ -79,7 +79,7 @@ def assert_matches_one_process(outcomes, backend):
 @pytest.mark.parametrize(
     "host",
     [
-        Host(3, nccl="absent", gloo="no-transport"),
+        pytest.param(Host(3, nccl="absent", gloo="no-transport"), marks=pytest.mark.slow),
         pytest.param(Host(3, distributed=False), marks=pytest.mark.old_releases),
     ],
     ids=str,
@@ -89,6 +89,7 @@ def test_three_gpus(host):
     assert_matches_one_process(outcomes, "shm")
 
 
+@pytest.mark.slow
 def test_over_nccl_rank_zero_first_needs_no_gloo():
     host = Host(2, nccl="working", gloo="no-transport")
     outcomes = run_script(launched, 2, 0.5, devices=2, strategy="anyreduce", host=host)
@@ -107,7 +108,7 @@ def test_rank_zero_first_outlasts_the_timeout(backend):
     assert_matches_one_process(outcomes, backend)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_spawned_ranks_return_the_result_and_the_plan():
     strategy = AnyReduceStrategy(start_method="spawn")
     outcome = run(launched, accelerator="cpu", devices=2, strategy=strategy)

@@ -22,7 +22,7 @@ def train(strategy="anyreduce", **options):
 @pytest.mark.parametrize(
     "method",
     [
-        pytest.param("spawn", marks=pytest.mark.wine),
+        pytest.param("spawn", marks=[pytest.mark.wine, pytest.mark.exhaustive]),
         pytest.param("fork", marks=pytest.mark.skipif(sys.platform != "linux", reason="no fork")),
     ],
 )
@@ -49,6 +49,7 @@ def fork_twice():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="no fork")
+@pytest.mark.exhaustive
 def test_a_large_result_arrives_and_a_second_fit_is_refused():
     size, refusal = run(fork_twice)
     assert size == 8 << 20
@@ -56,6 +57,7 @@ def test_a_large_result_arrives_and_a_second_fit_is_refused():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="torchrun asks for libuv")
+@pytest.mark.slow
 def test_torchrun():
     with Job(train) as job:
         address = ["--master-addr=127.0.0.1", f"--master-port={job.port}"]
@@ -69,7 +71,11 @@ def train_as_a_slurm_task(nodes):
     return result
 
 
-@pytest.mark.parametrize(("host", "nodes"), [(CPU, 2), (Host(distributed=False), 1)], ids=str)
+@pytest.mark.parametrize(
+    ("host", "nodes"),
+    [(CPU, 2), pytest.param(Host(distributed=False), 1, marks=pytest.mark.exhaustive)],
+    ids=str,
+)
 def test_slurm(host, nodes):
     with Job(train_as_a_slurm_task, nodes, host=host) as job:
         for rank in range(2):
@@ -93,6 +99,7 @@ def train_in_groups_opened_beforehand():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_a_group_that_is_open_already_is_used():
     ranks = run_ranks(train_in_groups_opened_beforehand, 2, env={"GLOO_SOCKET_IFNAME": "lo"})
     ours, stock, afresh, refusals = zip(*ranks, strict=True)

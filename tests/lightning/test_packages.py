@@ -51,7 +51,12 @@ def test_any_import_order_registers_the_name_and_imports_no_package_unasked(orde
 
 
 @pytest.mark.parametrize(
-    "host", [Host(2, nccl="absent", gloo="no-transport"), Host(2, distributed=False)], ids=str
+    "host",
+    [
+        pytest.param(Host(2, nccl="absent", gloo="no-transport"), marks=pytest.mark.exhaustive),
+        Host(2, distributed=False),
+    ],
+    ids=str,
 )
 def test_pytorch_lightning_alone(host):
     for state in run_script(any_package.without_lightning, 2, host=host):
@@ -64,6 +69,7 @@ def test_a_release_that_is_too_old_is_refused_only_to_those_who_ask_for_us():
     assert 'pip install "pytorch-lightning>=2.4"' in str(refusal)
 
 
+@pytest.mark.slow
 def test_lightning_cli_by_yaml():
     with Job(any_package.from_yaml, host=Host(distributed=False)) as job:
         (job.folder / "config.yaml").write_text(CONFIG)
@@ -103,6 +109,7 @@ print("Opened at step", trainer.global_step)
 """
 
 
+@pytest.mark.slow
 def test_checkpoints_and_pickled_models_open_with_stock_lightning(tmp_path):
     run_script(fit_and_save, 2, host=Host(distributed=False), env={"FOLDER": tmp_path})
     with Job() as job:

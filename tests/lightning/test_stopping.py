@@ -18,7 +18,7 @@ NO_DISTRIBUTED = Host(distributed=False)
 SOON = 30  # Generous, since it only has to tell an ending from a hang.
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals, or forks")
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
 @contextlib.contextmanager
@@ -39,10 +39,10 @@ def read(job, name):
 @pytest.mark.parametrize(
     ("framework", "start_method", "fault", "host", "backend"),
     [
-        ("fit", "popen", "quietly on 0", CPU, "gloo"),
-        pytest.param("fit", "popen", "on 1", NO_DISTRIBUTED, "shm", marks=slow),
+        pytest.param("fit", "popen", "quietly on 0", CPU, "gloo", marks=slow),
+        pytest.param("fit", "popen", "on 1", NO_DISTRIBUTED, "shm", marks=exhaustive),
         ("fit", "fork", "on 1", CPU, "gloo"),
-        ("fabric", "popen", "on 0", NO_DISTRIBUTED, "shm"),
+        pytest.param("fabric", "popen", "on 0", NO_DISTRIBUTED, "shm", marks=slow),
         ("fabric", "fork", "on 1", NO_DISTRIBUTED, "shm"),
     ],
     ids=str,
@@ -71,7 +71,7 @@ def test_an_exception_that_every_rank_catches_ends_none():
 @posix
 @pytest.mark.parametrize(
     ("rank", "host"),
-    [pytest.param(0, CPU, marks=pytest.mark.old_releases), (2, NO_DISTRIBUTED)],
+    [pytest.param(0, CPU, marks=[pytest.mark.old_releases, exhaustive]), (2, NO_DISTRIBUTED)],
     ids=str,
 )
 def test_sigterm_on_any_rank_stops_all_on_one_step_so_that_they_can_save(rank, host):
@@ -89,14 +89,24 @@ def test_sigterm_on_any_rank_stops_all_on_one_step_so_that_they_can_save(rank, h
 @pytest.mark.parametrize(
     ("framework", "start_method", "fault", "target", "number", "cause"),
     [
-        ("predict", "popen", "none", 1, "SIGTERM", "rank 1, with SIGTERMException"),
-        ("fit", "popen", "stalls", 0, "SIGKILL", "Lost rank 0"),
+        pytest.param(
+            "predict",
+            "popen",
+            "none",
+            1,
+            "SIGTERM",
+            "rank 1, with SIGTERMException",
+            marks=exhaustive,
+        ),
+        pytest.param("fit", "popen", "stalls", 0, "SIGKILL", "Lost rank 0", marks=slow),
         ("fit", "fork", "stalls", "parent", "SIGINT", "KeyboardInterrupt"),
         ("fit", "fork", "stalls", "parent", "SIGKILL", "that started this rank is gone"),
         ("fabric", "fork", "none", 2, "SIGKILL", "Lost rank 2: it ended with SIGKILL"),
         pytest.param("fit", "popen", "none", "terminal", "SIGINT", "KeyboardInterrupt", marks=slow),
-        pytest.param("fabric", "popen", "stalls", 0, "SIGINT", "0, with Keyboard", marks=slow),
-        pytest.param("fabric", "popen", "stalls", 0, "SIGTERM", "Lost rank 0", marks=slow),
+        pytest.param(
+            "fabric", "popen", "stalls", 0, "SIGINT", "0, with Keyboard", marks=exhaustive
+        ),
+        pytest.param("fabric", "popen", "stalls", 0, "SIGTERM", "Lost rank 0", marks=exhaustive),
     ],
 )
 def test_a_signal(framework, start_method, fault, target, number, cause):
@@ -110,6 +120,7 @@ def test_a_signal(framework, start_method, fault, target, number, cause):
 
 
 @posix
+@exhaustive
 def test_ranks_do_not_wait_for_a_rank_0_that_died_while_they_started():
     with Job() as job:
         starter = psutil.Process(job.start(SCRIPT, "fabric", "popen", "none").pid)

@@ -76,7 +76,9 @@ def fit_in_a_cluster(workers):
     ("host", "backend"),
     [
         pytest.param(
-            Host(2, nccl="broken", gloo="no-transport"), "shm", marks=pytest.mark.old_releases
+            Host(2, nccl="broken", gloo="no-transport"),
+            "shm",
+            marks=[pytest.mark.old_releases, pytest.mark.exhaustive],
         ),
         pytest.param(Host(2, distributed=False), "shm", marks=pytest.mark.slow),
         pytest.param(Host(2, nccl="working"), "nccl", marks=pytest.mark.exhaustive),
