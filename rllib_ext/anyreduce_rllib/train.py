@@ -83,10 +83,9 @@ def _join(options: Options, workers: int) -> None:
 
 
 def _place() -> RankFacts:
-    device = get_device()
-    if device.type == "cpu" and ray.get_gpu_ids():  # Ray falls to the CPU without a word.
-        device = resolve("gpu", Machine.here(), asked="use_gpu=True")
-    return facts_of(device)
+    if ray.get_gpu_ids():  # Ray counts GPUs that torch may not see. This raises, and says why.
+        resolve("gpu", Machine.here(), asked="use_gpu=True")
+    return facts_of(get_device())
 
 
 def _serve_prepare_model(group: Group) -> None:
