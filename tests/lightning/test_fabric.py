@@ -97,8 +97,8 @@ def test_over_nccl_rank_zero_first_needs_no_gloo():
 
 
 def download_for_longer_than_the_timeout(backend):
-    fabric = L.Fabric(accelerator="cpu", strategy=AnyReduceStrategy(backend, timeout=10), devices=2)
-    return fabric.launch(loop, 11), fabric.strategy.plan
+    fabric = L.Fabric(accelerator="cpu", strategy=AnyReduceStrategy(backend, timeout=30), devices=2)
+    return fabric.launch(loop, 31), fabric.strategy.plan
 
 
 @pytest.mark.exhaustive
