@@ -1,19 +1,15 @@
-"""Checks the simulator against CUDA's documented behaviour.
+"""What only the simulator has: faults, counters, and copies that are always late.
 
 It runs inside the simulator: tests/rigs/test_rigs.py starts it.
 """
 
-import copy
-import io
 import os
-import pickle
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 
 import simgpu
 
@@ -29,97 +25,6 @@ def python(code, *options, **env):
     return done.stdout.strip()
 
 
-def test_tensors_are_plain_cuda_tensors():
-    x = torch.arange(4.0, device="cuda:1") * 2
-    assert (type(x), x.is_cuda, x.device) == (torch.Tensor, True, torch.device(1))
-    assert repr(x) == "tensor([0., 2., 4., 6.], device='cuda:1')"
-    with torch.cuda.device(1):
-        assert torch.ones(1).cuda().device.index == 1
-    assert torch.ones(1, device="cuda").device.index == 0
-
-
-@pytest.mark.parametrize("other", ["cpu", "cuda:0"])
-@pytest.mark.parametrize("op", [torch.add, torch.mm, lambda a, b: torch.cat([a, b])])
-def test_mixed_devices_raise(op, other):
-    with pytest.raises(RuntimeError, match="same device"):
-        op(torch.ones(2, 2, device="cuda:1"), torch.ones(2, 2, device=other))
-
-
-def test_host_scalars_and_indices_may_join_in():
-    x = torch.arange(3.0, device="cuda:1")
-    assert (torch.tensor(2.0) * x)[torch.tensor([2])].item() == 4
-    with pytest.raises(RuntimeError):
-        torch.arange(3)[x.long()]
-    with pytest.raises(RuntimeError):
-        torch.tensor(0.0).add_(x[0])
-
-
-def test_numpy_raises():
-    with pytest.raises(TypeError, match="can't convert cuda:1 device type tensor to numpy"):
-        torch.ones(1, device="cuda:1").numpy()
-
-
-@pytest.mark.parametrize("use", [torch.cuda.set_device, torch.ones(1).to, torch.ones(1).cuda])
-def test_invalid_ordinal(use):
-    with pytest.raises(torch.AcceleratorError, match="invalid device ordinal"):
-        use(2)
-
-
-def test_views_out_arguments_and_resizing():
-    x = torch.zeros(2, 3, device="cuda:1")
-    x.t()[1].add_(1)
-    out = torch.empty(0, device="cuda:1")
-    assert torch.add(x, 1, out=out) is out
-    assert out.tolist() == [[1, 2, 1]] * 2
-    assert out.resize_(100).untyped_storage().device == x.device
-    with pytest.raises(RuntimeError, match="single memory location"):
-        x.view(-1)[1:].add_(x.view(-1)[:-1])
-
-
-@pytest.mark.parametrize(
-    ("make", "shape"),
-    [
-        (lambda: nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU()), (5, 4)),
-        (
-            lambda: nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.MaxPool2d(2)),
-            (2, 2, 6, 6),
-        ),
-        (lambda: nn.LSTM(4, 3, 2), (5, 2, 4)),
-        (lambda: nn.GRU(4, 3, 2), (5, 2, 4)),
-        (lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0), (5, 2, 4)),
-    ],
-)
-def test_training_matches_cpu(make, shape):
-    host, x = make().double(), torch.randn(shape).double()
-    device = copy.deepcopy(host).to("cuda:1")
-    for model, batch in [(host, x), (device, x.to("cuda:1"))]:
-        optimizer = torch.optim.Adam(model.parameters(), eps=1e-3)
-        for _ in range(3):
-            optimizer.zero_grad()
-            model(batch)[0].sin().sum().backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1)
-            optimizer.step()
-    torch.testing.assert_close(device.state_dict(), host.state_dict(), check_device=False)
-
-
-def test_serialization_keeps_the_device():
-    x, file = torch.arange(3.0, device="cuda:1"), io.BytesIO()
-    torch.save(x, file)
-    file.seek(0)
-    for again in (torch.load(file), pickle.loads(pickle.dumps(x)), copy.deepcopy(x)):
-        torch.testing.assert_close(again, x)
-
-
-def test_each_device_has_its_own_generator():
-    torch.manual_seed(1)
-    host_state, first = torch.get_rng_state(), nn.functional.dropout(torch.rand(9, device="cuda:1"))
-    assert torch.equal(torch.get_rng_state(), host_state)
-    torch.manual_seed(1)
-    assert torch.equal(first, nn.functional.dropout(torch.rand(9, device="cuda:1")))
-    with pytest.raises(RuntimeError, match="generator"):
-        torch.rand(1, device="cuda", generator=torch.Generator())
-
-
 def test_non_blocking_copy_needs_its_own_device_synchronized():
     host = torch.ones(3, device="cuda:1").to("cpu", non_blocking=True)
     assert host.is_pinned()
@@ -128,29 +33,6 @@ def test_non_blocking_copy_needs_its_own_device_synchronized():
     assert host.isnan().all()
     torch.cuda.synchronize(1)
     assert host.tolist() == [1, 1, 1]
-
-
-def test_streams_and_events():
-    stream = torch.cuda.Stream(1)
-    with torch.cuda.stream(stream):
-        assert torch.cuda.current_stream(1) == stream
-        host = torch.ones(1, device="cuda:1").to("cpu", non_blocking=True)
-        event = stream.record_event()
-    assert torch.cuda.current_stream(1) == torch.cuda.default_stream(1)
-    event.synchronize()
-    assert host.item() == 1
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast(dtype):
-    model, scaler = nn.Linear(2, 2).cuda(), torch.amp.GradScaler(init_scale=4)
-    with torch.autocast("cuda", dtype):
-        logits = model(torch.ones(1, 2, device="cuda"))
-        loss = logits.softmax(1)[0, 0] + logits.log_softmax(1)[0, 0]
-    assert (logits.dtype, loss.dtype) == (dtype, torch.float32)
-    scaler.scale(loss).backward()
-    scaler.step(torch.optim.SGD(model.parameters()))
-    scaler.update()
 
 
 def test_counters():

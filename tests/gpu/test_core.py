@@ -1,0 +1,138 @@
+import contextlib
+import ctypes
+import logging
+import multiprocessing
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import anyreduce
+from anyreduce._backends.nccl import Nccl
+from anyreduce._backends.shm.pinning import Pinning
+from anyreduce._doctor.examination import _probe
+from anyreduce._masks import Mask
+from anyreduce._placement import facts_of
+from tests.commands.scripts import regression
+from tests.core import test_conformance, test_wrap
+from tests.support.machines import Host, weights
+from tests.support.processes import Job, run, run_ranks
+
+CARD, WITH_NCCL = Host(1), Host(1, nccl="working")
+SETTINGS = [*(("shm", reduction) for reduction in test_conformance.NAMED), ("gloo", "cpu")]
+ELEMENTS = 2_500_001  # Three times round the ring.
+BUSY_CYCLES = 20_000_000  # About 10 ms.
+
+
+def race_the_gpu(group):
+    """The host runs ahead of a busy stream, and reads nothing back until the end."""
+    ranks, checks = group.world_size, []
+    for turn in range(12):
+        with torch.cuda.stream(torch.cuda.Stream() if turn % 3 else None):
+            tensor = torch.zeros(ELEMENTS if turn % 4 else 7, device=group.device)
+            if turn % ranks == group.rank:
+                torch.cuda._sleep(BUSY_CYCLES)
+            tensor += turn + group.rank
+            copy = tensor.clone()
+            gathered = group.all_gather(tensor)
+            group.all_reduce(tensor)
+            torch.cuda._sleep(BUSY_CYCLES * group.rank)
+            group.broadcast(copy, src=0)
+            expected = torch.arange(ranks, device=group.device) + turn
+            checks += [tensor == expected.sum(), copy == turn, gathered == expected[:, None]]
+    torch.cuda.synchronize()
+    return sum(int((~check).sum()) for check in checks)
+
+
+def race_in_each_setting():
+    wrong = {}
+    for backend, reduction in SETTINGS:
+        with anyreduce.init(backend, "cuda:0", reduction, timeout=60) as group:
+            wrong[backend, reduction] = race_the_gpu(group)
+    return wrong
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_no_copy_overtakes_a_busy_stream(ranks):
+    assert run_ranks(race_in_each_setting, ranks, host=CARD) == [dict.fromkeys(SETTINGS, 0)] * ranks
+
+
+def pin_what_is_pinned_already():
+    logging.basicConfig(stream=sys.stdout)
+    memory, ones = torch.zeros(1 << 20, dtype=torch.uint8), torch.ones(2, device="cuda")
+    first, second = Pinning(memory), Pinning(memory)
+    return first.allows_async(ones), second.allows_async(ones), (ones + 1).tolist()
+
+
+def test_a_refusal_to_pin_leaves_no_error_for_the_next_kernel():
+    with Job(pin_what_is_pinned_already, host=CARD) as job:
+        job.start()
+        assert job.results(1) == [(True, False, [2, 2])]
+        assert "cannot pin shared memory" in job.output()
+
+
+def conform_over_nccl():
+    facts = facts_of(device := torch.device("cuda:0"))
+    nccl = Nccl(dist.HashStore(), 0, 1, device, 60)
+    plan = anyreduce.Plan("nccl", "native", (facts,))
+    with anyreduce.Group(plan, nccl, contextlib.ExitStack()) as group:
+        return [check(group) for check in test_conformance.CHECKS]
+
+
+def test_nccl_takes_every_dtype_and_op_as_we_hand_it_over():
+    assert len(run(conform_over_nccl, host=WITH_NCCL)) == len(test_conformance.CHECKS)
+
+
+def probe_nccl_on_one_card():
+    return _probe("nccl", [facts_of(torch.device("cuda:0"))] * 2, {}, 60)
+
+
+def test_the_probe_reports_an_error_of_the_real_nccl():
+    verdict = run(probe_nccl_on_one_card, host=WITH_NCCL)
+    assert verdict.conclusive
+    assert "Duplicate GPU detected" in verdict.failure
+
+
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_ddp_on_a_shared_card_matches_one_process(backend):
+    env = {"ANYREDUCE_BACKEND": backend}
+    results = run_ranks(test_wrap.train_every_way, test_wrap.RANKS, host=CARD, env=env)
+    assert all(torch.equal(trained, results[0]) for trained in results)
+
+
+def train_as_a_script_that_asks_for_nccl():
+    dist.init_process_group("nccl")
+    rank = dist.get_rank()
+    model = torch.nn.parallel.DistributedDataParallel(regression.make_model(rank).cuda())
+    regression.train(model, regression.samples()[rank::2].cuda())
+    return weights(model)
+
+
+def test_run_serves_a_script_whose_ranks_share_the_card():
+    regression.train(alone := regression.make_model(0), regression.samples())
+    with Job(train_as_a_script_that_asks_for_nccl, host=WITH_NCCL) as job:
+        job.start(launcher=["-m", "anyreduce", "run", "-n2"])
+        torch.testing.assert_close(job.results(2), [weights(alone)] * 2, rtol=0, atol=1e-12)
+        assert "is served by shm: rank 0 and rank 1 share a GPU" in job.output()
+
+
+def count_as_the_driver_does(mask):
+    os.environ["CUDA_VISIBLE_DEVICES"] = mask
+    driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(0)
+    driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
+def count_under_each(masks):
+    with multiprocessing.get_context("fork").Pool(4, maxtasksperchild=1) as pool:
+        return pool.map(count_as_the_driver_does, masks, chunksize=1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_masks_as_the_driver_reads_them():
+    masks = ["0", " 0", "0 ", "+0", "-0", "00", "0,", ",0", "0,0", "0,00", "0,-1,0", "0,99,0"]
+    masks += ["0,99,99", "99,0", "0 1", "0;1", "0x", "0.5", '"0"', "'0'", "all", "", "-1", "none"]
+    counts = dict(zip(masks, run(count_under_each, masks, host=CARD), strict=True))
+    assert counts == {mask: Mask("", mask).ids[:1].count("0") for mask in masks}
