@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from anyreduce import BackendError, Group, Plan
 from anyreduce._backends.shm.transport import Shm
-from anyreduce._group import collectives_of, current_group, lifeline_of, note_failure
+from anyreduce._group import collectives_of, current_group, membership_of
 from anyreduce._opening import make_current
 from anyreduce._options import Options
 from anyreduce._placement import facts_of
@@ -37,7 +37,7 @@ def join(
         _opened = None
 
     if group := current_group():
-        note_failure(group, None)
+        membership_of(group).note_failure(None)
         plan = group.plan
     elif dist.is_available() and dist.is_initialized():
         plan = _describe_default_group(device)
@@ -70,7 +70,7 @@ def patient_barrier() -> PatientBarrier | None:
         return None
     if isinstance(shm := collectives_of(group), Shm):
         return PatientBarrier(shm.with_timeout(math.inf)(shm.barrier))
-    lifeline = lifeline_of(group)
+    lifeline = membership_of(group).lifeline
     return PatientBarrier(lifeline.wait_for_all) if lifeline else None
 
 

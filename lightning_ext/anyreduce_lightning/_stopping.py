@@ -8,7 +8,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from anyreduce._group import current_group, note_failure
+from anyreduce._group import current_group, membership_of
 from anyreduce._messages import log
 from anyreduce_lightning._upstream.hooks import TrainerHooks
 
@@ -49,7 +49,7 @@ class StopsTogether(TrainerHooks):
         super().on_exception(exception)
         # Lightning turns signals into a plain exit, and Hydra any exception.
         if not (self._agreed or self._alone) and (group := current_group()):
-            note_failure(group, exception)
+            membership_of(group).note_failure(exception)
 
     @override
     def teardown(self) -> None:

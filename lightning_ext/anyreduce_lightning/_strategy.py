@@ -11,7 +11,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from anyreduce import AnyReduceError, Group, OptionError, Plan
-from anyreduce._group import collectives_of, current_group, lifeline_of
+from anyreduce._group import collectives_of, current_group, membership_of
 from anyreduce._launcher_variables import STARTER_VARIABLE, TOKEN_VARIABLE, invite, job_token
 from anyreduce._messages import log
 from anyreduce._net.invitation import new_token
@@ -172,7 +172,7 @@ class AnyReduce(Hooks):
             self._options, lambda: facts_of(self.root_device), invitation, lifeline=True
         )
         # A multiprocessing child has a parent to end it, and may exit with no goodbye.
-        if (lifeline := lifeline_of(group)) and multiprocessing.parent_process() is None:
+        if (lifeline := membership_of(group).lifeline) and multiprocessing.parent_process() is None:
             lifeline.end_with_the_job()
         return group
 

@@ -34,7 +34,7 @@ def doctor(as_json: bool, replay: BinaryIO | None) -> None:
     from anyreduce._doctor.diagnosis import diagnose
 
     if replay:
-        findings = document.load(replay.read())
+        findings = document.load(replay.read(document.LONGEST + 1))
     else:
         findings = examination.examine(progress=lambda step: click.echo(f"{step}...", err=True))
     diagnosis = diagnose(findings)

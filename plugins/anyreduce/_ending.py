@@ -7,8 +7,6 @@ import sys
 import threading
 import time
 
-import psutil
-
 # For the main thread to notice by itself.
 GRACE = 3.0
 # Once it has, it may be saving a checkpoint.
@@ -41,10 +39,3 @@ def uncaught_error() -> BaseException | None:
     # pytest, and C code that prints an error and carries on, leave theirs there too.
     reached_the_top = error and error.__traceback__ and not error.__traceback__.tb_frame.f_back
     return error if reached_the_top else None
-
-
-def is_alive(pid: int) -> bool:
-    try:
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False

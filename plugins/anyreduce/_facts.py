@@ -3,7 +3,6 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from anyreduce._masks import Mask
 
@@ -23,8 +22,7 @@ class Machine:
         """What the driver's own tools call the GPU that is `cuda:index` here."""
         id_ = str(index)
         for mask in reversed(self.masks):
-            if id_.isdigit() and int(id_) < len(mask.ids):
-                id_ = mask.ids[int(id_)]
+            id_ = {str(position): inner for position, inner in enumerate(mask.ids)}.get(id_, id_)
         return id_
 
 
@@ -40,10 +38,6 @@ class RankFacts:
     note: str | None = None  # Why "auto" took the CPU.
     host_id: str = ""  # Equal for ranks that can share memory and local sockets.
     built_with: tuple[str, ...] = ()  # Of "distributed", "nccl" and "gloo".
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "RankFacts":
-        return cls(**{**fields, "built_with": tuple(fields["built_with"])})
 
     @property
     def gpu_identity(self) -> tuple[str, str | None]:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from anyreduce._backends.base import Collectives, describe_dtype
+from anyreduce._backends.base import Collectives
+from anyreduce._backends.descriptions import describe_dtype
 
 
 @torch.no_grad()

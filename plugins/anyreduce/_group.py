@@ -1,27 +1,22 @@
 """The ranks of one job, and what they can do together."""
 
-import atexit
 import contextlib
-import weakref
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from anyreduce._backends.arithmetic import OPS
 from anyreduce._backends.base import Collectives
-from anyreduce._ending import uncaught_error
-from anyreduce._errors import CollectiveError, OptionError
-from anyreduce._net.lifeline import Lifeline
-from anyreduce._net.links import blame
+from anyreduce._errors import OptionError
+from anyreduce._membership import Membership
 from anyreduce._options import parse_choice
 from anyreduce._placement import require_on_device
-from anyreduce._plan import Plan
+from anyreduce._plan import Plan, uses_torch_distributed
 from anyreduce._replica import Replica
 from anyreduce._versions import TORCH, warn_if_untested
 
-_open_groups: list["Group"] = []
+_groups: list["Group"] = []
 
 
 class Group:
@@ -39,15 +34,13 @@ class Group:
         self.plan = plan
         self.rank, self.world_size = collectives.rank, collectives.world_size
         self.device = torch.device(plan.ranks[self.rank].device)
-        self._collectives, self._cleanup = collectives, cleanup
-        self._lifeline: Lifeline | None = None
-        self._parting_cause: BaseException | None = None
-        self._default_group = (
-            weakref.ref(dist.group.WORLD) if uses_torch_distributed(plan) else None
+        self._collectives = collectives
+        self._membership = Membership(
+            collectives, cleanup, is_default_group=uses_torch_distributed(plan)
         )
         if self.world_size > 1:
-            _open_groups.append(self)
-            atexit.register(self._leave_at_exit)
+            _groups.append(self)
+            cleanup.callback(_groups.remove, self)
 
     def all_reduce(self, tensor: Tensor, op: str = "sum") -> Tensor:
         """Reduce in place, by "sum", "mean", "min", "max" or "product". Returns `tensor`."""
@@ -89,11 +82,7 @@ class Group:
 
     def close(self) -> None:
         """Leave the group. Leaving a `with` block, or the program, does the same."""
-        atexit.unregister(self._leave_at_exit)
-        if self in _open_groups:
-            _open_groups.remove(self)
-        with self._cleanup:
-            self._collectives.close()
+        self._membership.leave()
 
     def __enter__(self) -> "Group":
         return self
@@ -101,68 +90,18 @@ class Group:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _leave_at_exit(self) -> None:
-        leave(self, uncaught_error() or self._parting_cause)
-
 
 def current_group() -> Group | None:
     """The newest group of several ranks that is still open in this process."""
-    for group in reversed(_open_groups):
-        opened = group._default_group
-        destroyed = opened and not (dist.is_initialized() and dist.group.WORLD is opened())
-        if not (destroyed or group._collectives.closed):
-            return group
-    return None
+    return next((group for group in reversed(_groups) if group._membership.is_open), None)
 
 
-def leave(group: Group, cause: BaseException | None) -> None:
-    """Close `group`. The other ranks are told the `cause`, or they would only see this one go."""
-    if cause is not None:
-        group._collectives.fail(cause)
-        if group._lifeline:
-            group._lifeline.report(cause)
-    group.close()
-
-
-def leave_with(group: Group, ending: contextlib.ExitStack) -> None:
-    """Leave `group` when `ending` closes, and not in an exit handler of its own."""
-    atexit.unregister(group._leave_at_exit)
-    ending.callback(group._leave_at_exit)
-
-
-def note_failure(group: Group, cause: BaseException | None) -> None:
-    """This rank's run has ended with `cause`, or with None, a new one begins.
-
-    The program may catch it and exit quietly, so the ranks that are still running are told then.
-    Those that have failed too are not stuck, and are left to the program.
-    """
-    # Without the traceback, whose frames would keep a model's memory after running out of it.
-    group._parting_cause = cause and CollectiveError(blame(group.rank, cause))
-    if group._lifeline:
-        group._lifeline.spare(cause is not None)
-
-
-def attach_lifeline(group: Group, lifeline: Lifeline) -> None:
-    group._lifeline = lifeline
-    group._cleanup.callback(lifeline.close)
-
-
-def lifeline_of(group: Group) -> Lifeline | None:
-    return group._lifeline
+def membership_of(group: Group) -> Membership:
+    return group._membership
 
 
 def collectives_of(group: Group) -> Collectives:
-    """For the adapters, which need more than users are promised."""
     return group._collectives
-
-
-def close_with(group: Group, resources: contextlib.ExitStack) -> None:
-    group._cleanup.enter_context(resources)
-
-
-def uses_torch_distributed(plan: Plan) -> bool:
-    """Whether a group with this plan is also torch.distributed's default group."""
-    return plan.backend != "none" and all("distributed" in rank.built_with for rank in plan.ranks)
 
 
 def _checked(tensor: object) -> Tensor:

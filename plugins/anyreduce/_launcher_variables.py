@@ -1,6 +1,7 @@
 """The variables that torchrun, and launchers that imitate it, give each rank."""
 
 import os
+import re
 
 import psutil
 
@@ -116,6 +117,6 @@ def read_integer(variable: str, default: int | None = None) -> int:
     if default is not None and not os.environ.get(variable, "").strip():
         return default
     text = _text(variable)
-    if not text.isdecimal():
+    if not re.fullmatch(r"[0-9]{1,18}", text):
         raise OptionError(f"{variable}={text} is not a whole number.\n{_FIX}")
     return int(text)

@@ -1,4 +1,4 @@
-"""Reads CUDA_VISIBLE_DEVICES, and its ROCm kin, as the driver does."""
+"""Reads CUDA_VISIBLE_DEVICES, and its ROCm kin, as torch does."""
 
 import dataclasses
 import re
@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 _QUOTES = "\"'"
 _NO_GPUS = ("", "-1", "none", "void", "nodevfiles")
 _UUID_PREFIXES = ("GPU-", "MIG-")
+_NUMBER = re.compile(r"\+?0*([0-9]+)|-0+(?![0-9])")  # What follows it is ignored.
+_ROCM_RUNTIME = "ROCR_VISIBLE_DEVICES"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,22 +31,23 @@ class Mask:
             return None
         return self._misspelling() or self._missing_gpu(gpu_count)
 
-    def _entries(self) -> list[str]:
-        return [entry.strip() for entry in self.value.split(",")]
-
     def _readable_ids(self) -> list[str]:
+        """torch takes numbers or UUIDs, by the first entry. Only ROCm's runtime takes both."""
+        kind = self.value[:4] if self.value.startswith(_UUID_PREFIXES) else None
         ids = []
-        for entry in self._entries():
-            if entry.startswith(_UUID_PREFIXES):
+        for entry in self.value.split(","):
+            if self.variable == _ROCM_RUNTIME:
+                kind = "GPU-" if entry.startswith("GPU-") else None
+            if kind and entry.startswith(kind):
                 ids.append(entry)
-            elif number := re.match(r"\+?[0-9]+", entry):
-                ids.append(str(int(number[0])))
+            elif not kind and (number := _NUMBER.match(entry.strip())):
+                ids.append(number[1] or "0")
             else:
                 break
         return ids
 
     def _misspelling(self) -> str | None:
-        ids, entries = self._readable_ids(), self._entries()
+        ids, entries = self._readable_ids(), [entry.strip() for entry in self.value.split(",")]
         if any(quote in self.value for quote in _QUOTES):
             unquoted = re.sub(f"[{_QUOTES}]", "", self.value)
             return (
@@ -65,6 +68,11 @@ class Mask:
                     f"Separate GPUs with commas, as in {self.variable}=0,1"
                 )
         unread = entries[len(ids) :]
+        if unread and (unread[0].startswith(_UUID_PREFIXES) or _NUMBER.match(unread[0])):
+            return (
+                f"the list is read only up to {unread[0]!r}. "
+                "Give numbers alone, or UUIDs alone and with no spaces"
+            )
         if any(entry not in ("", "-1") for entry in unread):
             bad = repr(unread[0]) if unread[0] else "an empty entry"
             return (
@@ -92,7 +100,7 @@ def masks_in(environment: Mapping[str, str], *, rocm: bool) -> tuple[Mask, ...]:
     variables = ["CUDA_VISIBLE_DEVICES"]
     if rocm:
         inner = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in environment else variables[0]
-        variables = ["ROCR_VISIBLE_DEVICES", inner]
+        variables = [_ROCM_RUNTIME, inner]
     return tuple(Mask(name, environment[name]) for name in variables if name in environment)
 
 

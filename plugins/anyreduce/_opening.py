@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,10 +17,11 @@ from anyreduce._backends.shm.transport import Shm
 from anyreduce._backends.store import shared_store
 from anyreduce._chooser import on_one_host, ranks_by_host
 from anyreduce._errors import BackendError, CollectiveError
-from anyreduce._group import Group, uses_torch_distributed
+from anyreduce._group import Group
 from anyreduce._messages import summarize
+from anyreduce._net.patience import let_threads_see_ctrl_c
 from anyreduce._net.rendezvous import Rendezvous
-from anyreduce._plan import Plan
+from anyreduce._plan import Plan, uses_torch_distributed
 from anyreduce._probe.trial import Probe
 from anyreduce._torchmetrics import redirect_torchmetrics
 
@@ -40,6 +42,8 @@ def try_to_open(
     Without `start_cuda`, which NCCL needs, no GPU is made current and the self-test uses the CPU.
     """
     device = torch.device(plan.ranks[rendezvous.rank].device if start_cuda else "cpu")
+    if plan.backend == "shm" or plan.reduction == "hierarchical":
+        let_threads_see_ctrl_c()
     with contextlib.ExitStack() as cleanup:
         if plan.backend == "shm":
             opened = _try_shm(plan, device, rendezvous, cleanup)
@@ -58,9 +62,11 @@ def _try_shm(
 ) -> Collectives | str:
     """Needs no child process: it is ours, and it can neither crash nor hang."""
     make_current(device)
+    started = time.monotonic()
     try:
         shm = Shm.open(rendezvous, plan.reduction)
     except OSError as error:
+        rendezvous.raise_if_a_rank_is_to_blame(error, started)
         raise _no_shared_memory(rendezvous.rank, error, 'backend="gloo"') from error
     cleanup.callback(shm.close)
     try:
@@ -93,30 +99,45 @@ def _try_library(
 
     make_current(device)  # Only now: a GPU in exclusive mode has room for one process.
     store = shared_store(rendezvous, local=on_one_host(plan.ranks))
-    rank, world_size, timeout = rendezvous.rank, rendezvous.world_size, rendezvous.timeout
-    collectives: Collectives
+    started = time.monotonic()
     try:
-        if plan.backend == "nccl":
-            collectives = Nccl(store, rank, world_size, device, timeout)
-        else:
-            connect = functools.partial(Gloo, address=rendezvous.agree_on_own_address())
-            if plan.reduction == "hierarchical":
-                collectives = Hierarchy(connect, store, ranks_by_host(plan.ranks), rendezvous)
-            else:
-                collectives = connect(store, rank, world_size, timeout)
-            _serve(plan, collectives, connect, store, rendezvous, cleanup)
-        cleanup.callback(collectives.close)
+        collectives = _open_library(plan, device, store, rendezvous, cleanup)
         check_values(collectives, device, _SELF_TEST_ELEMENTS)
         rendezvous.gather()
-    except OSError as error:
-        raise _no_shared_memory(rank, error, 'reduction="cpu"') from error
-    except RuntimeError as error:
+    except (OSError, RuntimeError) as error:
+        rendezvous.raise_if_a_rank_is_to_blame(error, started)
+        if isinstance(error, OSError):
+            raise _no_shared_memory(rendezvous.rank, error, 'reduction="cpu"') from error
         probe.forget()
         raise BackendError(
             f"{plan.backend} failed as it started, which no probe had foreseen: {error}\n"
             'Run again to have it probed afresh, or use backend="shm".'
         ) from error
     return collectives
+
+
+def _open_library(
+    plan: Plan,
+    device: torch.device,
+    store: "Store",
+    rendezvous: Rendezvous,
+    cleanup: contextlib.ExitStack,
+) -> Collectives:
+    place = store, rendezvous.rank, rendezvous.world_size
+    if plan.backend == "nccl":
+        nccl = Nccl(*place, device, rendezvous.timeout)
+        cleanup.callback(nccl.close)
+        return nccl
+    connect = functools.partial(Gloo, address=rendezvous.agree_on_own_address())
+    gloo: Transport
+    if plan.reduction == "hierarchical":
+        hosts = ranks_by_host(plan.ranks)
+        gloo = rendezvous.watch(lambda: Hierarchy(connect, store, hosts, rendezvous))
+    else:
+        gloo = rendezvous.watch(lambda: connect(*place, rendezvous.timeout))
+    _serve(plan, gloo, connect, store, rendezvous, cleanup)
+    cleanup.callback(gloo.close)
+    return gloo
 
 
 def _no_shared_memory(rank: int, error: OSError, way_round: str) -> CollectiveError:

@@ -11,6 +11,7 @@ from numbers import Integral, Real
 
 from anyreduce._errors import OptionError
 
+BACKEND_VARIABLE = "ANYREDUCE_BACKEND"
 BACKENDS = ("auto", "none", "nccl", "shm", "gloo")
 REDUCTIONS = ("auto", "cpu", "first_gpu", "sharded", "hierarchical")
 # Long, because a slow rank is normal: rank 0 may be saving a checkpoint.
@@ -41,10 +42,10 @@ class Options:
 
     def with_environment(self, environment: Mapping[str, str] = os.environ) -> "Options":
         """ANYREDUCE_BACKEND replaces auto, and never a backend that the program names."""
-        value = environment.get("ANYREDUCE_BACKEND", "").strip()
+        value = environment.get(BACKEND_VARIABLE, "").strip()
         if self.backend != "auto" or not value:
             return self
-        backend = parse_choice("ANYREDUCE_BACKEND", value, BACKENDS)
+        backend = parse_choice(BACKEND_VARIABLE, value, BACKENDS)
         return dataclasses.replace(self, backend=backend)
 
 

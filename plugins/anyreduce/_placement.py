@@ -21,11 +21,11 @@ def parse_device(value: object) -> str:
     text = ""
     if isinstance(value, str | torch.device | Integral):
         text = re.sub(r"\s*:\s*", ":", str(value).strip().lower())
-    if match := re.fullmatch(r"(?:(?:cuda|gpu):)?([0-9]+)", text):
+    if match := re.fullmatch(r"(?:(?:cuda|gpu):)?([0-9]{1,9})", text):
         return f"cuda:{int(match[1])}"
     if match := re.fullmatch(r"(cpu|mps)(?::0)?", text):
         return match[1]
-    if re.fullmatch(r"auto|gpu|cuda|xpu|xpu:(0|[1-9][0-9]*)", text):
+    if re.fullmatch(r"auto|gpu|cuda|xpu|xpu:(0|[1-9][0-9]{0,8})", text):
         return text
     raise OptionError(
         f"device={value!r} is not a device. "

@@ -36,6 +36,11 @@ class Plan:
         return "\n".join(lines)
 
 
+def uses_torch_distributed(plan: Plan) -> bool:
+    """Whether a group with this plan is also torch.distributed's default group."""
+    return plan.backend != "none" and all("distributed" in rank.built_with for rank in plan.ranks)
+
+
 _announced: Plan | None = None
 
 

@@ -1,22 +1,57 @@
 """What every starter of child processes needs. It imports no torch."""
 
 import contextlib
+import json
 import os
 import signal
 import sys
+from pathlib import Path
+from typing import Any
 
 import psutil
 
+# As `python -m`, but no file in the current folder can shadow a module of ours or of torch's.
+# PYTHONSAFEPATH would not do: Python 3.10 lacks it, and the user's own children would inherit it.
+_RUN_MODULE = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+)
+# Drivers and NCCL write to the same stream.
+_MARKER = "anyreduce-report: "
 
-def import_path() -> str:
+
+def module_command(module: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-c", _RUN_MODULE, module, *map(str, arguments)]
+
+
+def module_environment() -> dict[str, str]:
     """For a child that must find the same packages as this process, which may have added some."""
-    return os.pathsep.join(entry for entry in sys.path if isinstance(entry, str) and entry)
+    path = [entry for entry in sys.path if isinstance(entry, str) and entry]
+    # Last, for an anyreduce that was found only in the current folder.
+    path.append(str(Path(__file__).parents[1]))
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
 
 
-def helper_environment() -> dict[str, str]:
-    """For `python -m` on a module of ours, which no file in the current folder may shadow."""
-    path = [os.curdir] * ("" in sys.path) + [import_path()]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(path), "PYTHONSAFEPATH": "1"}
+def report_to_parent(value: object) -> None:
+    print(f"\n{_MARKER}{json.dumps(value)}", flush=True)
+
+
+def read_report(line: str) -> Any:
+    """What a child reported in this line of its output, or None."""
+    if not line.startswith(_MARKER):
+        return None
+    return json.JSONDecoder().raw_decode(line.removeprefix(_MARKER))[0]
+
+
+def is_alive(process: int | psutil.Process) -> bool:
+    """Unlike an id, a psutil.Process is not mistaken for a later one."""
+    try:
+        known = psutil.Process(process) if isinstance(process, int) else process
+        return bool(known.is_running() and known.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return True
 
 
 def kill_tree(pid: int) -> None:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from anyreduce._backends.base import Collectives, describe_dtype
+from anyreduce._backends.base import Collectives
+from anyreduce._backends.descriptions import describe_dtype
 from anyreduce._errors import BackendError, CollectiveError, OptionError
 from anyreduce._flat import average_gradients, broadcast_all
 from anyreduce._objects import gather_objects

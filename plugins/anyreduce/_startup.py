@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 
+import msgspec
 import torch
 import torch.distributed as dist
 
@@ -11,7 +12,7 @@ from anyreduce._backends.base import Alone
 from anyreduce._chooser import choose
 from anyreduce._errors import AnyReduceError, BackendError, CollectiveError
 from anyreduce._facts import RankFacts
-from anyreduce._group import Group, attach_lifeline, close_with, collectives_of
+from anyreduce._group import Group, membership_of
 from anyreduce._launcher_variables import read_invitation, read_ranks
 from anyreduce._net.invitation import Invitation
 from anyreduce._net.lifeline import Lifeline
@@ -106,7 +107,7 @@ def open_together(
         rendezvous = meeting.enter_context(meet(invitation, options.timeout))
         reports = rendezvous.gather_results(lambda: own)
         require_same_options([report["asked"] for report in reports])
-        ranks = [RankFacts.from_json(report["facts"]) for report in reports]
+        ranks = [msgspec.convert(report["facts"], RankFacts) for report in reports]
         if any(report["one_gpu_each"] for report in reports):
             require_distinct_gpus(ranks)
         failures: dict[str, str] = {}
@@ -114,12 +115,14 @@ def open_together(
             plan = choose(options, ranks, failures)
             opened = try_to_open(plan, rendezvous, named=options.backend != "auto")
             if isinstance(opened, Group):
+                membership = membership_of(opened)
                 if roll_call and plan.backend != "shm":
-                    collectives_of(opened).roll_call = rendezvous
-                    close_with(opened, meeting.pop_all())
+                    membership.cleanup.enter_context(meeting.pop_all())
+                    membership.collectives.roll_call = rendezvous
                 elif lifeline:
-                    close_with(opened, meeting.pop_all())
-                    attach_lifeline(opened, Lifeline(rendezvous))
+                    membership.cleanup.enter_context(meeting.pop_all())
+                    membership.lifeline = Lifeline(rendezvous)
+                    membership.cleanup.callback(membership.lifeline.close)
                 return opened
             failures[plan.backend] = opened
 

@@ -11,6 +11,7 @@ from typing_extensions import override
 from anyreduce import AnyReduceError
 from anyreduce._net.invitation import Invitation
 from anyreduce._net.sockets import LOOPBACK
+from anyreduce._options import BACKEND_VARIABLE
 from anyreduce._survey import host_id
 from anyreduce_rllib._upstream.cluster import never_start_a_cluster
 
@@ -30,6 +31,8 @@ class _Meeting(Backend):
     def on_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
         """Runs in the driver, when the learners exist and before they are built."""
         worker_group.execute(never_start_a_cluster)
+        if (backend := os.environ.get(BACKEND_VARIABLE)) is not None:
+            worker_group.execute(_take_the_drivers_backend, backend)
         introduce(worker_group)
 
 
@@ -40,10 +43,9 @@ def introduce(worker_group: Any) -> None:
         return
     one_host = len(set(worker_group.execute(host_id))) == 1
     invitation = worker_group.execute_single(0, _issue, ranks, one_host)
-    backend = os.environ.get("ANYREDUCE_BACKEND")
     ray.get(
         [
-            worker_group.execute_single_async(rank, _accept, invitation.for_rank(rank), backend)
+            worker_group.execute_single_async(rank, _accept, invitation.for_rank(rank))
             for rank in range(ranks)
         ]
     )
@@ -64,8 +66,10 @@ def _issue(ranks: int, one_host: bool) -> Invitation:
     return dataclasses.replace(_invitation, listener=None)
 
 
-def _accept(invitation: Invitation, backend: str | None) -> None:
+def _accept(invitation: Invitation) -> None:
     global _invitation
     _invitation = _invitation or invitation  # Rank 0's own has the listener.
-    if backend is not None:  # Actors have the cluster's environment, and not the driver's.
-        os.environ["ANYREDUCE_BACKEND"] = backend
+
+
+def _take_the_drivers_backend(backend: str) -> None:
+    os.environ[BACKEND_VARIABLE] = backend  # Actors have the cluster's environment.

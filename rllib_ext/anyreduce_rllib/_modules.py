@@ -1,13 +1,21 @@
-"""What a Learner checks about each RLModule that it has built."""
+"""A Learner's RLModules, and what is checked about each."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import nn
 
 from anyreduce import Group, OptionError
-from anyreduce._group import uses_torch_distributed
 from anyreduce._placement import require_on_device
+from anyreduce._plan import uses_torch_distributed
 from anyreduce._replica import refuse_sync_batch_norm
+
+
+def torch_modules(learner: Any) -> Iterator[tuple[str, nn.Module]]:
+    # Sorted, since RLlib's order comes from a set and differs between processes.
+    for module_id in sorted(learner.module.keys()):
+        if isinstance(module := learner.module[module_id], nn.Module):
+            yield module_id, module
 
 
 def require_trainable(module_id: str, module: nn.Module, group: Group) -> None:

@@ -16,25 +16,25 @@ from typing_extensions import override
 
 from anyreduce._messages import count, log
 from anyreduce_rllib._gradients import Gradients, parameters_of
-from anyreduce_rllib._upstream.step import StepHooks
+from anyreduce_rllib._upstream import step
 
 
-class SteppingLearner(StepHooks):
+class SteppingLearner(step.StepHooks):
     """Comes after the user's class, so that it checks what an override hands to super().
 
     Several learners have averaged their gradients by then, and so all decide alike.
     """
 
-    # For each optimizer, on the device: reading it for each minibatch would be a wait.
-    _zeroed_steps: Mapping[str, Tensor] = {}
+    # Each optimizer's count of steps, on the device: reading it for each minibatch would be a wait.
+    _anyreduce_zeroed: Mapping[str, Tensor] = {}
 
     @override
     def apply_gradients(self, gradients_dict: Gradients) -> None:
-        if self._has_grad_scalers:  # They look for overflows themselves.
+        if step.has_grad_scalers(self):  # They look for overflows themselves.
             super().apply_gradients(gradients_dict)
             return
-        self._assign_gradients(gradients_dict)
-        optimizers = self._optimizers_to_step()
+        step.assign_gradients(self, gradients_dict)
+        optimizers = step.optimizers_to_step(self)
         spoilt = _find_spoilt(optimizers)
         skipped = []
         if self.config.torch_skip_nan_gradients:
@@ -45,13 +45,14 @@ class SteppingLearner(StepHooks):
             for parameter in parameters_of(optimizers.values()):
                 if parameter.grad is not None:
                     parameter.grad = parameter.grad.nan_to_num(0, posinf=0, neginf=0)
-            totals = {name: self._zeroed_steps.get(name, 0) + spoilt[name] for name in spoilt}
-            self._zeroed_steps = {**self._zeroed_steps, **totals}
-        self._step_unchecked(but_not=skipped)
+            so_far = self._anyreduce_zeroed
+            totals = {name: so_far.get(name, 0) + spoilt[name] for name in spoilt}
+            self._anyreduce_zeroed = {**so_far, **totals}
+        step.step_unchecked(self, but_not=skipped)
 
     @override
     def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
-        zeroed, self._zeroed_steps = self._zeroed_steps, {}
+        zeroed, self._anyreduce_zeroed = self._anyreduce_zeroed, {}
         for name, steps in _read_nonzero(zeroed).items():
             log.warning(
                 "Gradients that were not finite were set to zero in %s of %s. To skip such steps, "

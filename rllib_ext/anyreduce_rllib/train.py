@@ -9,10 +9,10 @@ from typing_extensions import override
 
 from anyreduce import Group
 from anyreduce._facts import RankFacts
-from anyreduce._group import current_group, uses_torch_distributed
+from anyreduce._group import current_group
 from anyreduce._options import DEFAULT_TIMEOUT, Options, TimeoutLike, refuse_unknown
 from anyreduce._placement import facts_of, resolve
-from anyreduce._plan import announce_once
+from anyreduce._plan import announce_once, uses_torch_distributed
 from anyreduce._startup import open_alone, open_together
 from anyreduce._survey import this_machine
 from anyreduce._versions import RAY, warn_if_untested
@@ -45,7 +45,7 @@ class AnyReduceConfig(TorchConfig):
     ) -> None:
         refuse_unknown(unknown, ("backend", "reduction", "timeout"), "AnyReduceConfig")
         warn_if_untested(RAY)
-        # Here, since actors have the cluster's environment and not the driver's.
+        # Here: the backend's hooks run in an actor, which has the cluster's environment.
         self._options = Options.parse(backend, reduction, timeout).with_environment()
         super().__init__(self._options.backend, timeout_s=math.ceil(self._options.timeout))
 
@@ -67,7 +67,7 @@ class _Backend(Backend):
 
     @override
     def on_shutdown(self, worker_group: Any, backend_config: BackendConfig) -> None:
-        # Not waited for: after a failure, a worker may be stuck in NCCL until Ray ends it.
+        # Not for long: after a failure, a worker may be stuck in NCCL until Ray ends it.
         ray.wait(worker_group.execute_async(_leave), num_returns=len(worker_group), timeout=5)
 
 

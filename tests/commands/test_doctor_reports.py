@@ -1,11 +1,15 @@
 """Saved reports, replayed. To make a user's report a test, put it in reports/."""
 
+import contextlib
+import io
 import json
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from anyreduce import OptionError
 from anyreduce._cli import anyreduce as command_line
@@ -13,6 +17,7 @@ from anyreduce._doctor import document
 from anyreduce._doctor.diagnosis import diagnose
 from anyreduce._doctor.findings import Device, Driver, DriverGpu
 from anyreduce._doctor.text import render
+from tests.support.fuzz import json_values, strung_from
 
 REPORTS = Path(__file__).with_name("reports")
 THREE_GPUS = document.load((REPORTS / "simgpu_curable_nccl.json").read_bytes())
@@ -52,6 +57,50 @@ def test_a_saved_report_opens_whole_and_is_judged_as_it_was(path, encoding):
 def test_what_is_no_report_is_refused(data, complaint):
     with pytest.raises(OptionError, match=complaint):
         document.load(data)
+
+
+def places(value):
+    """Each container in a JSON document, with each of its keys."""
+    keys = (
+        range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
+    )
+    return [place for key in keys for place in [(value, key), *places(value[key])]]
+
+
+WORDS = ("cuda", "cuda:", "cuda:1", "xpu:0", "mps:0", "cpu", "nccl", "gloo", "shm", "AMD", "0,0")
+TEXT = strung_from(*WORDS, "9" * 5000, "x", "٣", "²", "\n", "\ud800", " ", ".", most=2)
+SAME_KIND = {str: TEXT, type(None): TEXT | st.integers(), int: st.integers(), list: st.just([])}
+
+
+@settings(max_examples=500)
+@given(st.sampled_from(sorted(REPORTS.glob("*.json"))), st.data())
+def test_a_damaged_report_is_refused_or_judged(path, data):
+    report = json.loads(path.read_bytes())
+    for _ in range(data.draw(st.integers(1, 3))):
+        spots = places(report["findings"])
+        container, key = spots[data.draw(st.integers(0, len(spots) - 1))]
+        container[key] = data.draw(SAME_KIND.get(type(container[key]), json_values) | st.none())
+    with contextlib.suppress(OptionError):
+        findings = document.load(json.dumps(report).encode())
+        diagnosis = diagnose(findings)
+        assert "Platform" in render(findings, diagnosis)
+        assert document.load(document.dump(findings, diagnosis).encode()) == findings
+
+
+@given(st.binary() | json_values.map(lambda value: json.dumps({"format": 1, "findings": value})))
+def test_noise_is_no_report(noise):
+    with pytest.raises(OptionError):
+        document.load(noise if isinstance(noise, bytes) else noise.encode())
+
+
+def test_an_endless_report_is_refused_unread():
+    class Endless(io.BytesIO):
+        def read(self, size=-1):
+            assert size >= 0
+            return b" " * size
+
+    result = CliRunner().invoke(command_line, ["doctor", "--replay", "-"], input=Endless())
+    assert "longer than any" in str(result.exception)
 
 
 def examine(mask=None, seen=(0, 1, 2), torch=None, **changes):

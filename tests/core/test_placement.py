@@ -20,6 +20,8 @@ ACCIDENTS = {
     "0,,1": "only up to an empty entry",
     "0 1": "only the start of '0 1'",
     "0;1": "only the start of '0;1'",
+    "0,GPU-ab12": "numbers alone, or UUIDs alone",
+    "0,-,1": "only up to '-'",
     "7": "no GPU 7",
     "0,9,1": "no GPU 9",
 }

@@ -65,7 +65,8 @@ def on_each(learner_group, function):
 
 def look(learner, module_id="default_policy"):
     # IMPALA's and APPO's threads are stopped between the same two updates.
-    with getattr(learner, "_between_updates", contextlib.nullcontext)():
+    teamwork = getattr(learner, "_anyreduce", None)
+    with teamwork.between_updates() if teamwork else contextlib.nullcontext():
         module = learner.module[module_id]
         adapted = {name: getattr(learner, name) for name in ADAPTED if hasattr(learner, name)}
         return {

@@ -126,7 +126,7 @@ def test_a_training_thread_that_dies_between_updates():
 
 class FailsOnOne(PPOTorchLearner):
     def configure_optimizers(self):
-        if self._anyreduce_group.rank == 1:
+        if self._anyreduce.group.rank == 1:
             raise ZeroDivisionError("the first cause")
         super().configure_optimizers()
 

@@ -160,6 +160,12 @@ def test_a_cluster_that_can_grow_gets_a_warning_and_a_fixed_one_an_error():
         assert job.output().count("Waiting for the Ray cluster to grow") == 1
 
 
+def test_no_name_of_ours_can_hide_one_of_a_users_learner():
+    ours = configure(PPOConfig()).learner_class
+    added = set(dir(ours)) - set(dir(PPOConfig().learner_class))
+    assert [name for name in added if not name.startswith(("_anyreduce", "__"))] == []
+
+
 @pytest.mark.old_releases
 def test_the_private_names_of_ray_that_we_rely_on():
     for owner, names in {

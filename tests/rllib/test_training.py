@@ -55,7 +55,7 @@ def test_two_gpus_over_a_gloo_that_crashes_on_gpu_tensors():
 def adapt_kl_coefficient(learner):
     """Left alone, the first learner would halve its coefficient, and the second raise its own."""
     coefficient = learner.curr_kl_coeffs_per_module["default_policy"]
-    before, kl = coefficient.item(), [0.0, 0.05][learner._anyreduce_group.rank]
+    before, kl = coefficient.item(), [0.0, 0.05][learner._anyreduce.group.rank]
     learner.metrics.log_value(("default_policy", "mean_kl_loss"), kl, window=1)
     learner.after_gradient_based_update(timesteps={})
     return coefficient.item() / before

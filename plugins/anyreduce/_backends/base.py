@@ -6,16 +6,16 @@ import math
 import os
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from anyreduce._backends.arithmetic import require_reducible
+from anyreduce._backends.descriptions import describe, describe_dtype, disagreement
 from anyreduce._errors import CollectiveError, OptionError
-from anyreduce._messages import count, name_ranks, summarize
+from anyreduce._messages import count, summarize
 from anyreduce._net.rendezvous import Rendezvous
 
 
@@ -211,6 +211,9 @@ class Transport(Collectives):
 
         self._run(f"{name} of {dtypes.pop()}", check_and_exchange)
 
+    def check_peers(self) -> None:
+        """Raise if a rank is known to be lost. It does not wait, and need not be able to tell."""
+
     @abc.abstractmethod
     def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer: ...
 
@@ -232,27 +235,3 @@ class Transport(Collectives):
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], longest: int
     ) -> None:
         """`longest` is the most elements that any rank sends to any other."""
-
-
-def describe_dtype(tensor: Tensor) -> str:
-    if tensor.layout != torch.strided:
-        raise OptionError(
-            "Sparse tensors cannot go through anyreduce's collectives. Use to_dense(), "
-            "or for gradients, sparse=False in the embedding layer."
-        )
-    return str(tensor.dtype).removeprefix("torch.")
-
-
-def describe(tensor: Tensor) -> str:
-    return f"{tensor.numel()} x {describe_dtype(tensor)}"
-
-
-def disagreement(descriptions: Mapping[int, str]) -> CollectiveError:
-    ranks_by_call = defaultdict(list)
-    for rank, description in sorted(descriptions.items()):
-        ranks_by_call[description].append(rank)
-    sides = "".join(f"  {name_ranks(ranks)}: {call}\n" for call, ranks in ranks_by_call.items())
-    return CollectiveError(
-        f"The ranks disagree on what to do next.\n{sides}"
-        "Every rank must make the same calls, in the same order, on the same dtype and size."
-    )

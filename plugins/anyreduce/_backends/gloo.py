@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from anyreduce._backends.base import Transfer, Transport, disagreement
+from anyreduce._backends.base import Transfer, Transport
+from anyreduce._backends.descriptions import disagreement
 from anyreduce._backends.library import (
     blank,
     blank_bytes,
@@ -70,6 +71,8 @@ class Gloo(Transport):
 
     @override
     def _begin(self, description: str) -> None:
+        if self.roll_call:  # It has compared the calls.
+            return
         # Gloo itself returns wrong numbers, with no error, to ranks that disagree.
         text = bytearray(description.encode().ljust(_DESCRIPTION_BYTES))
         parts = self._gather_bytes(torch.frombuffer(text, dtype=torch.uint8))
@@ -116,7 +119,7 @@ class Gloo(Transport):
 
     @override
     def _barrier(self) -> None:
-        pass  # _begin has heard from every rank.
+        pass  # Every rank was heard from as the call began.
 
     @override
     def _close(self) -> None:

@@ -11,13 +11,11 @@ from typing_extensions import override
 from anyreduce._backends.arithmetic import accumulator, divide
 from anyreduce._backends.base import Transfer, Transport
 from anyreduce._backends.shm.transport import Shm
+from anyreduce._net.patience import GRACE_FOR_NEWS
 from anyreduce._net.rendezvous import Rendezvous
 
 if TYPE_CHECKING:
     from torch.distributed import Store
-
-# Only a leader knows that the link has failed, so the others wait a little longer to hear it.
-_GRACE = 2.0
 
 
 class Hierarchy(Transport):
@@ -52,7 +50,7 @@ class Hierarchy(Transport):
                     dist.PrefixStore(f"host {host}", store),
                     self._neighbours.index(rank),
                     len(self._neighbours),
-                    timeout + _GRACE,
+                    timeout + GRACE_FOR_NEWS,  # Only a leader knows of a cut link.
                     secret=rendezvous.token,
                     names=self._neighbours,
                 )
@@ -71,7 +69,8 @@ class Hierarchy(Transport):
 
     @override
     def _begin(self, description: str) -> None:
-        self._flat._begin(description)
+        if not self.roll_call:
+            self._flat._begin(description)
 
     @override
     def _reduce(self, tensor: Tensor, op: str, *, keep: bool) -> None:

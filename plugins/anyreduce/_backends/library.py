@@ -69,7 +69,7 @@ def errors_from(library: str) -> Iterator[None]:
         yield
     except AnyReduceError:
         raise
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise CollectiveError(
             f"{library} failed, with {summarize(error)}\n"
             "If another rank has died or stalled, its own output has the cause."

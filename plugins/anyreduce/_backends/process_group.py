@@ -3,6 +3,7 @@
 Import this only where torch.distributed exists.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -14,8 +15,10 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from anyreduce._backends.base import Transport
+from anyreduce._backends.library import errors_from
 from anyreduce._backends.work import UnderWay, finish_gpu_work, finished
-from anyreduce._errors import OptionError
+from anyreduce._errors import CollectiveError, OptionError
+from anyreduce._net.watching import watch
 
 Connect = Callable[[dist.Store, int, int, float], Transport]
 
@@ -52,7 +55,7 @@ def open_default_group(
             timeout=timedelta(seconds=timeout),
         )
     finally:
-        _connectors[name] = connect
+        _connectors[name] = functools.partial(_connect_later, connect, transport)
     opened = weakref.ref(dist.group.WORLD)
 
     def destroy() -> None:
@@ -60,6 +63,17 @@ def open_default_group(
             dist.destroy_process_group()
 
     return destroy
+
+
+def _connect_later(
+    connect: Connect, world: Transport, store: dist.Store, rank: int, size: int, timeout: float
+) -> Transport:
+    try:
+        with errors_from("new_group()"):
+            return watch(lambda: connect(store, rank, size, timeout), timeout, world.check_peers)
+    except CollectiveError:
+        world.check_peers()  # It can name the rank.
+        raise
 
 
 # torch's stubs give these methods overloads that a Python group is never called with.

@@ -1,5 +1,6 @@
 """The key-value store that torch.distributed needs before it can open a group."""
 
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -38,8 +39,12 @@ def shared_store(rendezvous: Rendezvous, *, local: bool) -> "dist.TCPStore":
     """A fresh store on rank 0, and every other rank's connection to it."""
     hosted = _host_store(rendezvous.timeout, local=local) if rendezvous.rank == 0 else None
     port = rendezvous.gather(hosted and hosted.port)[0]
-    store = hosted or join_store(
-        LOOPBACK if local else rendezvous.address, port, rendezvous.timeout
-    )
+    address = LOOPBACK if local else rendezvous.address
+    started = time.monotonic()
+    try:
+        store = hosted or rendezvous.watch(lambda: join_store(address, port, rendezvous.timeout))
+    except RuntimeError as error:
+        rendezvous.raise_if_a_rank_is_to_blame(error, started)
+        raise
     rendezvous.gather()  # Or a rank 0 with little to do could exit before the others connect.
     return store

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anyreduce._processes import describe_exit, helper_environment, kill_tree
+from anyreduce._processes import describe_exit, kill_tree, module_environment
 
 
 class Outcome(NamedTuple):
@@ -18,7 +18,7 @@ def run_bounded(command: Sequence[str], timeout: float) -> Outcome:
     try:
         process = subprocess.Popen(
             command,
-            env={**helper_environment(), "PYTHONIOENCODING": "utf-8"},
+            env={**module_environment(), "PYTHONIOENCODING": "utf-8"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -9,6 +9,7 @@ from anyreduce._doctor.findings import Findings
 from anyreduce._errors import OptionError
 
 FORMAT = 1
+LONGEST = 16 << 20  # Bytes. A report of eight GPUs has a few thousand.
 _FIX = "Give it the whole output of `anyreduce doctor --json`."
 
 
@@ -20,6 +21,8 @@ def dump(findings: Findings, diagnosis: Diagnosis) -> str:
 
 def load(data: bytes) -> Findings:
     try:
+        if len(data) > LONGEST:
+            raise ValueError("it is longer than any")
         report = json.loads(data)  # It also knows the UTF-16 that PowerShell's > writes.
         version = report.get("format") if isinstance(report, dict) else None
         if not isinstance(version, int) or version < 1:

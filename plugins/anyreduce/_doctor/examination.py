@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.metadata
-import json
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import msgspec
@@ -24,6 +22,7 @@ from anyreduce._options import Options
 from anyreduce._probe import cache
 from anyreduce._probe.child import STOCK_GLOO, Child, Job
 from anyreduce._probe.judge import TIMEOUT_VARIABLE, Verdict, judge, probe_timeout
+from anyreduce._processes import module_command, read_report
 
 Progress = Callable[[str], None]
 
@@ -54,15 +53,13 @@ def _version() -> str:
 
 
 def _examine_torch(timeout: float, first_gpu: int = 0) -> tuple[Torch | None, str | None]:
-    command = [sys.executable, "-m", torch_child.__name__, str(timeout), str(first_gpu)]
+    command = module_command(torch_child.__name__, timeout, first_gpu)
     lines, failure = run_bounded(command, timeout)
     found, ending, last_words = None, None, ""
     for line in lines:
-        if not line.startswith(torch_child.MARKER):
+        if (report := read_report(line)) is None:
             last_words = f", after printing: {line[:200]}"
-            continue
-        report = json.JSONDecoder().raw_decode(line.removeprefix(torch_child.MARKER))[0]
-        if isinstance(report, str):
+        elif isinstance(report, str):
             ending = report
         else:
             found, last_words = msgspec.convert(report, Torch), ""

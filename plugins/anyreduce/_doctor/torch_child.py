@@ -2,20 +2,18 @@
 
 import dataclasses
 import faulthandler
-import json
 import os
 import sys
 
 from anyreduce._doctor.findings import Device, Torch
 from anyreduce._messages import summarize
+from anyreduce._processes import report_to_parent
 
-MARKER = "anyreduce-doctor: "
 UNFINISHED = "unfinished"
 
 
 def _report(found: Torch | str) -> None:
-    plain = found if isinstance(found, str) else dataclasses.asdict(found)
-    print(f"\n{MARKER}{json.dumps(plain)}", flush=True)
+    report_to_parent(found if isinstance(found, str) else dataclasses.asdict(found))
 
 
 def _examine(first_gpu: int) -> None:

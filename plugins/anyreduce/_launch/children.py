@@ -13,14 +13,7 @@ from typing import IO, Any, Protocol, TextIO
 
 import torch
 
-from anyreduce._processes import import_path, kill_tree
-
-# As `python -m`, but no file in the current folder can shadow a module of ours or of torch's.
-# Not helper_environment(): the user's own subprocesses would inherit its PYTHONSAFEPATH.
-_RUN_MODULE = (
-    "import sys; sys.path[:] = filter(None, sys.path); "
-    "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__')"
-)
+from anyreduce._processes import kill_tree, module_command, module_environment
 
 
 class Child(Protocol):
@@ -37,8 +30,8 @@ class Interpreter:
     def __init__(self, module: str, arguments: list[str], variables: Mapping[str, str]) -> None:
         streams = {"PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _RUN_MODULE, module, *arguments],
-            env={**os.environ, "PYTHONPATH": import_path(), **streams, **variables},
+            module_command(module, *arguments),
+            env={**module_environment(), **streams, **variables},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -16,11 +16,12 @@ from typing import Any
 
 import torch
 
-from anyreduce._ending import exit_after_grace, handling_an_error, is_alive
+from anyreduce._ending import exit_after_grace, handling_an_error
 from anyreduce._errors import CollectiveError, OptionError
-from anyreduce._group import current_group, leave
+from anyreduce._group import current_group, membership_of
 from anyreduce._messages import log, summarize
 from anyreduce._net.patience import SLICE
+from anyreduce._processes import is_alive
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +119,7 @@ def _write(path: Path, outcome: object) -> None:
 def _leave_group(cause: BaseException | None) -> None:
     """A forked rank runs no exit handlers."""
     if group := current_group():
-        leave(group, cause)
+        membership_of(group).leave(cause)
 
 
 def _watch_parent(office: Office) -> None:

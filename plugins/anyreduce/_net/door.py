@@ -8,7 +8,7 @@ import socket
 import struct
 from typing import NamedTuple
 
-from anyreduce._net.links import failure_frame
+from anyreduce._net.frames import failure_frame
 from anyreduce._net.sockets import Selector, adopt
 
 _HELLO = struct.Struct("!32sII")

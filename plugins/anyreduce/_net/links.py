@@ -3,19 +3,16 @@
 import collections
 import selectors
 import socket
-import struct
 import time
 from collections.abc import Callable, Collection
 
 from anyreduce._errors import CollectiveError
 from anyreduce._messages import LOOK_IN_ITS_OUTPUT, name_ranks, summarize
+from anyreduce._net.frames import GOODBYE, MESSAGE, NotAFrame, failure_frame, frame, take_frames
 from anyreduce._net.patience import SLICE, Patience
 from anyreduce._net.sockets import UNANSWERED, Selector
 from anyreduce._net.spinning import readiness, receive_by
 
-_HEADER = struct.Struct("!BI")
-_MESSAGE, _FAILURE, _GOODBYE = 1, 2, 3
-_LARGEST_MESSAGE = 16 << 20
 # A peer may finish its last operation and exit while another's signal is still on its way here.
 _GRACE = 0.3
 
@@ -26,12 +23,11 @@ def blame(rank: int, error: BaseException) -> str:
     return f"The group failed on rank {rank}, with {summarize(error)}"
 
 
-def failure_frame(reason: str) -> bytes:
-    return _frame(_FAILURE, reason.encode())
-
-
-def _frame(kind: int, payload: bytes) -> bytes:
-    return _HEADER.pack(kind, len(payload)) + payload
+def not_anyreduce(peer: int) -> CollectiveError:
+    return CollectiveError(
+        f"What answers at the address of rank {peer} is not anyreduce.\n"
+        "Give this job a MASTER_PORT that no other program uses."
+    )
 
 
 class Links:
@@ -61,7 +57,7 @@ class Links:
         self._selector.register(sock, selectors.EVENT_READ, peer)
 
     def send(self, message: bytes, peers: Collection[int] | None = None) -> None:
-        self._send(_frame(_MESSAGE, message), self.peers if peers is None else peers)
+        self._send(frame(MESSAGE, message), self.peers if peers is None else peers)
 
     def receive(self, patience: Patience, blame: Collection[int] = ()) -> dict[int, bytes]:
         """The next message of every peer. `blame` names who is late, if it is not the peers."""
@@ -74,9 +70,9 @@ class Links:
     def exchange(self, text: str, timeout: float) -> dict[int, str] | None:
         """Tell every peer `text`, and hear theirs. Returns what each rank said, if they differ."""
         message = text.encode()
-        frame = _frame(_MESSAGE, message)
-        self._send(frame, self._sockets)
-        if self._spin and self._hear_promptly(frame, message):
+        framed = frame(MESSAGE, message)
+        self._send(framed, self._sockets)
+        if self._spin and self._hear_promptly(framed, message):
             return None
         heard = self.receive(Patience(timeout, f"in {text}"))
         if all(other == message for other in heard.values()):
@@ -94,26 +90,26 @@ class Links:
         self._send(failure_frame(blame(self._rank, error)), self.peers)
 
     def close(self) -> None:
-        self._send(_frame(_GOODBYE, b""), self.peers)
+        self._send(frame(GOODBYE), self.peers)
         for sock in self._sockets.values():
             sock.close()
         self._selector.close()
 
-    def _send(self, frame: bytes, peers: Collection[int]) -> None:
+    def _send(self, framed: bytes, peers: Collection[int]) -> None:
         for peer in peers:
             try:
-                self._sockets[peer].sendall(frame)
+                self._sockets[peer].sendall(framed)
             except OSError:  # The reading side knows more: a dying peer may have said why.
                 continue
 
-    def _hear_promptly(self, frame: bytes, message: bytes) -> bool:
+    def _hear_promptly(self, framed: bytes, message: bytes) -> bool:
         """The usual case, with no sleep to wake from. Anything else is left for `receive`."""
         deadline, heard = time.perf_counter() + self._spin, []
         for peer, sock in self._sockets.items():
             if self._inbox[peer] or self._partial[peer]:
                 break
-            data = receive_by(deadline, sock, self._is_readable[peer], len(frame))
-            if data != frame:
+            data = receive_by(deadline, sock, self._is_readable[peer], len(framed))
+            if data != framed:
                 self._partial[peer] += data
                 self._unpack(peer)
                 break
@@ -146,25 +142,16 @@ class Links:
                 self._selector.unregister(key.fileobj)
 
     def _unpack(self, peer: int) -> None:
-        partial = self._partial[peer]
-        while len(partial) >= _HEADER.size:
-            kind, length = _HEADER.unpack_from(partial)
-            if kind not in (_MESSAGE, _FAILURE, _GOODBYE) or length > _LARGEST_MESSAGE:
-                raise CollectiveError(
-                    f"What answers at the address of rank {peer} is not anyreduce.\n"
-                    "Give this job a MASTER_PORT that no other program uses."
-                )
-            end = _HEADER.size + length
-            if len(partial) < end:
-                return
-            payload = bytes(partial[_HEADER.size : end])
-            del partial[:end]
-            if kind == _MESSAGE:
-                self._inbox[peer].append(payload)
-            elif kind == _GOODBYE:
-                self._said_goodbye.add(peer)
-            elif self._reported is None:
-                self._reported = payload.decode(errors="replace")
+        try:
+            for kind, payload in take_frames(self._partial[peer]):
+                if kind == MESSAGE:
+                    self._inbox[peer].append(payload)
+                elif kind == GOODBYE:
+                    self._said_goodbye.add(peer)
+                elif self._reported is None:
+                    self._reported = payload.decode(errors="replace")
+        except NotAFrame:
+            raise not_anyreduce(peer) from None
 
     def _raise_if_hopeless(self, waiting: Collection[int]) -> None:
         if self._reported is not None:

@@ -15,6 +15,8 @@ from anyreduce._net.sockets import adopt
 # Waits come up for air this often, since on Windows a signal does not end a select().
 SLICE = 0.1
 WARN_AFTER = 60.0
+# Where only one rank can know who is late, the others wait this much longer, to hear it.
+GRACE_FOR_NEWS = 2.0
 
 _signal_pipe: tuple[socket.socket, socket.socket] | None = None
 

@@ -6,19 +6,25 @@ import json
 import socket
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
-from anyreduce._ending import is_alive
+import msgspec
+
 from anyreduce._errors import AnyReduceError, CollectiveError, error_named
 from anyreduce._messages import name_ranks
 from anyreduce._net.door import Door, Guest, knock, proof
+from anyreduce._net.frames import failure_frame
 from anyreduce._net.invitation import Invitation
-from anyreduce._net.links import Links, failure_frame
-from anyreduce._net.patience import SLICE, Patience
+from anyreduce._net.links import Links, not_anyreduce
+from anyreduce._net.patience import GRACE_FOR_NEWS, SLICE, Patience
 from anyreduce._net.sockets import LOOPBACK, adopt, limit_silence, outward_address
+from anyreduce._net.watching import no_answer, watch
+from anyreduce._processes import is_alive
 
-# Only rank 0 knows who is late, so the others wait a little longer to hear it.
-_GRACE = 2.0
+T = TypeVar("T")
+
+# A socket of torch's can tell of a death before rank 0 has passed on whose it was.
+_NEWS_OF_A_DEATH = 1.0
 _CONNECT_TIMEOUT = 3.0
 
 
@@ -43,7 +49,7 @@ class Rendezvous:
             self._links.send(message)
         else:
             self._links.send(json.dumps(value).encode())
-            message = self._links.receive(Patience(timeout + _GRACE, doing))[0]
+            message = self._links.receive(Patience(timeout + GRACE_FOR_NEWS, doing))[0]
         return list(json.loads(message))
 
     def agree_on_own_address(self) -> str:
@@ -58,6 +64,21 @@ class Rendezvous:
     def check(self, *, deaths: bool) -> None:
         self._links.check(deaths=deaths)
 
+    def watch(self, call: Callable[[], T]) -> T:
+        """For a call into torch that needs the other ranks."""
+        return watch(call, self.timeout, self._links.check)
+
+    def raise_if_a_rank_is_to_blame(self, error: Exception, started: float) -> None:
+        """To the system or to a library, a lost rank looks like any other fault."""
+        if time.monotonic() - started >= self.timeout:
+            if isinstance(error, CollectiveError):
+                raise error
+            raise no_answer(self.timeout) from error
+        deadline = time.monotonic() + _NEWS_OF_A_DEATH
+        while time.monotonic() < deadline:
+            self._links.check()
+            time.sleep(SLICE / 4)
+
     def report(self, error: BaseException) -> None:
         self._links.report(error)
 
@@ -66,6 +87,8 @@ class Rendezvous:
         own_error = None
         try:
             outcome = {"result": step()}
+        except CollectiveError:  # A rank is lost, and would only be waited for again.
+            raise
         except AnyReduceError as error:
             own_error = error
             outcome = {"kind": type(error).__name__, "message": str(error)}
@@ -145,7 +168,10 @@ def _visit_host(invitation: Invitation, links: Links, patience: Patience) -> lis
         )
     missing = [0]
     while missing:
-        missing = json.loads(links.receive(patience, blame=missing)[0])
+        try:
+            missing = msgspec.json.decode(links.receive(patience, blame=missing)[0], type=list[int])
+        except (ValueError, msgspec.DecodeError):
+            raise not_anyreduce(0) from None
     return [sock]
 
 

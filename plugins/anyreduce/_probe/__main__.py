@@ -20,7 +20,8 @@ from anyreduce._messages import summarize
 from anyreduce._net.invitation import Invitation, new_token
 from anyreduce._net.rendezvous import Rendezvous, meet
 from anyreduce._net.sockets import listen
-from anyreduce._probe.child import FAILED, PASSED, READY, STOCK_GLOO, Job, say
+from anyreduce._probe.child import FAILED, PASSED, READY, STOCK_GLOO, Job
+from anyreduce._processes import report_to_parent
 
 # 8 MiB. NCCL sends small messages another way, which can work when the main one does not.
 _ELEMENTS = 2 << 20
@@ -34,7 +35,7 @@ def main() -> None:
             torch.cuda.set_device(device)
         torch.ones(2 * _ELEMENTS, device=device).cpu()
         listener = listen(0, local=job.local) if job.rank == 0 else None
-        say(READY, f"{listener.getsockname()[1]} {new_token()}" if listener else "")
+        _say(READY, f"{listener.getsockname()[1]} {new_token()}" if listener else "")
         if not (line := sys.stdin.readline()):
             return
         _end_when_abandoned(job.timeout)
@@ -46,12 +47,16 @@ def main() -> None:
         collectives = connect()
         check_values(collectives, device, _ELEMENTS)
     except BackendError as error:
-        say(FAILED, str(error))
+        _say(FAILED, str(error))
     except Exception as error:
-        say(FAILED, f"raised {summarize(error.__cause__ or error)}")
+        _say(FAILED, f"raised {summarize(error.__cause__ or error)}")
     else:
-        say(PASSED)
+        _say(PASSED)
     sys.stdin.readline()  # The other children may still need this one's connections.
+
+
+def _say(state: str, detail: str = "") -> None:
+    report_to_parent([state, detail])
 
 
 def _prepare(job: Job, device: torch.device, rendezvous: Rendezvous) -> Callable[[], Collectives]:

@@ -1,6 +1,7 @@
 """Remembers verdicts for each user. Anything wrong with the cache is a miss."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import os
@@ -9,13 +10,21 @@ import sys
 import time
 from pathlib import Path
 
+import msgspec
 import platformdirs
 import psutil
 
 from anyreduce._probe.judge import Verdict
 
 FAILURE_LIFETIME = 3600.0
+_LONGEST_ENTRY = 1 << 16
 _SETTINGS = ("NCCL_", "TORCH_NCCL_", "GLOO_", "LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_DEVICE_ORDER")
+
+
+@dataclasses.dataclass
+class _Entry:
+    failure: str | None
+    time: float
 
 
 def folder() -> Path:
@@ -49,20 +58,19 @@ def dev_shm_bytes() -> int | None:
 
 def recall(key: str) -> Verdict | None:
     try:
-        entry = json.loads(_path(key).read_bytes())
-        failure, age = entry["failure"], time.time() - entry["time"]
-    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        with _path(key).open("rb") as file:
+            entry = msgspec.json.decode(file.read(_LONGEST_ENTRY), type=_Entry)
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
         return None
-    if failure is None or (isinstance(failure, str) and 0 <= age < FAILURE_LIFETIME):
-        return Verdict(failure)
-    return None
+    is_fresh = 0 <= time.time() - entry.time < FAILURE_LIFETIME
+    return Verdict(entry.failure) if entry.failure is None or (entry.failure and is_fresh) else None
 
 
 def remember(key: str, verdict: Verdict) -> None:
     # Not atomic, and it need not be: a torn entry is a miss, and ranks write the same verdict.
     with contextlib.suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True)
-        _path(key).write_text(json.dumps({"failure": verdict.failure, "time": time.time()}))
+        _path(key).write_text(json.dumps(vars(_Entry(verdict.failure, time.time()))))
 
 
 def forget(key: str) -> None:

@@ -4,17 +4,20 @@ import contextlib
 import dataclasses
 import json
 import subprocess
-import sys
 import threading
 from collections.abc import Mapping
 
-from anyreduce._processes import describe_exit, helper_environment, kill_tree
+from anyreduce._processes import (
+    describe_exit,
+    kill_tree,
+    module_command,
+    module_environment,
+    read_report,
+)
 
 STARTING, READY, PASSED, FAILED = "starting", "ready", "passed", "failed"
 # Gloo as a script's own call gets it: with no help in finding an address, and given GPU tensors.
 STOCK_GLOO = "stock gloo"
-# NCCL writes to the same stream.
-_MARKER = "anyreduce-probe: "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,17 +32,13 @@ class Job:
     reduction: str  # Only shm has a choice.
 
 
-def say(state: str, detail: str = "") -> None:
-    print(f"\n{_MARKER}{json.dumps([state, detail])}", flush=True)
-
-
 class Child:
     def __init__(self, job: Job, variables: Mapping[str, str] | None = None) -> None:
         self.status = (STARTING, "")
         # A module, so that the user's script is not imported again.
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "anyreduce._probe", json.dumps(dataclasses.asdict(job))],
-            env={**helper_environment(), **(variables or {})},
+            module_command("anyreduce._probe", json.dumps(dataclasses.asdict(job))),
+            env={**module_environment(), **(variables or {})},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -67,9 +66,8 @@ class Child:
         with self._process.stdout as output:
             for raw in output:
                 line = raw.decode(errors="replace").strip()
-                if line.startswith(_MARKER):
-                    state, detail = json.JSONDecoder().raw_decode(line.removeprefix(_MARKER))[0]
-                    self.status = (state, detail)
+                if report := read_report(line):
+                    self.status = tuple(report)
                 elif line:
                     last_words = f", after printing: {line[:200]}"
         code = self._process.wait()

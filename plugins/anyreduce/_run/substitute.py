@@ -5,11 +5,12 @@ import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
 import torch
 
 from anyreduce._chooser import choose_backend, objection
 from anyreduce._facts import RankFacts
-from anyreduce._group import leave_with
+from anyreduce._group import membership_of
 from anyreduce._messages import announce
 from anyreduce._net.rendezvous import Rendezvous
 from anyreduce._opening import try_to_open
@@ -46,7 +47,7 @@ def open_substitute(
             plan, rendezvous, named=options.backend != "auto", start_cuda=False
         )
         if not isinstance(opened, str):
-            leave_with(opened, after_the_script)
+            membership_of(opened).leave_with(after_the_script)
             if "shm" in failures:
                 reason += f". Not shm: {failures['shm']}"
             return Substitute(plan.backend, reason)
@@ -85,7 +86,7 @@ def _gather_facts(device_id: torch.device | int | None, rendezvous: Rendezvous) 
         index %= machine.gpu_count
         gpu = machine.physical_gpu(index)
         facts = dataclasses.replace(facts, device=f"cuda:{index}", physical_gpu=gpu)
-    return [RankFacts.from_json(each) for each in rendezvous.gather(dataclasses.asdict(facts))]
+    return msgspec.convert(rendezvous.gather(dataclasses.asdict(facts)), list[RankFacts])
 
 
 def _likely_gpu(device_id: torch.device | int | None, host: str, rendezvous: Rendezvous) -> int:

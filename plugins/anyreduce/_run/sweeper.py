@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from anyreduce._ending import GRACE
-from anyreduce._processes import helper_environment
+from anyreduce._processes import is_alive, module_command, module_environment
 from anyreduce._run.job import JOB_VARIABLE
 
 # A process that is stuck in a driver cannot be killed at all.
@@ -23,8 +23,8 @@ class Sweeper:
 
     def __init__(self, folder: Path) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "anyreduce._run.sweeper", str(folder)],
-            env=helper_environment(),
+            module_command("anyreduce._run.sweeper", folder),
+            env=module_environment(),
             stdin=subprocess.PIPE,
             bufsize=0,
             # Out of the reach of Ctrl-C, and of a signal to the launcher's process group.
@@ -69,13 +69,7 @@ def _members(folder: str, known: Iterable[psutil.Process]) -> set[psutil.Process
     for process in list(found):
         with contextlib.suppress(psutil.Error):
             found.update(process.children(recursive=True))
-    return set(filter(_is_running, found))
-
-
-def _is_running(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    return False
+    return set(filter(is_alive, found))
 
 
 if __name__ == "__main__":

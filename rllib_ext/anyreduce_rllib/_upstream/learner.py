@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from ray.rllib.core.learner.learner import Learner
@@ -38,23 +38,38 @@ else:
     _Learner = object  # A mixin: the user's class comes after it.
 
 
+class _Teamwork(Protocol):
+    group: Group
+    removed_modules: set[str]
+
+    def on_update_request(self, method: str, update: Callable[[], Any]) -> Any: ...
+
+    def on_minibatch(self, train: Callable[[], Any], module_ids: Collection[str]) -> Any: ...
+
+    def share_modules(self) -> None: ...
+
+
+def optimizers_in_order(learner: Learner) -> list[Any]:
+    return [learner._named_optimizers[name] for name in sorted(learner._named_optimizers)]
+
+
+@contextlib.contextmanager
+def as_if_not_distributed(learner: "LearnerHooks") -> Iterator[None]:
+    """Keeps add_module() from wrapping the new module in DDP."""
+    learner._anyreduce_hides_distribution = True
+    try:
+        yield
+    finally:
+        learner._anyreduce_hides_distribution = False
+
+
 class LearnerHooks(_Learner):
-    _anyreduce_group: Group
-    _removed_modules: frozenset[str] = frozenset()
-    _hides_distribution = False
-
-    if TYPE_CHECKING:
-
-        def _on_update_request(self, method: str, update: Callable[[], Any]) -> Any: ...
-
-        def _on_minibatch(self, train: Callable[[], Any], module_ids: Collection[str]) -> Any: ...
-
-        def _share_modules(self) -> None: ...
+    _anyreduce: _Teamwork
+    _anyreduce_hides_distribution = False
 
     @property  # type: ignore[override]
     def _device(self) -> torch.device | None:
-        group = vars(self).get("_anyreduce_group")
-        return group and group.device
+        return self._anyreduce.group.device if hasattr(self, "_anyreduce") else None
 
     @_device.setter
     def _device(self, stock_choice: object) -> None:
@@ -62,26 +77,15 @@ class LearnerHooks(_Learner):
 
     @property
     def distributed(self) -> bool:
-        return not self._hides_distribution and super().distributed
-
-    @contextlib.contextmanager
-    def _as_if_not_distributed(self) -> Iterator[None]:
-        """Keeps add_module() from wrapping the new module in DDP."""
-        self._hides_distribution = True
-        try:
-            yield
-        finally:
-            self._hides_distribution = False
-
-    def _optimizers_in_order(self) -> list[Any]:
-        return [self._named_optimizers[name] for name in sorted(self._named_optimizers)]
+        return not self._anyreduce_hides_distribution and super().distributed
 
     def _make_modules_ddp_if_necessary(self) -> None:
-        self._share_modules()
+        self._anyreduce.share_modules()
 
     def _update(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         train = functools.partial(super()._update, batch, *args, **kwargs)
-        outputs, losses, metrics = self._on_minibatch(train, module_ids=batch) or ({}, {}, {})
+        outcome = self._anyreduce.on_minibatch(train, module_ids=batch)
+        outputs, losses, metrics = outcome or ({}, {}, {})
         if metrics:  # Only older Rays return any, and then wait for the GPU for each in turn.
             losses, metrics = dict(losses), dict(metrics)
             _fetch_scalars(losses, metrics)
@@ -89,7 +93,7 @@ class LearnerHooks(_Learner):
 
     def _make_batch_if_necessary(self, training_data: Any) -> Any:
         """A replay buffer keeps the episodes of a removed module. Only newer Rays call this."""
-        if training_data.episodes and (gone := self._removed_modules):
+        if training_data.episodes and (gone := self._anyreduce.removed_modules):
             episodes = training_data.episodes
             training_data.episodes = [
                 e for e in episodes if getattr(e, "module_id", None) not in gone
@@ -107,11 +111,11 @@ class LearnerHooks(_Learner):
 
     def _sync_update_plan(self, plan: Any) -> Any:
         """The number of minibatches, and so on. Stock's does nothing without torch.distributed."""
-        if self._anyreduce_group.world_size == 1:
+        if self._anyreduce.group.world_size == 1:
             return plan
         fields = [field if isinstance(field, tuple) else (field,) for field in plan]
         numbers = torch.tensor([int(number) for field in fields for number in field], device="cpu")
-        most = iter(self._anyreduce_group.all_reduce(numbers, "max").tolist())
+        most = iter(self._anyreduce.group.all_reduce(numbers, "max").tolist())
 
         def agreed(own: Any) -> Any:
             return tuple(map(agreed, own)) if isinstance(own, tuple) else type(own)(next(most))
@@ -149,7 +153,7 @@ def _drop_empty_td_errors(result: object) -> None:
 def _through_our_hook(name: str) -> Callable[..., Any]:
     def update(self: LearnerHooks, *args: Any, **kwargs: Any) -> Any:
         stock = getattr(super(LearnerHooks, self), name)
-        result = self._on_update_request(name, functools.partial(stock, *args, **kwargs))
+        result = self._anyreduce.on_update_request(name, functools.partial(stock, *args, **kwargs))
         _drop_empty_td_errors(result)
         return result
 

@@ -19,36 +19,39 @@ class StepHooks(TorchLearner):
     def _get_clip_function() -> Callable[..., Any]:
         return functools.partial(clip_on_the_device, TorchLearner._get_clip_function())
 
-    @property
-    def _has_grad_scalers(self) -> bool:
-        return self._grad_scalers is not None
 
-    def _assign_gradients(self, gradients: Gradients) -> None:
-        for reference, gradient in gradients.items():
-            parameter: Any = self._params[reference]
-            parameter.grad = gradient
+def has_grad_scalers(learner: TorchLearner) -> bool:
+    return learner._grad_scalers is not None
 
-    def _optimizers_to_step(self) -> dict[str, Any]:
-        return {
-            name: self.get_optimizer(module_id, name)
-            for module_id, names in self._module_optimizers.items()
-            for name in names
-        }
 
-    def _step_unchecked(self, but_not: Collection[Optimizer]) -> None:
-        """On the gradients that the parameters hold."""
-        if self._lr_scheduler_classes is None:
-            for optimizer in self._optimizers_to_step().values():
-                if optimizer not in but_not:
-                    optimizer.step()
-            return
-        # Only stock's step makes the schedulers. Under this option, newer Rays check nothing.
-        setting, self.config.torch_skip_nan_gradients = self.config.torch_skip_nan_gradients, True
-        try:
-            with _without_gradients(but_not):
-                super().apply_gradients({})
-        finally:
-            self.config.torch_skip_nan_gradients = setting
+def assign_gradients(learner: TorchLearner, gradients: Gradients) -> None:
+    for reference, gradient in gradients.items():
+        parameter: Any = learner._params[reference]
+        parameter.grad = gradient
+
+
+def optimizers_to_step(learner: TorchLearner) -> dict[str, Any]:
+    return {
+        name: learner.get_optimizer(module_id, name)
+        for module_id, names in learner._module_optimizers.items()
+        for name in names
+    }
+
+
+def step_unchecked(learner: TorchLearner, but_not: Collection[Optimizer]) -> None:
+    """On the gradients that the parameters hold."""
+    if learner._lr_scheduler_classes is None:
+        for optimizer in optimizers_to_step(learner).values():
+            if optimizer not in but_not:
+                optimizer.step()
+        return
+    # Only stock's step makes the schedulers. Under this option, newer Rays check nothing.
+    setting, learner.config.torch_skip_nan_gradients = learner.config.torch_skip_nan_gradients, True
+    try:
+        with _without_gradients(but_not):
+            TorchLearner.apply_gradients(learner, {})
+    finally:
+        learner.config.torch_skip_nan_gradients = setting
 
 
 @contextlib.contextmanager

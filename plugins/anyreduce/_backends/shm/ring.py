@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from anyreduce._backends.base import disagreement
+from anyreduce._backends.descriptions import disagreement
 from anyreduce._backends.shm.chunks import read_chunk, write_chunk
 from anyreduce._backends.shm.pinning import Pinning
 from anyreduce._net.links import Links

@@ -20,7 +20,7 @@ from anyreduce._backends.shm.schedules import Schedule, schedule
 from anyreduce._backends.shm.system import share_memory
 from anyreduce._net.invitation import Invitation
 from anyreduce._net.links import Links
-from anyreduce._net.patience import SLICE, Patience, let_threads_see_ctrl_c
+from anyreduce._net.patience import SLICE, Patience
 from anyreduce._net.rendezvous import Rendezvous, meet
 from anyreduce._net.sockets import LOOPBACK
 
@@ -73,7 +73,6 @@ class Shm(Transport):
     ) -> None:
         super().__init__(ring.rank, ring.world_size, timeout)
         self._ring, self._schedule, self._links, self._mail = ring, schedule, links, mail
-        let_threads_see_ctrl_c()
 
     @override
     def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:
@@ -86,14 +85,23 @@ class Shm(Transport):
             peers = list(self._links.peers) if source is None else [source]
             return _Transfer(self, self._mail.receive(tensor, peers, tag), peers)
 
+    @override
+    def check_peers(self) -> None:
+        # If another thread is in a collective, it is watching them already.
+        if self._lock.acquire(blocking=False):
+            try:
+                self._links.check()
+            finally:
+                self._lock.release()
+
     def finish(self, transfer: "concurrent.futures.Future[int]", peers: Sequence[int]) -> int:
         with self.guarded():
             patience = Patience(self._timeout, "in send or recv")
             while not concurrent.futures.wait([transfer], SLICE).done:
-                self._check_peers()
+                self.check_peers()
                 patience.check(peers)
             if transfer.exception():
-                self._check_peers()  # The peer may have hung up because of a third rank.
+                self.check_peers()  # The peer may have hung up because of a third rank.
             return transfer.result()
 
     @override
@@ -164,14 +172,6 @@ class Shm(Transport):
                 self._ring.put(tensor, start, slots[self.rank][rank * room :][:length])
             self._ring.step()
             yield start, [slot[self.rank * room :][:length] for slot in slots]
-
-    def _check_peers(self) -> None:
-        # If another thread is in a collective, it is watching them already.
-        if self._lock.acquire(blocking=False):
-            try:
-                self._links.check()
-            finally:
-                self._lock.release()
 
 
 class _Transfer:

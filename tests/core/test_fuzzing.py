@@ -1,0 +1,196 @@
+"""Whatever comes from outside gives the right value or an error of ours, and nothing else."""
+
+import contextlib
+import json
+import os
+import socket
+import struct
+import tempfile
+import threading
+import time
+import tracemalloc
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
+
+import anyreduce
+from anyreduce._facts import Machine
+from anyreduce._launcher_variables import read_ranks
+from anyreduce._masks import Mask
+from anyreduce._net import frames
+from anyreduce._net.door import Door, proof
+from anyreduce._net.invitation import Invitation
+from anyreduce._net.rendezvous import meet
+from anyreduce._placement import parse_device, resolve
+from anyreduce._probe import cache
+from tests.support.fuzz import json_values, strung_from
+
+VARIABLE, TOKEN = "CUDA_VISIBLE_DEVICES", "secret"
+ENORMOUS = "9" * 5000  # More digits than int() reads.
+masks = strung_from(*"0123,,,, -+;'\"x\t", "10", "-1", "GPU-a", "GPU-b", "MIG-a", "all")
+devices = strung_from(*"01: -,\n٣", "cuda", "cuda:", "GPU", "cpu", "mps", "xpu", "auto", most=4)
+
+
+@settings(max_examples=1000)
+@given(masks)
+@example("-0")
+@example("0,GPU-a")
+@example("GPU-a, GPU-b")
+def test_a_mask_names_the_gpus_that_torch_reads_in_it(value):
+    with mock.patch.dict(os.environ, {VARIABLE: value}):
+        assume(VARIABLE in os.environ and not torch.version.hip)
+        try:
+            theirs = torch.cuda._parse_visible_devices()
+        except ValueError:
+            assert Mask(VARIABLE, value).accident(gpu_count=0)
+            return
+    assert Mask(VARIABLE, value).ids == list(map(str, theirs))
+
+
+@settings(max_examples=500)
+@given(masks | st.text(), st.integers(0, 3))
+@example(ENORMOUS, 1)
+def test_under_any_mask_auto_takes_a_gpu_or_was_told_to_take_none_or_says_why(value, installed):
+    mask, present = Mask(VARIABLE, value), [*map(str, range(installed)), "GPU-a"]
+    seen = next((i for i, id_ in enumerate(mask.ids) if id_ not in present), len(mask.ids))
+    with contextlib.suppress(anyreduce.PlacementError):
+        device = resolve("auto", Machine("2.13.0", True, seen, (mask,)))
+        deliberate = set(value.lower().replace(",", " ").split()) <= {"-1", "none", "void"}
+        assert device.type == "cuda" or deliberate or mask.ids[0] == "0"
+
+
+@settings(max_examples=500)
+@given(devices | st.text() | st.integers() | st.floats() | st.binary() | st.none())
+@example(f"cuda:{ENORMOUS}")
+@example("cuda:256")  # To torch, that is cuda:0.
+def test_a_device_is_refused_or_means_what_it_does_to_torch(typed):
+    with contextlib.suppress(anyreduce.OptionError, anyreduce.PlacementError):
+        parsed = parse_device(typed)
+        assert parse_device(parsed) == parsed
+        device = resolve(parsed, Machine("2.13.0", True, 2, xpu_count=2, has_mps=True))
+        if ":" in parsed:
+            assert str(device) == parsed
+        with contextlib.suppress(RuntimeError, TypeError):
+            assert device.type == torch.device(typed if isinstance(typed, str) else device).type
+
+
+numbers = strung_from(*"012 -+x٣²", most=3) | st.just(ENORMOUS)
+
+
+@given(st.fixed_dictionaries(dict.fromkeys(("RANK", "LOCAL_RANK", "WORLD_SIZE"), numbers)))
+def test_a_launchers_variables_are_refused_or_give_a_rank_of_the_world(variables):
+    with mock.patch.dict(os.environ, variables), contextlib.suppress(anyreduce.OptionError):
+        rank, local_rank, world_size = read_ranks()
+        assert 0 <= rank < world_size
+        assert local_rank >= 0
+
+
+kinds = st.sampled_from([frames.MESSAGE, frames.FAILURE, frames.GOODBYE])
+
+
+@given(st.lists(st.tuples(kinds, st.binary())), st.integers(1, 20))
+def test_frames_arrive_whole_however_the_stream_is_cut(sent, piece):
+    stream, received, heard = b"".join(frames.frame(*each) for each in sent), bytearray(), []
+    for start in range(0, len(stream), piece):
+        received += stream[start : start + piece]
+        heard += frames.take_frames(received)
+    assert (heard, received) == (sent, b"")
+
+
+@given(st.binary(max_size=60) | st.binary(min_size=40, max_size=40), st.integers(0, 31))
+def test_the_door_lets_in_the_token_and_nothing_else(noise, shared):
+    right = proof(TOKEN, "guest") + struct.pack("!II", 1, 2)
+    listener = socket.create_server(("127.0.0.1", 0))
+    assume(not (wrong := right[:shared] + noise).startswith(right[:32]))
+    with contextlib.closing(Door(listener, TOKEN)) as door, contextlib.ExitStack() as callers:
+        for hello in (wrong, right):
+            callers.enter_context(socket.create_connection(listener.getsockname())).sendall(hello)
+        while not (guests := door.admit(1)):
+            pass
+        guests += door.admit(0)
+        for guest in guests:
+            guest.sock.close()
+    assert [guest[:2] for guest in guests] == [(1, 2)]
+
+
+def join_a_host_that_says(reply, *, hangs_up=True):
+    def host():
+        with listener.accept()[0] as sock, contextlib.suppress(OSError):
+            sock.recv(100)
+            sock.sendall(reply)
+            hangs_up or sock.recv(100)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=host)).start()
+        try:
+            with meet(Invitation(1, 2, *listener.getsockname(), TOKEN), timeout=30):
+                pass
+        finally:
+            thread.join()
+
+
+WELCOME = frames.frame(frames.MESSAGE, proof(TOKEN, "host"))
+payloads = st.binary() | json_values.map(lambda value: json.dumps(value).encode())
+replies = st.lists(st.binary() | st.builds(frames.frame, kinds, payloads), max_size=3).map(b"".join)
+
+
+@given(st.sampled_from([b"", WELCOME]), replies)
+@example(WELCOME, frames.frame(frames.MESSAGE, b"[" * 100_000))
+@example(WELCOME, frames.frame(frames.MESSAGE, b'["\xff"]'))
+def test_a_rank_joins_only_a_host_that_keeps_to_the_handshake(greeting, reply):
+    with contextlib.suppress(anyreduce.CollectiveError):
+        join_a_host_that_says(greeting + reply)
+        assert greeting == WELCOME
+        assert b"[]" in reply
+
+
+@pytest.mark.parametrize("length", [frames.LARGEST_PAYLOAD + 1, 2**32 - 1])
+def test_an_oversized_message_is_refused_by_its_header(length):
+    tracemalloc.start()
+    try:
+        with pytest.raises(anyreduce.CollectiveError, match="is not anyreduce"):
+            join_a_host_that_says(struct.pack("!BI", frames.MESSAGE, length), hangs_up=False)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@contextlib.contextmanager
+def cache_entry():
+    with (
+        tempfile.TemporaryDirectory() as home,
+        mock.patch.dict(os.environ, ANYREDUCE_CACHE_DIR=home),
+    ):
+        cache.remember("key", cache.Verdict(None))
+        yield cache.folder() / "key.json"
+
+
+entries = st.fixed_dictionaries(
+    {}, optional={"failure": json_values, "time": json_values | st.builds(time.time)}
+)
+
+
+@given(st.binary() | (json_values | entries).map(lambda value: json.dumps(value).encode()))
+@example(b'{"failure": "", "time": %d}' % (time.time() - 1))
+@example(b'{"failure": null, "time": true}')
+def test_the_cache_recalls_only_what_it_could_have_written(data):
+    with cache_entry() as path:
+        path.write_bytes(data)
+        if verdict := cache.recall("key"):
+            entry = json.loads(data)
+            assert verdict.failure == entry["failure"] != ""
+            assert type(entry["time"]) in (int, float)
+
+
+def test_an_oversized_cache_entry_is_not_read():
+    with cache_entry() as path:
+        os.truncate(path, 1 << 26)
+        tracemalloc.start()
+        try:
+            assert cache.recall("key") is None
+            assert tracemalloc.get_traced_memory()[1] < 1 << 20
+        finally:
+            tracemalloc.stop()

@@ -1,0 +1,66 @@
+"""The soak: long use, many groups in turn, and ranks that are killed or frozen."""
+
+import argparse
+import collections
+import os
+import sys
+import tempfile
+
+from tabulate import tabulate
+
+import anyreduce
+from tests.soak import endurance, faults
+
+
+def endure(options):
+    rows, leaks = [], 0
+
+    def report(work, function, *arguments):
+        nonlocal leaks
+        arguments = (*arguments, options.device, options.seed)
+        growths = anyreduce.launch(function, faults.RANKS, arguments)
+        most = endurance.Holdings(*map(max, *growths))
+        leaks += most.is_a_leak
+        rows.append([work, most.memory >> 10, *most[1:], "LEAK" if most.is_a_leak else "ok"])
+
+    # Gloo is not ours, and is ten times slower.
+    shares = dict.fromkeys(endurance.SHM, 1 / len(endurance.SHM)) | {("gloo", "cpu"): 0.05}
+    for setting, share in shares.items():
+        if calls := round(share * options.collectives):
+            work = f"{calls:,} collectives: {', '.join(setting)}"
+            report(work, endurance.through_collectives, calls, *setting)
+    if options.cycles:
+        report(f"{options.cycles} groups in turn", endurance.through_cycles, options.cycles)
+    headers = ["Most growth on a rank", "KiB", "Descriptors", "Threads", "Processes", ""]
+    print(tabulate(rows, headers), end="\n\n", flush=True)
+    return leaks
+
+
+def break_ranks(options):
+    seconds, failures = collections.defaultdict(list), 0
+    for seed in range(options.seed, options.seed + options.faults):
+        fault = faults.Fault.drawn(seed)
+        try:
+            for phase, taken in faults.inflict(fault, options.device):
+                seconds["frozen" if fault.frozen else "killed", phase].append(taken)
+        except AssertionError as error:
+            failures += 1
+            print(f"FAILED with --seed {seed}, {fault}: {error}", flush=True)
+    rows = [[*case, len(times), max(times)] for case, times in sorted(seconds.items())]
+    headers = ["A rank was", "Survivor was in", "Survivors", "Slowest to raise, s"]
+    print(tabulate(rows, headers, floatfmt=".1f"))
+    print(f"{options.faults - failures} of {options.faults} runs ended as they should.")
+    return failures
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
+    parser.add_argument("--collectives", type=int, default=100_000, help="over shm")
+    parser.add_argument("--cycles", type=int, default=200, help="of opening and closing")
+    parser.add_argument("--faults", type=int, default=100, help="runs that lose a rank")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.update(ANYREDUCE_CACHE_DIR=cache, OMP_NUM_THREADS="1")
+        sys.exit(bool(endure(options) + break_ranks(options)))

@@ -1,0 +1,89 @@
+"""Long use, and opening again and again, must leave a rank holding no more than it did."""
+
+import contextlib
+import ctypes
+import gc
+import logging
+import sys
+from typing import NamedTuple
+
+import psutil
+import torch
+import torch.distributed as dist
+
+import anyreduce
+from tests.soak.traffic import mix
+from tests.support.processes import wait_until
+
+SHM = [("shm", reduction) for reduction in ("cpu", "sharded", "first_gpu", "hierarchical")]
+SETTINGS = [*SHM, ("gloo", "cpu")]
+# Free pages that the allocator keeps. One leaked ring is 18 MiB.
+MEMORY_NOISE = 4 << 20
+
+
+class Holdings(NamedTuple):
+    memory: int
+    descriptors: int
+    threads: int
+    processes: int
+
+    @classmethod
+    def now(cls):
+        gc.collect()
+        if sys.platform == "linux":
+            ctypes.CDLL(None).malloc_trim(0)
+        own = psutil.Process()
+        descriptors = own.num_handles() if sys.platform == "win32" else own.num_fds()
+        memory = own.memory_info().rss + torch.cuda.memory_allocated()
+        return cls(memory, descriptors, own.num_threads(), len(own.children(recursive=True)))
+
+    def growth(self):
+        def since():
+            return Holdings(*(new - old for new, old in zip(Holdings.now(), self, strict=True)))
+
+        with contextlib.suppress(AssertionError):  # A thread that was joined takes a moment to go.
+            wait_until(lambda: since().threads <= 0, timeout=2)
+        return since()
+
+    @property
+    def is_a_leak(self):
+        return self.memory > MEMORY_NOISE or max(self[1:]) > 0
+
+
+def through_collectives(calls, backend, reduction, device, seed):
+    logging.getLogger("anyreduce").setLevel(logging.WARNING)
+    with anyreduce.init(backend, device, reduction, timeout=60) as group:
+        for _ in range(3):  # Touch every page of the ring.
+            group.all_reduce(torch.ones(1 << 21, device=group.device))
+        mix(group, min(calls, 1000), seed)
+        before = settled(group, Holdings.now)
+        mix(group, calls, seed + 1)
+        return settled(group, before.growth)
+
+
+def through_cycles(cycles, device, seed):
+    logging.getLogger("anyreduce").setLevel(logging.WARNING)
+
+    def cycle(number):
+        backend, reduction = SETTINGS[number % len(SETTINGS)]
+        with anyreduce.init(backend, device, reduction, timeout=60) as group:
+            mix(group, 20, seed + number)
+            dist.barrier(dist.new_group())
+            model = group.wrap(torch.nn.Linear(1, 1).to(group.device))
+            model(torch.full((1,), 2.0 * group.rank, device=group.device)).backward()
+            torch.testing.assert_close(model.module.weight.grad.item(), group.world_size - 1.0)
+
+    for number in range(len(SETTINGS)):
+        cycle(number)
+    before = Holdings.now()
+    for number in range(cycles):
+        cycle(number)
+    return before.growth()
+
+
+def settled(group, measure):
+    """While no rank is closing its end of a connection."""
+    group.barrier()
+    found = measure()
+    group.barrier()
+    return found
