@@ -10,6 +10,7 @@ import os
 import pickle
 import random
 import tempfile
+import threading
 import time
 import traceback
 from pathlib import Path
@@ -80,7 +81,7 @@ def inflict(fault, device="cpu", prepare=None):
         for survivor in ranks:
             survivor.join(2 * IN_TIME)
         stuck = "".join(path.read_text() for path in folder.glob("stack-*"))
-        assert [rank.exitcode for rank in ranks] == [0] * len(ranks), f"did not end\n{stuck}"
+        assert [rank.exitcode for rank in ranks] == [0] * len(ranks), f"{fault} hangs\n{stuck}"
         victim.kill()
         victim.join()
         outcomes = [pickle.loads(path.read_bytes()) for path in folder.glob("outcome-*")]
@@ -128,7 +129,7 @@ def _be_a_rank(fault, rank, port, folder, device, prepare):
         prepare(rank)
     line_up(RANKS)
     Path("begun").touch()
-    faulthandler.dump_traceback_later(fault.moment + IN_TIME)
+    threading.Thread(target=_show_stacks_if_stuck, daemon=True).start()
     try:
         for seed in itertools.count():
             with anyreduce.init(fault.backend, device, timeout=TIMEOUT) as group:
@@ -137,6 +138,11 @@ def _be_a_rank(fault, rank, port, folder, device, prepare):
     except Exception as error:
         outcome = Outcome(error, time.time(), traceback.format_exc())
         Path(f"outcome-{rank}").write_bytes(pickle.dumps(outcome))
+
+
+def _show_stacks_if_stuck():
+    wait_until(Path("struck").exists, timeout=120)
+    faulthandler.dump_traceback_later(IN_TIME)
 
 
 def _context():

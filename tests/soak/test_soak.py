@@ -3,10 +3,10 @@
 import functools
 import os
 import pkgutil
+from pathlib import Path
 
 import pytest
 
-import anyreduce
 from tests.soak import endurance, faults
 from tests.support.processes import run, run_ranks
 
@@ -18,43 +18,42 @@ def endure():
     ]
 
 
+@pytest.mark.slow
 def test_every_value_is_right_and_nothing_grows():
     for growths in run_ranks(endure, faults.RANKS):
         assert [growth for growth in growths if growth.is_a_leak] == []
 
 
-def strike_on_entering(fault, function, call, rank):
-    """The victim brings the fault on itself, at that call of the function."""
+def strike_on_entering(fault, striker, function, rank):
     home, _, name = function.rpartition(".")
-    owner = pkgutil.resolve_name(f"{anyreduce.__name__}.{home}")
-    stock, calls = getattr(owner, name), []
+    stock = getattr(owner := pkgutil.resolve_name(f"anyreduce._backends.{home}"), name)
+    Path(f"pid-{rank}").write_text(str(os.getpid()))
 
     def entered(*args, **kwargs):
-        calls.append(None)
-        if len(calls) == call:
-            faults.strike(fault, os.getpid())
+        if not Path("struck").exists():
+            faults.strike(fault, int(Path(f"pid-{fault.victim}").read_text()))
         return stock(*args, **kwargs)
 
-    if rank == fault.victim:
+    if rank == striker:
         setattr(owner, name, entered)
 
 
-# The backend, the victim, and the call that it does not get to make.
+# The backend, the victim, and which rank is about to call what.
 MOMENTS = [
-    ("shm", 1, "_backends.shm.mesh.knock", 1),
-    ("shm", 0, "_net.rendezvous.Rendezvous.gather", 11),  # It has just given out the store's port.
-    ("gloo", 0, "_backends.gloo.Gloo.__init__", 1),
-    ("gloo", 2, "_backends.gloo.Gloo.__init__", 1),
-    ("shm", 0, "_backends.shm.transport.Shm.through_store", 1),
-    ("shm", 2, "_backends.shm.transport.Shm.through_store", 1),
+    ("shm", 0, 1, "shm.mesh.local_connection"),
+    ("shm", 0, 1, "store.join_store"),
+    ("gloo", 0, 0, "gloo.Gloo.__init__"),
+    ("gloo", 2, 2, "gloo.Gloo.__init__"),
+    ("shm", 0, 0, "shm.transport.Shm.through_store"),
+    ("shm", 2, 2, "shm.transport.Shm.through_store"),
 ]
 
 
 def inflict_each(frozen):
     phases = []
-    for backend, victim, function, call in MOMENTS:
+    for backend, victim, striker, function in MOMENTS:
         fault = faults.Fault(backend, False, victim, frozen, moment=60)
-        prepare = functools.partial(strike_on_entering, fault, function, call)
+        prepare = functools.partial(strike_on_entering, fault, striker, function)
         phases.append({phase for phase, _ in faults.inflict(fault, prepare=prepare)})
     return phases
 

@@ -17,7 +17,7 @@ from torch.torch_version import TorchVersion
 from anyreduce._backends.base import Transport
 from anyreduce._backends.library import errors_from
 from anyreduce._backends.work import UnderWay, finish_gpu_work, finished
-from anyreduce._errors import CollectiveError, OptionError
+from anyreduce._errors import OptionError
 from anyreduce._net.watching import watch
 
 Connect = Callable[[dist.Store, int, int, float], Transport]
@@ -68,12 +68,8 @@ def open_default_group(
 def _connect_later(
     connect: Connect, world: Transport, store: dist.Store, rank: int, size: int, timeout: float
 ) -> Transport:
-    try:
-        with errors_from("new_group()"):
-            return watch(lambda: connect(store, rank, size, timeout), timeout, world.check_peers)
-    except CollectiveError:
-        world.check_peers()  # It can name the rank.
-        raise
+    with errors_from("new_group()"):
+        return watch(lambda: connect(store, rank, size, timeout), timeout, world.check_peers)
 
 
 # torch's stubs give these methods overloads that a Python group is never called with.

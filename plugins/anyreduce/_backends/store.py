@@ -1,6 +1,5 @@
 """The key-value store that torch.distributed needs before it can open a group."""
 
-import time
 from datetime import timedelta
 from typing import Any
 
@@ -40,11 +39,6 @@ def shared_store(rendezvous: Rendezvous, *, local: bool) -> "dist.TCPStore":
     hosted = _host_store(rendezvous.timeout, local=local) if rendezvous.rank == 0 else None
     port = rendezvous.gather(hosted and hosted.port)[0]
     address = LOOPBACK if local else rendezvous.address
-    started = time.monotonic()
-    try:
-        store = hosted or rendezvous.watch(lambda: join_store(address, port, rendezvous.timeout))
-    except RuntimeError as error:
-        rendezvous.raise_if_a_rank_is_to_blame(error, started)
-        raise
+    store = hosted or rendezvous.watch(lambda: join_store(address, port, rendezvous.timeout))
     rendezvous.gather()  # Or a rank 0 with little to do could exit before the others connect.
     return store

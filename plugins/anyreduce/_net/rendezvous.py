@@ -18,13 +18,11 @@ from anyreduce._net.invitation import Invitation
 from anyreduce._net.links import Links, not_anyreduce
 from anyreduce._net.patience import GRACE_FOR_NEWS, SLICE, Patience
 from anyreduce._net.sockets import LOOPBACK, adopt, limit_silence, outward_address
-from anyreduce._net.watching import no_answer, watch
+from anyreduce._net.watching import raise_if_a_rank_is_to_blame, watch
 from anyreduce._processes import is_alive
 
 T = TypeVar("T")
 
-# A socket of torch's can tell of a death before rank 0 has passed on whose it was.
-_NEWS_OF_A_DEATH = 1.0
 _CONNECT_TIMEOUT = 3.0
 
 
@@ -69,15 +67,7 @@ class Rendezvous:
         return watch(call, self.timeout, self._links.check)
 
     def raise_if_a_rank_is_to_blame(self, error: Exception, started: float) -> None:
-        """To the system or to a library, a lost rank looks like any other fault."""
-        if time.monotonic() - started >= self.timeout:
-            if isinstance(error, CollectiveError):
-                raise error
-            raise no_answer(self.timeout) from error
-        deadline = time.monotonic() + _NEWS_OF_A_DEATH
-        while time.monotonic() < deadline:
-            self._links.check()
-            time.sleep(SLICE / 4)
+        raise_if_a_rank_is_to_blame(error, started, self.timeout, self._links.check)
 
     def report(self, error: BaseException) -> None:
         self._links.report(error)

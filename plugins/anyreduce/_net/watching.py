@@ -14,6 +14,9 @@ from anyreduce._net.patience import GRACE_FOR_NEWS, SLICE
 
 T = TypeVar("T")
 
+# A socket of torch's can tell of a death before ours tell whose it was.
+_NEWS_OF_A_DEATH = 1.0
+
 
 def watch(call: Callable[[], T], timeout: float, check_peers: Callable[[], None]) -> T:
     """Run `call` on a thread, which is left behind if a peer is lost or the time is up."""
@@ -25,20 +28,36 @@ def watch(call: Callable[[], T], timeout: float, check_peers: Callable[[], None]
         except BaseException as error:
             outcome.set_exception(error)
 
-    # Last of all waits, since those inside the call can name the rank.
-    deadline = time.monotonic() + timeout + GRACE_FOR_NEWS + 1
+    started = time.monotonic()
     thread = threading.Thread(target=run, name="anyreduce-opening", daemon=True)
     thread.start()
-    while True:
-        thread.join(SLICE)
-        if not thread.is_alive():
-            return outcome.result()
+    thread.join(SLICE)
+    while thread.is_alive():
         check_peers()
-        if time.monotonic() > deadline:
-            raise no_answer(timeout)
+        # Last of all waits, since those inside the call can name the rank.
+        if time.monotonic() - started > timeout + GRACE_FOR_NEWS + 1:
+            raise _no_answer(timeout)
+        thread.join(SLICE)
+    if isinstance(error := outcome.exception(), OSError | RuntimeError):
+        raise_if_a_rank_is_to_blame(error, started, timeout, check_peers)
+    return outcome.result()
 
 
-def no_answer(timeout: float) -> CollectiveError:
+def raise_if_a_rank_is_to_blame(
+    error: Exception, started: float, timeout: float, check_peers: Callable[[], None]
+) -> None:
+    """To the system or to a library, a lost rank looks like any other fault."""
+    if time.monotonic() - started >= timeout:
+        if isinstance(error, CollectiveError):
+            raise error
+        raise _no_answer(timeout) from error
+    deadline = time.monotonic() + _NEWS_OF_A_DEATH
+    while time.monotonic() < deadline:
+        check_peers()
+        time.sleep(SLICE / 4)
+
+
+def _no_answer(timeout: float) -> CollectiveError:
     return CollectiveError(
         f"Gave up on opening a group after {timeout:g} s.\nSee what rank 0 is doing, since it "
         "keeps torch's store, and then the others. If one is only slow, give a longer timeout."
