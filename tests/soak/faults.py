@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 import traceback
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
@@ -134,7 +135,7 @@ def _be_a_rank(fault, rank, port, folder, device, prepare):
         for seed in itertools.count():
             with anyreduce.init(fault.backend, device, timeout=TIMEOUT) as group:
                 mix(group, 30, seed)
-                dist.barrier(dist.new_group())
+                dist.barrier(dist.new_group(timeout=timedelta(seconds=TIMEOUT)))
     except Exception as error:
         outcome = Outcome(error, time.time(), traceback.format_exc())
         Path(f"outcome-{rank}").write_bytes(pickle.dumps(outcome))

@@ -1,0 +1,138 @@
+"""Breaks a copy of the source on purpose, one place at a time. A test must fail for each.
+
+Run `python -m tests.mutations`, with words of their names to choose some.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+SOURCE_ROOTS = ("plugins", "rllib_ext", "lightning_ext")
+CORE, RLLIB = "plugins/anyreduce/", "rllib_ext/anyreduce_rllib/"
+LIGHTNING = "lightning_ext/anyreduce_lightning/"
+TESTS_FAILED = 1  # pytest's exit code.
+
+
+class Mutation(NamedTuple):
+    file: str
+    right: str
+    wrong: str
+    tests: str
+    keywords: str = ""
+
+
+WITHOUT_DDP = "core/test_wrap.py", "matches and distributed"
+ON_A_GPU = "core/test_conformance.py", "shm-2-gpus"
+TWO_LEARNERS = "rllib/test_training.py", "two_cpu_learners"
+MUTATIONS = {
+    "no averaging": Mutation(
+        CORE + "_flat.py", 'collectives.all_reduce(flat, "mean")', "pass", *WITHOUT_DDP
+    ),
+    "no initial broadcast": Mutation(
+        CORE + "_replica.py", "broadcast_all(collectives, state)", "pass", *WITHOUT_DDP
+    ),
+    "learners sum, and do not average": Mutation(
+        CORE + "_flat.py", '"mean")', '"sum")', "rllib/test_custom_classes.py", "match"
+    ),
+    "learners start apart": Mutation(
+        RLLIB + "_teamwork.py",
+        "synchronize_state(module, self._collectives)",
+        "pass",
+        *TWO_LEARNERS,
+    ),
+    "sync_dist stays on its rank": Mutation(
+        LIGHTNING + "_strategy.py",
+        'return group.all_reduce(tensor, "mean" if op == "avg" else op)',
+        "return tensor",
+        "lightning/test_training.py",
+        "two_gpus and distributed",
+    ),
+    "no wait for the GPU before a signal": Mutation(
+        CORE + "_backends/shm/ring.py", "event.synchronize()", "pass", *ON_A_GPU
+    ),
+    "no wait for a copy out of the ring": Mutation(
+        CORE + "_backends/shm/ring.py",
+        "write_chunk(tensor, start, slot, non_blocking=self._pinning.allows_async(tensor))",
+        "write_chunk(tensor, start, slot, non_blocking=True)",
+        *ON_A_GPU,
+    ),
+    "no wait for the GPU before a Work is done": Mutation(
+        CORE + "_backends/work.py",
+        "torch.cuda.current_stream(device).synchronize()",
+        "pass",
+        "core/test_gpu_path.py",
+    ),
+    "every rank on GPU 0": Mutation(
+        CORE + "_placement.py", "local_rank % present[kind]", "0", "core/test_placement.py"
+    ),
+    "the wrong GPU is current": Mutation(
+        CORE + "_opening.py", "torch.cuda.set_device(device)", "pass", "core/test_placement.py"
+    ),
+    "half precision sums in half precision": Mutation(
+        CORE + "_backends/arithmetic.py", "return torch.float32", "return dtype", *ON_A_GPU
+    ),
+    "the probe ignores wrong values": Mutation(
+        CORE + "_backends/self_test.py", "wrong.any()", "False", "core/test_probe.py", "one_alone"
+    ),
+    "shm is used though it failed its self-test": Mutation(
+        CORE + "_opening.py",
+        'return f"it failed its self-test ({error})"',
+        "pass",
+        "core/test_startup.py",
+    ),
+    "the token is not checked": Mutation(
+        CORE + "_net/door.py",
+        "hmac.compare_digest(shown, self._proof)",
+        "True",
+        "core/test_fuzzing.py",
+        "door",
+    ),
+    "a death goes unseen while Gloo starts": Mutation(
+        CORE + "_net/watching.py",
+        "        check_peers()\n        # Last",
+        "        # Last",
+        "soak",
+    ),
+}
+
+
+def is_caught(mutation):
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch)
+        for folder in (*SOURCE_ROOTS, "tests"):
+            shutil.copytree(ROOT / folder, copy / folder)
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        path = copy / mutation.file
+        path.write_text(path.read_text("utf-8").replace(mutation.right, mutation.wrong), "utf-8")
+        roots = os.pathsep.join(str(copy / root) for root in SOURCE_ROOTS)
+        done = subprocess.run(
+            [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-xq",
+                f"tests/{mutation.tests}",
+                "-k",
+                mutation.keywords,
+            ],
+            cwd=copy,
+            env={**os.environ, "PYTHONPATH": roots},
+            capture_output=True,
+            text=True,
+        )
+    failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
+    return done.returncode == TESTS_FAILED and failed and failed[0].split()[1]
+
+
+if __name__ == "__main__":
+    missed = 0
+    for name, mutation in MUTATIONS.items():
+        if any(word in name for word in sys.argv[1:] or [""]):
+            missed += not (test := is_caught(mutation))
+            print(f"{name}: {f'caught by {test}' if test else 'MISSED'}", flush=True)
+    sys.exit(bool(missed))
