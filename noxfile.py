@@ -17,6 +17,7 @@ NEWEST_TORCH = "torch==2.16.0"
 DEAD_GLOO_TORCH = "torch==2.9.1"  # On Windows.
 SILENT_CPU_RAY = "ray[rllib]==2.42.1"  # The last to ignore a local learner's GPU.
 TEST_TOOLS = ("hypothesis", "numpy", "pytest", "pytest-timeout", "pytest-xdist", "torchmetrics")
+LINTERS = ("import-linter==2.18", "mypy==2.5.0", "nox", "ruff==0.17.8", "types-tabulate")
 DREAMER_NEEDS = "pillow"
 JUPYTER_AND_CLI = ("ipykernel", "jsonargparse[signatures]>=4.39,<5")
 HUGGING_FACE = ("accelerate==1.16.0", "transformers==5.27.1")
@@ -48,11 +49,26 @@ def example(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all code, and strict mypy on the source."""
-    install(session, RAY, LIGHTNING, "mypy==2.5.0", "nox", "ruff==0.17.8", "types-tabulate")
+    """ruff on all code. On the source, strict mypy, and which module may import which."""
+    install(session, RAY, LIGHTNING, *LINTERS)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+    session.run("lint-imports", "--no-logo")
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Long use, and ranks that are killed or frozen. Arguments after -- go to the soak."""
+    install(session, *TEST_TOOLS)
+    session.run(*isolation(), "python", "-m", "tests.soak", *session.posargs, external=True)
+
+
+@nox.session
+def mutations(session: nox.Session) -> None:
+    """Breaks the source on purpose, in one place at a time. A test must fail for each."""
+    install(session, RAY, LIGHTNING, *TEST_TOOLS)
+    session.run(*isolation(), "python", "-m", "tests.mutations", *session.posargs, external=True)
 
 
 @nox.session
