@@ -66,6 +66,7 @@ MUTATIONS = {
         "torch.cuda.current_stream(device).synchronize()",
         "pass",
         "core/test_gpu_path.py",
+        "another_thread",
     ),
     "every rank on GPU 0": Mutation(
         CORE + "_placement.py", "local_rank % present[kind]", "0", "core/test_placement.py"
@@ -84,6 +85,7 @@ MUTATIONS = {
         'return f"it failed its self-test ({error})"',
         "pass",
         "core/test_startup.py",
+        "wrong_values",
     ),
     "the token is not checked": Mutation(
         CORE + "_net/door.py",
@@ -94,8 +96,8 @@ MUTATIONS = {
     ),
     "a death goes unseen while Gloo starts": Mutation(
         CORE + "_net/watching.py",
-        "        check_peers()\n        # Last",
-        "        # Last",
+        "check_peers()\n            # Last",
+        "# Last",
         "soak",
     ),
 }

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -85,6 +86,27 @@ def test_the_host_waits_once_for_each_chunk(counts, reduction, rounds):
         small, large = own[reduction]
         assert 1 <= small["syncs"] <= 1 + rounds
         assert CHUNKS <= large["syncs"] <= CHUNKS + rounds
+
+
+def is_idle_after_each_call():
+    """A copy to the host lands only once its stream has been waited for."""
+    with anyreduce.init("shm", "cuda") as group:
+        ones, landed = torch.ones(1, device=group.device), []
+        alone, _ = dist.new_subgroups(1)
+        for call in (
+            lambda: dist.all_reduce(ones[:0], group=alone, async_op=True),
+            lambda: dist.isend(ones[:0], 0) if group.rank else dist.irecv(ones[:0], 1),
+        ):
+            copy = ones.to("cpu", non_blocking=True)
+            work = call()
+            landed.append(copy.item() == 1)
+            work.wait()
+        return landed
+
+
+def test_torch_distributed_hands_a_tensor_to_another_thread_only_when_the_gpu_is_done():
+    require_simgpu("only simulated GPUs are sure to be late")
+    assert run_ranks(is_idle_after_each_call, 2, host=Host(2, nccl="absent")) == [[True] * 2] * 2
 
 
 def add_up():

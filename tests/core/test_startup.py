@@ -10,6 +10,8 @@ import pytest
 import torch
 
 import anyreduce
+from anyreduce._backends.gloo import Gloo
+from anyreduce._backends.shm import reducing
 from tests.support.machines import Host
 from tests.support.processes import Job, caught, line_up, run_ranks, wait_until
 
@@ -100,6 +102,33 @@ def test_a_rank_that_never_joins_is_named_by_all():
         for error in job.results(2):
             assert isinstance(error, anyreduce.CollectiveError)
             assert "Gave up on rank 2 after 5 s" in str(error)
+
+
+def start_with_a_faulty_shm():
+    if os.environ["RANK"] == "1":
+        reducing.combine = lambda parts, op, out: None
+    return caught(total, backend="shm")
+
+
+def test_an_shm_that_gives_one_rank_wrong_values_is_refused_on_all():
+    for error in run_ranks(start_with_a_faulty_shm, 2):
+        assert isinstance(error, anyreduce.BackendError)
+        assert "failed its self-test (On rank 1: returned" in str(error)
+
+
+def start_with_a_gloo_that_only_its_probe_can_open():
+    def refuse(*_, **__):
+        raise RuntimeError("no device")
+
+    Gloo.__init__ = refuse
+    return caught(total, backend="gloo")
+
+
+def test_a_backend_that_fails_after_its_probe_is_probed_again_next_time(empty_cache):
+    host = Host(gloo="working")
+    for error in run_ranks(start_with_a_gloo_that_only_its_probe_can_open, 2, host=host):
+        assert "gloo failed as it started, which no probe had foreseen" in str(error)
+    assert list((empty_cache / "probes").iterdir()) == []
 
 
 def start_badly():

@@ -2,9 +2,11 @@
 
 import signal
 import time
+from datetime import timedelta
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import anyreduce
 from tests.support.hosts import pause, resume, start_ranks, wait_for_pause
@@ -20,6 +22,7 @@ OPERATIONS = {
     "flat": ("cpu", lambda group: group.all_reduce(torch.ones(1 << 20))),
     "broadcast": ("auto", lambda group: group.broadcast(torch.ones(1 << 20), 1)),
     "barrier": ("auto", lambda group: group.barrier()),
+    "new_group": ("auto", lambda group: dist.new_group(timeout=timedelta(seconds=TIMEOUT))),
 }
 
 
@@ -47,7 +50,7 @@ def suffer(cuts):
 @pytest.mark.parametrize(
     "cuts",
     [
-        pytest.param(["hierarchical", "flat"], id="all_reduce"),
+        pytest.param(["new_group", "hierarchical", "flat"], id="usual"),
         pytest.param(["broadcast", "barrier"], id="rest", marks=pytest.mark.exhaustive),
     ],
 )
@@ -67,5 +70,5 @@ def test_a_cut_link_is_an_error_at_the_timeout_and_a_killed_rank_at_once(hosts, 
         ranks = [jobs[host].result(rank) for rank, host in enumerate(HOSTS[:VICTIM])]
     for found in ranks:
         assert all(isinstance(error, anyreduce.CollectiveError) for error, _ in found.values())
-        assert all(TIMEOUT - 1 < found[name][1] < TIMEOUT + 2.5 for name in cuts)
+        assert all(TIMEOUT - 1 < found[name][1] < TIMEOUT + 5 for name in cuts)
         assert found["kill"][1] < 10

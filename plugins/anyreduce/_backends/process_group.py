@@ -69,7 +69,8 @@ def _connect_later(
     connect: Connect, world: Transport, store: dist.Store, rank: int, size: int, timeout: float
 ) -> Transport:
     with errors_from("new_group()"):
-        return watch(lambda: connect(store, rank, size, timeout), timeout, world.check_peers)
+        call = functools.partial(connect, store, rank, size, timeout)
+        return watch(call, world.rank, timeout, world.check_peers)
 
 
 # torch's stubs give these methods overloads that a Python group is never called with.

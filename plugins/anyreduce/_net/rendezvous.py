@@ -64,7 +64,7 @@ class Rendezvous:
 
     def watch(self, call: Callable[[], T]) -> T:
         """For a call into torch that needs the other ranks."""
-        return watch(call, self.timeout, self._links.check)
+        return watch(call, self.rank, self.timeout, self._links.check)
 
     def raise_if_a_rank_is_to_blame(self, error: Exception, started: float) -> None:
         raise_if_a_rank_is_to_blame(error, started, self.timeout, self._links.check)

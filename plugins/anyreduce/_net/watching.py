@@ -3,6 +3,7 @@
 torch's store waits for ever if rank 0 is frozen. Gloo, as it starts, waits for a dead rank.
 """
 
+import atexit
 import threading
 import time
 from collections.abc import Callable
@@ -16,9 +17,10 @@ T = TypeVar("T")
 
 # A socket of torch's can tell of a death before ours tell whose it was.
 _NEWS_OF_A_DEATH = 1.0
+_RANK_0_EXITS = 5.0
 
 
-def watch(call: Callable[[], T], timeout: float, check_peers: Callable[[], None]) -> T:
+def watch(call: Callable[[], T], rank: int, timeout: float, check_peers: Callable[[], None]) -> T:
     """Run `call` on a thread, which is left behind if a peer is lost or the time is up."""
     outcome: Future[T] = Future()
 
@@ -31,13 +33,19 @@ def watch(call: Callable[[], T], timeout: float, check_peers: Callable[[], None]
     started = time.monotonic()
     thread = threading.Thread(target=run, name="anyreduce-opening", daemon=True)
     thread.start()
-    thread.join(SLICE)
-    while thread.is_alive():
-        check_peers()
-        # Last of all waits, since those inside the call can name the rank.
-        if time.monotonic() - started > timeout + GRACE_FOR_NEWS + 1:
-            raise _no_answer(timeout)
+    try:
         thread.join(SLICE)
+        while thread.is_alive():
+            check_peers()
+            # Last of all waits, since those inside the call can name the rank.
+            if time.monotonic() - started > timeout + GRACE_FOR_NEWS + 1:
+                raise _no_answer(timeout)
+            thread.join(SLICE)
+    except BaseException:
+        # The call ends when rank 0 exits. If this Python is shutting down by then, it aborts.
+        if rank:
+            atexit.register(thread.join, _RANK_0_EXITS)
+        raise
     if isinstance(error := outcome.exception(), OSError | RuntimeError):
         raise_if_a_rank_is_to_blame(error, started, timeout, check_peers)
     return outcome.result()
