@@ -101,7 +101,7 @@ def membership_of(group: Group) -> Membership:
 
 
 def collectives_of(group: Group) -> Collectives:
-    return group._collectives
+    return group._membership.collectives
 
 
 def _checked(tensor: object) -> Tensor:

@@ -105,10 +105,11 @@ def _try_library(
         check_values(collectives, device, _SELF_TEST_ELEMENTS)
         rendezvous.gather()
     except (OSError, RuntimeError) as error:
-        rendezvous.raise_if_a_rank_is_to_blame(error, started)
+        probe.forget()  # A timeout too may be the backend's fault.
+        if not isinstance(error, BackendError):  # Wrong values are no lost rank's.
+            rendezvous.raise_if_a_rank_is_to_blame(error, started)
         if isinstance(error, OSError):
             raise _no_shared_memory(rendezvous.rank, error, 'reduction="cpu"') from error
-        probe.forget()
         raise BackendError(
             f"{plan.backend} failed as it started, which no probe had foreseen: {error}\n"
             'Run again to have it probed afresh, or use backend="shm".'

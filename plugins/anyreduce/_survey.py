@@ -15,14 +15,14 @@ def this_machine() -> Machine:
     return Machine(
         torch_version=str(torch.__version__),
         cuda_build=torch.backends.cuda.is_built(),
-        gpu_count=_count_gpus(),
+        gpu_count=count_gpus(),
         masks=masks_in(os.environ, rocm=bool(torch.version.hip)),
         xpu_count=torch.xpu.device_count(),
         has_mps=torch.backends.mps.is_available(),
     )
 
 
-def _count_gpus() -> int:
+def count_gpus() -> int:
     try:
         return torch.cuda.device_count()
     except ValueError:  # torch cannot read a lone sign in the mask. The Mask will say so.

@@ -11,7 +11,7 @@ from ray.rllib.core import COMPONENT_OPTIMIZER
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from typing_extensions import override
 
-from anyreduce import OptionError, Plan
+from anyreduce import AnyReduceError, OptionError, Plan
 from anyreduce_rllib import _coefficients
 from anyreduce_rllib._settings import KEY
 from anyreduce_rllib._stepping import SteppingLearner
@@ -48,11 +48,14 @@ class AnyReduceLearner(LearnerHooks):
     small to gain from its overlap.
     """
 
-    _anyreduce: Teamwork
+    @functools.cached_property
+    def _anyreduce(self) -> Teamwork:  # type: ignore[override]
+        """Reached only until build() sets it."""
+        raise AnyReduceError("This Learner has not been built. Call its build() first.")
 
     @override
     def build(self) -> None:
-        if not hasattr(self, "_anyreduce"):
+        if "_anyreduce" not in vars(self):
             self._anyreduce = Teamwork(self)
             self._anyreduce.build(super().build)
 

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -104,7 +105,7 @@ def test_only_auto_falls_back_and_facts_survive_json(ranks, asked, failures):
 
     plan = outcome(ranks)
     as_json = json.dumps([dataclasses.asdict(facts) for facts in ranks])
-    assert outcome([RankFacts.from_json(fields) for fields in json.loads(as_json)]) == plan
+    assert outcome(msgspec.json.decode(as_json, type=list[RankFacts])) == plan
     if isinstance(plan, anyreduce.Plan):
         assert plan.backend not in (*failures, "none")
         assert asked in ("auto", plan.backend)

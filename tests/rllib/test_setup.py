@@ -160,9 +160,15 @@ def test_a_cluster_that_can_grow_gets_a_warning_and_a_fixed_one_an_error():
         assert job.output().count("Waiting for the Ray cluster to grow") == 1
 
 
+def test_a_learner_that_is_not_built_says_so():
+    config = configure(PPOConfig())
+    with pytest.raises(anyreduce.AnyReduceError, match=r"Call its build\(\) first"):
+        config.learner_class(config=config).set_state({})
+
+
 def test_no_name_of_ours_can_hide_one_of_a_users_learner():
     ours = configure(PPOConfig()).learner_class
-    added = set(dir(ours)) - set(dir(PPOConfig().learner_class))
+    added = set(dir(ours)) - {*dir(PPOConfig().learner_class), "_device"}  # Stock sets that one.
     assert [name for name in added if not name.startswith(("_anyreduce", "__"))] == []
 
 

@@ -20,6 +20,7 @@ from anyreduce._net.rendezvous import meet
 from anyreduce._options import Options
 from anyreduce._run.init_methods import invitation_from_store, invitation_from_url, open_store
 from anyreduce._run.substitute import open_substitute
+from anyreduce._survey import count_gpus
 
 _LIBRARIES = {"nccl", "gloo"}
 _OURS = "anyreduce_"
@@ -108,7 +109,7 @@ def _name(backend: object) -> str:
 def _library_behind(asked: str) -> str | None:
     """Of "nccl" and "gloo", the one that decides whether a request works. None for any other."""
     if not asked:
-        if torch.cuda.device_count():
+        if count_gpus():
             return "nccl"
         if torch.xpu.device_count():
             return None

@@ -69,7 +69,7 @@ class LearnerHooks(_Learner):
 
     @property  # type: ignore[override]
     def _device(self) -> torch.device | None:
-        return self._anyreduce.group.device if hasattr(self, "_anyreduce") else None
+        return self._anyreduce.group.device if "_anyreduce" in vars(self) else None
 
     @_device.setter
     def _device(self, stock_choice: object) -> None:
