@@ -17,7 +17,7 @@ from anyreduce._masks import Mask
 from anyreduce._placement import facts_of
 from tests.commands.scripts import regression
 from tests.core import test_conformance, test_wrap
-from tests.support.machines import Host, weights
+from tests.support.machines import SIMGPU, Host, weights
 from tests.support.processes import Job, run, run_ranks
 
 CARD, WITH_NCCL = Host(1), Host(1, nccl="working")
@@ -116,6 +116,13 @@ def test_run_serves_a_script_whose_ranks_share_the_card():
         job.start(launcher=["-m", "anyreduce", "run", "-n2"])
         torch.testing.assert_close(job.results(2), [weights(alone)] * 2, rtol=0, atol=1e-12)
         assert "is served by shm: rank 0 and rank 1 share a GPU" in job.output()
+
+
+def test_the_card_behaves_as_simgpu_does():
+    with Job(host=CARD) as job:
+        job.start("-m", "pytest", "-p", "no:cacheprovider", SIMGPU.with_name("test_like_cuda.py"))
+        job.wait()
+        assert job.processes[0].returncode == 0
 
 
 def count_as_the_driver_does(mask):

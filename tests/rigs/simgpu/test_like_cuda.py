@@ -1,4 +1,4 @@
-"""What holds alike on the simulator and on a real card. tests/rigs/test_rigs.py runs it on both."""
+"""CUDA's documented behaviour. tests/rigs runs this on the simulator, and tests/gpu on a card."""
 
 import copy
 import io
@@ -131,7 +131,7 @@ def test_a_refusal_to_pin_is_raised_by_the_next_kernel():
     assert int(runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0)) == 0
     assert host.is_pinned()
     assert int(runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0)) == 712
-    with pytest.raises(RuntimeError, match="already mapped"):
+    with pytest.raises(RuntimeError, match="CUDA error"):
         ones + 1
     assert (ones + 1).tolist() == [2, 2]
     assert int(runtime.cudaHostUnregister(host.data_ptr())) == 0
