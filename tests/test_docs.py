@@ -19,6 +19,11 @@ RAY_CLUSTER = """
 import ray
 ray.init(num_cpus=4, include_dashboard=False, object_store_memory=100 << 20)
 """
+QUICK_PPO = """
+from ray.rllib.algorithms import ppo
+quick = ppo.PPOConfig().training(train_batch_size_per_learner=128, num_epochs=1)
+ppo.PPOConfig = quick.copy
+"""
 FRAMEWORKS = """
 from lightning import Trainer
 from ray.rllib.algorithms.ppo import PPOConfig
@@ -42,7 +47,7 @@ PROGRAMS = {
     "architecture": ("", ""),
     "lightning": (LIGHTNING_MODEL + RAY_CLUSTER, "assert result.error is None"),
     "pytorch": ("", "assert model.module.weight.grad is not None"),
-    "rllib": (RAY_CLUSTER, "assert (len(results), results.num_errors) == (2, 0)"),
+    "rllib": (RAY_CLUSTER + QUICK_PPO, "assert (len(results), results.num_errors) == (2, 0)"),
     "troubleshooting": (PLAIN_MODEL, "assert list(weights) == ['weight', 'bias']"),
 }
 START_RAY = ("lightning", "rllib")

@@ -17,7 +17,7 @@ import anyreduce
 from anyreduce._backends.shm import system
 from anyreduce._backends.shm.chunks import read_chunk, write_chunk
 from tests.support.machines import unavailable
-from tests.support.processes import Job, run_ranks, wait_until
+from tests.support.processes import Job, run_ranks, shared_bytes, wait_until
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -33,12 +33,6 @@ def test_chunks_follow_row_major_order_whatever_the_strides(shape, size, chance)
         assert torch.equal(buffer[: len(expected)], expected)
         write_chunk(target, start, buffer)
     assert torch.equal(target, source)
-
-
-def shared_bytes():
-    lines = (line.split() for line in Path("/proc/self/maps").read_text().splitlines())
-    spans = (fields[0].split("-") for fields in lines if fields[1] == "rw-s")
-    return sum(int(end, 16) - int(start, 16) for start, end in spans)
 
 
 def extra_memory(mebibytes):

@@ -62,5 +62,5 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
-        os.environ.update(ANYREDUCE_CACHE_DIR=cache, OMP_NUM_THREADS="1")
+        os.environ.update(endurance.ENVIRONMENT, ANYREDUCE_CACHE_DIR=cache)
         sys.exit(bool(endure(options) + break_ranks(options)))

@@ -13,12 +13,13 @@ import torch.distributed as dist
 
 import anyreduce
 from tests.soak.traffic import mix
-from tests.support.processes import wait_until
+from tests.support.processes import shared_bytes, wait_until
 
 SHM = [("shm", reduction) for reduction in ("cpu", "sharded", "first_gpu", "hierarchical")]
 SETTINGS = [*SHM, ("gloo", "cpu")]
-# Free pages that the allocator keeps. One leaked ring is 18 MiB.
-MEMORY_NOISE = 4 << 20
+# With an arena for each thread, glibc keeps megabytes of free memory that it cannot trim.
+ENVIRONMENT = {"MALLOC_ARENA_MAX": "1", "OMP_NUM_THREADS": "1"}
+MEMORY_NOISE = 2 << 20
 
 
 class Holdings(NamedTuple):
@@ -30,11 +31,9 @@ class Holdings(NamedTuple):
     @classmethod
     def now(cls):
         gc.collect()
-        if sys.platform == "linux":
-            ctypes.CDLL(None).malloc_trim(0)
         own = psutil.Process()
         descriptors = own.num_handles() if sys.platform == "win32" else own.num_fds()
-        memory = own.memory_info().rss + torch.cuda.memory_allocated()
+        memory = memory_of(own) + torch.cuda.memory_allocated()
         return cls(memory, descriptors, own.num_threads(), len(own.children(recursive=True)))
 
     def growth(self):
@@ -43,18 +42,26 @@ class Holdings(NamedTuple):
 
         with contextlib.suppress(AssertionError):  # A thread that was joined takes a moment to go.
             wait_until(lambda: since().threads <= 0, timeout=2)
-        return since()
+        # The launcher's watch on its parent opens a file now and then.
+        return Holdings(*map(min, since(), since(), since()))
 
     @property
     def is_a_leak(self):
         return self.memory > MEMORY_NOISE or max(self[1:]) > 0
 
 
+def memory_of(process):
+    if sys.platform != "linux":
+        return process.memory_info().rss
+    ctypes.CDLL(None).malloc_trim(0)
+    # The ring counts whole. Its pages, like torch's code, become resident only as they are used.
+    memory = process.memory_info()
+    return memory.rss - memory.shared + shared_bytes()
+
+
 def through_collectives(calls, backend, reduction, device, seed):
     logging.getLogger("anyreduce").setLevel(logging.WARNING)
     with anyreduce.init(backend, device, reduction, timeout=60) as group:
-        for _ in range(3):  # Touch every page of the ring.
-            group.all_reduce(torch.ones(1 << 21, device=group.device))
         mix(group, min(calls, 1000), seed)
         before = settled(group, Holdings.now)
         mix(group, calls, seed + 1)

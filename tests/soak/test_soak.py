@@ -20,7 +20,7 @@ def endure():
 
 @pytest.mark.slow
 def test_every_value_is_right_and_nothing_grows():
-    for growths in run_ranks(endure, faults.RANKS):
+    for growths in run_ranks(endure, faults.RANKS, env=endurance.ENVIRONMENT):
         assert [growth for growth in growths if growth.is_a_leak] == []
 
 

@@ -39,6 +39,13 @@ def line_up(ranks):
     wait_until(lambda: len(list(Path().glob("lined-up-*"))) == ranks)
 
 
+def shared_bytes():
+    """How much shared memory this process has mapped. Linux only."""
+    lines = (line.split() for line in Path("/proc/self/maps").read_text().splitlines())
+    spans = (fields[0].split("-") for fields in lines if fields[1] == "rw-s")
+    return sum(int(end, 16) - int(start, 16) for start, end in spans)
+
+
 def caught(function, *args, **kwargs):
     """The exception that a call raises, for a worker to hand back among other results."""
     try:
