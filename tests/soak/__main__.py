@@ -63,4 +63,4 @@ if __name__ == "__main__":
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(endurance.ENVIRONMENT, ANYREDUCE_CACHE_DIR=cache)
-        sys.exit(bool(endure(options) + break_ranks(options)))
+        sys.exit(bool(endure(options) + (options.faults and break_ranks(options))))

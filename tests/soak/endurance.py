@@ -1,10 +1,10 @@
 """Long use, and opening again and again, must leave a rank holding no more than it did."""
 
-import contextlib
 import ctypes
 import gc
 import logging
 import sys
+import time
 from typing import NamedTuple
 
 import psutil
@@ -13,12 +13,15 @@ import torch.distributed as dist
 
 import anyreduce
 from tests.soak.traffic import mix
-from tests.support.processes import shared_bytes, wait_until
+from tests.support.processes import shared_bytes
 
 SHM = [("shm", reduction) for reduction in ("cpu", "sharded", "first_gpu", "hierarchical")]
 SETTINGS = [*SHM, ("gloo", "cpu")]
-# With an arena for each thread, glibc keeps megabytes of free memory that it cannot trim.
-ENVIRONMENT = {"MALLOC_ARENA_MAX": "1", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = {
+    "MALLOC_ARENA_MAX": "1",  # glibc cannot trim the free memory of other threads' arenas.
+    "TORCH_FR_BUFFER_SIZE": "0",  # torch's record of Gloo's latest calls is slow to fill.
+    "OMP_NUM_THREADS": "1",
+}
 MEMORY_NOISE = 2 << 20
 
 
@@ -32,18 +35,16 @@ class Holdings(NamedTuple):
     def now(cls):
         gc.collect()
         own = psutil.Process()
-        descriptors = own.num_handles() if sys.platform == "win32" else own.num_fds()
-        memory = memory_of(own) + torch.cuda.memory_allocated()
-        return cls(memory, descriptors, own.num_threads(), len(own.children(recursive=True)))
+        # A joined thread takes a moment to go, and the launcher's watch opens a file now and then.
+        samples = []
+        for _ in range(10):
+            time.sleep(0.03)
+            descriptors = own.num_handles() if sys.platform == "win32" else own.num_fds()
+            samples.append((descriptors, own.num_threads(), len(own.children(recursive=True))))
+        return cls(memory_of(own) + torch.cuda.memory_allocated(), *map(min, *samples))
 
     def growth(self):
-        def since():
-            return Holdings(*(new - old for new, old in zip(Holdings.now(), self, strict=True)))
-
-        with contextlib.suppress(AssertionError):  # A thread that was joined takes a moment to go.
-            wait_until(lambda: since().threads <= 0, timeout=2)
-        # The launcher's watch on its parent opens a file now and then.
-        return Holdings(*map(min, since(), since(), since()))
+        return Holdings(*(new - old for new, old in zip(Holdings.now(), self, strict=True)))
 
     @property
     def is_a_leak(self):
