@@ -17,6 +17,7 @@ def endure(options):
 
     def report(work, function, *arguments):
         nonlocal leaks
+        print(f"{work}...", file=sys.stderr, flush=True)
         arguments = (*arguments, options.device, options.seed)
         growths = anyreduce.launch(function, faults.RANKS, arguments)
         most = endurance.Holdings(*map(max, *growths))
