@@ -62,7 +62,10 @@ def ranks_by_host(ranks: Sequence[RankFacts]) -> list[list[int]]:
 
 
 def auto_reduction_over_shm(ranks: Sequence[RankFacts]) -> str:
-    return "sharded" if all(facts.device.startswith("cuda") for facts in ranks) else "cpu"
+    if not all(facts.device.startswith("cuda") for facts in ranks):
+        return "cpu"
+    # Processes take turns on a GPU, so sharing out its sums only adds switches between them.
+    return "first_gpu" if len({facts.gpu_identity for facts in ranks}) == 1 else "sharded"
 
 
 def _reduction(backend: str, options: Options, ranks: Sequence[RankFacts]) -> str:

@@ -62,7 +62,7 @@ class Mask:
                 f"Set {self.variable}={','.join(dict.fromkeys(ids))}"
             )
         for entry in entries[: len(ids)]:
-            if not re.fullmatch(r"\+?[0-9]+|(GPU|MIG)-[\w/-]+", entry):
+            if not re.fullmatch(r"[+-]?[0-9]+|(GPU|MIG)-[\w/-]+", entry):
                 return (
                     f"only the start of {entry!r} is read. "
                     f"Separate GPUs with commas, as in {self.variable}=0,1"

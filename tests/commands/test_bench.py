@@ -39,7 +39,9 @@ def bench(*arguments):
             "nccl",
             marks=pytest.mark.exhaustive,
         ),
-        pytest.param(Host(1, distributed=False), SHM, "shm, sharded", marks=pytest.mark.exhaustive),
+        pytest.param(
+            Host(1, distributed=False), SHM, "shm, first_gpu", marks=pytest.mark.exhaustive
+        ),
     ],
     ids=str,
 )

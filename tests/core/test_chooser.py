@@ -53,7 +53,8 @@ TWO_HOSTS = [rank(), rank(host="b"), rank()]
 @pytest.mark.parametrize(
     ("asked", "ranks", "backend", "reduction"),
     [
-        ("auto", [rank(0), rank(0)], "shm", "sharded"),
+        ("auto", [rank(0), rank(0)], "shm", "first_gpu"),
+        ("auto", [rank(0), rank(1), rank(0)], "shm", "sharded"),
         ("auto", [rank(0), rank()], "shm", "cpu"),
         ("auto", TWO_HOSTS, "gloo", "hierarchical"),
         ("auto", TWO_HOSTS[:2], "gloo", "cpu"),

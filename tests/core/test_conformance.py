@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import anyreduce
+from anyreduce._backends.arithmetic import combine
 from tests.support.machines import CPU, ONE_GPU, Host
 from tests.support.processes import caught, run_ranks
 
@@ -212,3 +213,20 @@ def test_results_match_one_process_and_all_ranks_hold_the_same_bits(
         assert plan.backend == backend
         assert reduction in ("auto", plan.reduction)
         assert "This group is closed" in after_closing
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int16])
+@pytest.mark.parametrize("op", ["mean", "max"])
+def test_a_sum_has_the_same_bits_with_any_number_of_threads(dtype, op):
+    threads, results = torch.get_num_threads(), []
+    try:
+        for number in (1, 2):
+            torch.set_num_threads(number)
+            parts = [values(4, rank, (331, 300), dtype) for rank in range(3)]
+            expected = reference(parts, op)
+            combine(parts, op, out=parts[1])
+            torch.testing.assert_close(parts[1], expected)
+            results.append(parts[1])
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*results)

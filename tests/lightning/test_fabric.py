@@ -1,6 +1,7 @@
 """Fabric under the strategy, proved against stock Fabric in one process."""
 
 import functools
+import sys
 import time
 from pathlib import Path
 
@@ -116,6 +117,7 @@ def test_spawned_ranks_return_the_result_and_the_plan():
 
 
 def never_launched():
+    sys.modules["mpi4py"] = None  # Where it is installed, Lightning starts MPI, which listens.
     fabric = L.Fabric(strategy="anyreduce")
     results = loop(fabric)
     assert (fabric.device.type, fabric.strategy.launcher) == ("cuda", None)

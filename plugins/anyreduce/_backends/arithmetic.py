@@ -28,6 +28,10 @@ _KERNELS: dict[str, Callable[..., Tensor]] = {
     "bxor": torch.bitwise_xor,
 }
 
+# torch shares out a longer operation among its threads. That can take milliseconds where the ranks'
+# threads compete for cores, and a chunk's sum takes microseconds.
+_ONE_THREAD = 1 << 15
+
 
 def require_reducible(dtype: torch.dtype, op: str) -> None:
     if op not in _OPS_BY_DTYPE.get(dtype, ()):
@@ -56,6 +60,13 @@ def combine(parts: Sequence[Tensor], op: str, out: Tensor, ranks: int | None = N
 
     A mean is over `ranks`, where the parts are themselves sums, and 1 leaves it a sum.
     """
+    if out.numel() > _ONE_THREAD and out.is_cpu and torch.get_num_threads() > 1:
+        tensors = (out, *parts)
+        if all(tensor.is_contiguous() for tensor in tensors):
+            pieces = (tensor.view(-1).split(_ONE_THREAD) for tensor in tensors)
+            for piece, *its_parts in zip(*pieces, strict=True):
+                combine(its_parts, op, piece, ranks)
+            return
     wide = accumulator(out.dtype, op)
     total = out if wide == out.dtype else torch.empty_like(out, dtype=wide)
     so_far = parts[0] if parts[0].dtype == wide else parts[0].to(wide)
