@@ -17,11 +17,11 @@ from anyreduce._masks import Mask
 from anyreduce._placement import facts_of
 from tests.commands.scripts import regression
 from tests.core import test_conformance, test_wrap
+from tests.soak.endurance import SETTINGS
 from tests.support.machines import SIMGPU, Host, weights
 from tests.support.processes import Job, run, run_ranks
 
 CARD, WITH_NCCL = Host(1), Host(1, nccl="working")
-SETTINGS = [*(("shm", reduction) for reduction in test_conformance.NAMED), ("gloo", "cpu")]
 ELEMENTS = 2_500_001  # Three times round the ring.
 BUSY_CYCLES = 20_000_000  # About 10 ms.
 
@@ -139,8 +139,10 @@ def count_under_each(masks):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 def test_masks_as_the_driver_reads_them():
-    masks = ["0", "+0", "-0", "0 ,1", "0,0", "0,00", "0,-1,0", "0x1"]
+    masks = ["0", " 0", "0 ", "+0", "-0", "00", "0,", ",0", "0 ,1", "0,0", "0,00", "0,-1,0"]
+    masks += ["99,0", "0 1", "0;1", "0x", "0x1", "0.5", '"0"', "'0'", "all", "", "-1", "none"]
+    expected = {mask: Mask("", mask).ids[:1].count("0") for mask in masks}
     # The driver stops at the missing GPU. torch sees the repeat, counts none, and so do we.
-    only_the_driver_reads = ["0,99,0", "0,99,99"]
-    counts = run(count_under_each, masks + only_the_driver_reads, host=CARD)
-    assert counts == [Mask("", mask).ids[:1].count("0") for mask in masks] + [1, 1]
+    expected |= {"0,99,0": 1, "0,99,99": 1}
+    counts = run(count_under_each, list(expected), host=CARD)
+    assert dict(zip(expected, counts, strict=True)) == expected

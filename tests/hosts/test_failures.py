@@ -70,5 +70,7 @@ def test_a_cut_link_is_an_error_at_the_timeout_and_a_killed_rank_at_once(hosts, 
         ranks = [jobs[host].result(rank) for rank, host in enumerate(HOSTS[:VICTIM])]
     for found in ranks:
         assert all(isinstance(error, anyreduce.CollectiveError) for error, _ in found.values())
-        assert all(TIMEOUT - 1 < found[name][1] < TIMEOUT + 5 for name in cuts)
+        for name in cuts:
+            leeway = 5 if name == "new_group" else 2.5  # A stalled store is given up on last.
+            assert TIMEOUT - 1 < found[name][1] < TIMEOUT + leeway
         assert found["kill"][1] < 10
