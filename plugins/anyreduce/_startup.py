@@ -12,7 +12,7 @@ from anyreduce._backends.base import Alone
 from anyreduce._chooser import choose
 from anyreduce._errors import AnyReduceError, BackendError, CollectiveError
 from anyreduce._facts import RankFacts
-from anyreduce._group import Group, collectives_of, membership_of
+from anyreduce._group import Group, membership_of
 from anyreduce._launcher_variables import read_invitation, read_ranks
 from anyreduce._net.invitation import Invitation
 from anyreduce._net.lifeline import Lifeline
@@ -118,7 +118,7 @@ def open_together(
                 membership = membership_of(opened)
                 if roll_call and plan.backend != "shm":
                     membership.cleanup.enter_context(meeting.pop_all())
-                    collectives_of(opened).roll_call = rendezvous
+                    membership.collectives.roll_call = rendezvous
                 elif lifeline:
                     membership.cleanup.enter_context(meeting.pop_all())
                     membership.lifeline = Lifeline(rendezvous)
