@@ -187,7 +187,6 @@ def test_a_frozen_rank_is_named_in_a_warning_and_then_at_the_timeout():
 
 
 def be_interrupted(activity):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without.
     with anyreduce.init("shm") as group:
         try:
             return caught(activity, group)

@@ -5,7 +5,6 @@ It is a script of its own so that its exceptions are uncaught, as a user's would
 
 import itertools
 import os
-import signal
 import sys
 import time
 import traceback
@@ -65,7 +64,6 @@ def fabric_loop(fabric):
 
 
 def main():
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without.
     options = {"accelerator": "cpu", "devices": 3}
     if FRAMEWORK == "fabric":
         strategy = anyreduce_lightning.fabric.AnyReduceStrategy(start_method=START_METHOD)
