@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 
 import anyreduce
+from anyreduce._options import REDUCTIONS
 from tests.soak.traffic import mix
 from tests.support.processes import shared_bytes
 
-SHM = [("shm", reduction) for reduction in ("cpu", "sharded", "first_gpu", "hierarchical")]
+SHM = [("shm", reduction) for reduction in REDUCTIONS if reduction != "auto"]
 SETTINGS = [*SHM, ("gloo", "cpu")]
 ENVIRONMENT = {
     "MALLOC_ARENA_MAX": "1",  # glibc cannot trim the free memory of other threads' arenas.
