@@ -1,27 +1,20 @@
 """bench: what it reports and what it concludes. No test depends on a time."""
 
 import json
-import subprocess
-import sys
 
 import msgspec
 import pytest
 
 import anyreduce
-from anyreduce._bench.report import render
+from anyreduce._bench.report import dump, render
 from anyreduce._bench.results import Model, Results, Setting, Timing, with_bandwidth
 from anyreduce._bench.verdict import judge
 from anyreduce._bench.workloads import Steps, Sums, Training
+from tests.released.stored import each_release, json_keys, missing_keys
 from tests.support.machines import CPU, Host
-from tests.support.processes import Job, run_ranks
+from tests.support.processes import run_command, run_ranks
 
 SHM = ["shm, cpu", "shm, first_gpu", "shm, sharded", "shm, hierarchical"]
-
-
-def bench(*arguments):
-    command = [sys.executable, "-m", "anyreduce", "bench", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
-    return done.returncode, done.stdout, done.stderr
 
 
 @pytest.mark.parametrize(
@@ -46,9 +39,7 @@ def bench(*arguments):
     ids=str,
 )
 def test_every_setting_that_works_is_timed_and_checked(host, working, auto):
-    with Job(bench, "--json", host=host) as job:
-        job.start()
-        ((code, output, progress),) = job.results(1)
+    code, output, progress = run_command("bench", "--json", host=host)
     report = json.loads(output)
     results = msgspec.convert(report, Results)
     timed = [setting for setting in results.settings if not setting.failure]
@@ -62,6 +53,14 @@ def test_every_setting_that_works_is_timed_and_checked(host, working, auto):
     assert report["verdict"] == msgspec.to_builtins(judge(results))
     assert render(results, judge(results)).isascii()
     assert (code, report["format"]) == (0, 1)
+    assert missing_keys("bench.json", report) == set()
+
+
+@each_release
+def test_no_key_of_the_json_is_gone(release):
+    saved = json.loads((release / "bench.json").read_text())
+    results = msgspec.convert(saved, Results)
+    assert json_keys(saved) - json_keys(json.loads(dump(results, judge(results)))) == set()
 
 
 def time_faulty_work():
@@ -131,6 +130,6 @@ def test_ranks_that_share_a_gpu_are_not_called_a_second_gpu():
 
 
 def test_one_rank_is_refused():
-    code, output, complaint = bench("-n", "1")
+    code, output, complaint = run_command("bench", "-n", "1")
     assert (code, output) == (2, "")
     assert "Use 2 or more" in complaint
