@@ -36,10 +36,26 @@ def doctor(as_json: bool, replay: BinaryIO | None) -> None:
     if replay:
         findings = document.load(replay.read(document.LONGEST + 1))
     else:
-        findings = examination.examine(progress=lambda step: click.echo(f"{step}...", err=True))
+        findings = examination.examine(_show_progress)
     diagnosis = diagnose(findings)
     click.echo((document.dump if as_json else text.render)(findings, diagnosis))
     sys.exit(bool(diagnosis.problems))
+
+
+@anyreduce.command()
+@click.option("--json", "as_json", is_flag=True, help="Write a report for a bug tracker.")
+@click.argument("frameworks", nargs=-1, metavar="[FRAMEWORK]...")
+def test(as_json: bool, frameworks: tuple[str, ...]) -> None:
+    """Train a small model on this machine's devices, and check the weights.
+
+    FRAMEWORK is pytorch, lightning or rllib. By default, each that is installed is checked.
+    Exits 0 if the weights match one process's every time.
+    """
+    from anyreduce._verify import results, runner
+
+    found = runner.verify(frameworks, _show_progress)
+    click.echo((results.dump if as_json else results.render)(found))
+    sys.exit(not found.passed)
 
 
 @anyreduce.command()
@@ -89,6 +105,10 @@ def run(ranks: str | None, module: bool, script: str, arguments: tuple[str, ...]
         count = one_rank_per_gpu()
     code = launcher.run([*(["-m"] if module else []), script, *arguments], count)
     sys.exit(code if code < 2**31 else code - 2**32)  # Windows' crash codes overflow a C int.
+
+
+def _show_progress(step: str) -> None:
+    click.echo(f"{step}...", err=True)
 
 
 def main() -> None:

@@ -14,11 +14,12 @@ class Outcome(NamedTuple):
     failure: str | None
 
 
-def run_bounded(command: Sequence[str], timeout: float) -> Outcome:
+def run_bounded(command: Sequence[str], timeout: float, cwd: str | None = None) -> Outcome:
     try:
         process = subprocess.Popen(
             command,
             env={**module_environment(), "PYTHONIOENCODING": "utf-8"},
+            cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -15,7 +14,7 @@ from anyreduce._doctor.diagnosis import trial_ranks
 from anyreduce._doctor.driver import ask_driver
 from anyreduce._doctor.findings import Findings, Torch, Trial
 from anyreduce._doctor.privacy import anonymize, relevant_variables
-from anyreduce._doctor.system import describe_system
+from anyreduce._doctor.system import describe_system, installed_version
 from anyreduce._facts import RankFacts
 from anyreduce._net.sockets import LOOPBACK
 from anyreduce._options import Options
@@ -33,23 +32,22 @@ _START_FACTOR = 6
 
 
 def examine(progress: Progress) -> Findings:
-    timeout, system = probe_timeout(), describe_system()
-    progress("Looking for GPUs")
-    driver = ask_driver(system, timeout)
-    torch, torch_error = _examine_torch(_START_FACTOR * timeout)
-    findings = Findings(_version(), system, relevant_variables(), driver, torch, torch_error)
-    if torch:
+    findings = survey(progress)
+    if findings.torch:
         cache.forget_all()  # Or auto could go by an older verdict than this one.
-        trials = tuple(_try_backends(trial_ranks(findings), timeout, progress))
+        trials = tuple(_try_backends(trial_ranks(findings), probe_timeout(), progress))
         findings = dataclasses.replace(findings, trials=trials)
     return anonymize(findings)
 
 
-def _version() -> str:
-    try:
-        return importlib.metadata.version("anyreduce")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
+def survey(progress: Progress) -> Findings:
+    """All but the trials of backends. It is not yet anonymous."""
+    timeout, system = probe_timeout(), describe_system()
+    progress("Looking for GPUs")
+    driver = ask_driver(system, timeout)
+    torch, torch_error = _examine_torch(_START_FACTOR * timeout)
+    version = installed_version("anyreduce") or "(not installed)"
+    return Findings(version, system, relevant_variables(), driver, torch, torch_error)
 
 
 def _examine_torch(timeout: float, first_gpu: int = 0) -> tuple[Torch | None, str | None]:

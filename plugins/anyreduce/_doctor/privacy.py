@@ -5,11 +5,11 @@ import getpass
 import os
 import re
 import socket
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
-from anyreduce._doctor.findings import Findings
+Report = TypeVar("Report")
 
 _RELEVANT = re.compile(
     r"(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|(TORCH_)?NCCL_.*|GLOO_.*|USE_LIBUV"
@@ -17,7 +17,7 @@ _RELEVANT = re.compile(
 )
 _SECRET = re.compile("TOKEN|SECRET|PASSWORD|KEY")
 # Text that other programs, or the user, wrote. The rest must stay as it is to be replayed.
-_FREE_TEXT = ("error", "cuda_error", "torch_error", "failure")
+_FREE_TEXT = ("error", "cuda_error", "torch_error", "failure", "cause", "output", "passed_over")
 _REPLAYED = re.compile(r".*_VISIBLE_DEVICES|ANYREDUCE_.*")
 
 
@@ -26,7 +26,7 @@ def relevant_variables() -> dict[str, str]:
     return {name: _encodable(os.environ[name]) for name in sorted(names)}
 
 
-def anonymize(findings: Findings) -> Findings:
+def anonymize(report: Report) -> Report:
     """Takes the user's name, their home folder and the host's name out of errors and paths."""
     replacements = _personal_words()
 
@@ -41,7 +41,7 @@ def anonymize(findings: Findings) -> Findings:
                 value = re.sub(pattern, replacement, value)
         return value
 
-    return msgspec.convert(scrub(msgspec.to_builtins(findings), ""), Findings)
+    return msgspec.convert(scrub(msgspec.to_builtins(report), ""), type(report))
 
 
 def _personal_words() -> list[tuple[str, str]]:

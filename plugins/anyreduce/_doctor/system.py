@@ -1,5 +1,6 @@
 """Which kind of machine this is."""
 
+import importlib.metadata
 import os
 import platform
 import re
@@ -31,6 +32,13 @@ def describe_system() -> System:
         jetson=(board or "Jetson") if is_jetson else None,
         dev_shm_bytes=dev_shm_bytes(),
     )
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def _container() -> str | None:

@@ -71,14 +71,14 @@ def _backends(diagnosis: Diagnosis) -> str:
     for verdict in diagnosis.backends:
         rows.append((verdict.backend, ": ".join(filter(None, [verdict.state, verdict.cause]))))
         rows += [("", f"Fix: {verdict.fix}")] if verdict.fix else []
-    return f"Backends, for {_ranks(diagnosis.tried_on)}:\n{_pairs(rows)}"
+    return f"Backends, for {describe_ranks(diagnosis.tried_on)}:\n{_pairs(rows)}"
 
 
 def _advice(torch: Torch, diagnosis: Diagnosis) -> str:
     usable = [gpu.device for gpu in diagnosis.gpus if gpu.state == USABLE]
     devices = list(dict.fromkeys(diagnosis.tried_on))
     kind, ranks = devices[0].partition(":")[0], len(devices)
-    lines = [f"For {_ranks(diagnosis.tried_on)}, auto picks {diagnosis.auto or 'nothing'}."]
+    lines = [f"For {describe_ranks(diagnosis.tried_on)}, auto picks {diagnosis.auto or 'nothing'}."]
     if diagnosis.problems:
         meanwhile = "" if usable else " Until then, there is only the CPU."
         lines.insert(0, f"Fix that, and run doctor again.{meanwhile}")
@@ -101,7 +101,7 @@ def _advice(torch: Torch, diagnosis: Diagnosis) -> str:
     return "\n".join(lines)
 
 
-def _ranks(devices: Sequence[str]) -> str:
+def describe_ranks(devices: Sequence[str]) -> str:
     return f"{count(len(devices), 'rank')} on {', '.join(dict.fromkeys(devices))}"
 
 

@@ -1,0 +1,206 @@
+"""`anyreduce test`: it passes where training is right, and says why where it is not."""
+
+import json
+import math
+import os
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+
+from anyreduce._verify import task
+from tests.support.machines import CPU, SIMGPU, Host, require_simgpu
+from tests.support.processes import ROOT, run_command
+
+NO_DISTRIBUTED = Host(2, distributed=False)
+# Start-up's own self-test would notice these, so it is turned off.
+FAULTS = """
+import wrapt
+
+@wrapt.when_imported("anyreduce._backends.self_test")
+def _(module):
+    module.check_values = lambda *args, **kwargs: None
+
+@wrapt.when_imported("anyreduce._backends.base")
+def _(module):
+    stock = module.Collectives.all_reduce
+    module.Collectives.all_reduce = lambda self, tensor, op: {}
+"""
+NO_AVERAGING = FAULTS.format("None if tensor.is_floating_point() else stock(self, tensor, op)")
+SUM_FOR_MEAN = FAULTS.format("stock(self, tensor, 'sum' if op == 'mean' else op)")
+IN_A_CHECK = "import os, sys, time\nif 'anyreduce._verify.child' in sys.orig_argv:\n    {}"
+# What doctor's child would report of a CPU-only torch, without the time of importing one.
+QUICK_SURVEY = """
+if "anyreduce._doctor.torch_child" in sys.orig_argv:
+    from anyreduce._processes import report_to_parent
+    report_to_parent({"version": "2.13.0", "cuda": None, "rocm": None, "built_with": []})
+    os._exit(0)
+"""
+
+slow, starts_ray = pytest.mark.slow, pytest.mark.xdist_group("ray")
+
+
+@pytest.fixture
+def command(tmp_path):
+    def run(*arguments, sitecustomize="", host=CPU, env=None):
+        (tmp_path / "sitecustomize.py").write_text(sitecustomize)
+        path = os.pathsep.join(filter(None, [str(tmp_path), str(ROOT), os.getenv("PYTHONPATH")]))
+        return run_command("test", *arguments, host=host, env={"PYTHONPATH": path, **(env or {})})
+
+    return run
+
+
+def checks_of(done):
+    report = json.loads(done.stdout)
+    assert (report["format"], report["passed"]) == (1, done.code == 0)
+    return report["checks"]
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+def test_two_gpus_pass_with_progress(command):
+    done = command("PyTorch", host=Host(2, nccl="absent", gloo="no-transport"))
+    assert done.stdout.splitlines() == [
+        "PASS  pytorch: 2 ranks on cuda:0, cuda:1, over shm",
+        "      not nccl: torch was built without NCCL",
+        "",
+        "Passed: the weights match one process's, on simgpu, simgpu.",
+    ]
+    assert "Training through pytorch, 2 ranks on cuda:0, cuda:1..." in done.stderr
+    assert done.code == 0
+
+
+@slow
+@starts_ray
+def test_one_gpu_passes_in_every_framework_alone_and_shared(command):
+    done = command("--json", host=Host(1, distributed=False))
+    assert [(c["name"], c["state"], c["devices"], c["backend"]) for c in checks_of(done)] == [
+        (name, "pass", ["cuda:0"] * ranks, backend)
+        for name in ("pytorch", "lightning", "rllib")
+        for ranks, backend in ((1, "none"), (2, "shm"))
+    ]
+    assert all(check["weight_error"] < 1e-3 for check in checks_of(done))
+    assert done.code == 0
+
+
+@starts_ray
+@pytest.mark.wine
+@pytest.mark.old_releases
+@pytest.mark.exhaustive
+def test_with_no_gpu_it_passes_on_the_cpu_and_says_so(command):
+    done = command()
+    for name in ("pytorch", "lightning", "rllib"):
+        assert f"PASS  {name}: 2 ranks on cpu, over shm" in done.stdout
+    assert "No GPU is visible, so none was tested" in words(done.stdout)
+    assert done.code == 0
+
+
+def test_it_fails_when_gradients_are_not_averaged(command):
+    done = command("pytorch", sitecustomize=NO_AVERAGING)
+    assert done.stdout.startswith("FAIL  pytorch: 2 ranks on cpu, over shm")
+    assert "The weights differ from one process's" in words(done.stdout)
+    assert "The ranks differ from each other" in words(done.stdout)
+    assert done.code == 1
+
+
+@slow
+@starts_ray
+def test_every_framework_fails_when_ranks_agree_on_a_sum_for_a_mean(command):
+    done = command("--json", sitecustomize=SUM_FOR_MEAN, host=NO_DISTRIBUTED)
+    assert [check["name"] for check in checks_of(done)] == ["pytorch", "lightning", "rllib"]
+    for check in checks_of(done):
+        assert (check["state"], check["weight_error"] > 0.3) == ("fail", True)
+        assert "The ranks agree with each other" in check["cause"]
+    assert done.code == 1
+
+
+@pytest.mark.parametrize("spoilt", [math.nan, math.inf, 1.0])
+def test_one_wrong_weight_on_one_rank_is_found(spoilt):
+    before = task.weights_of(model := task.make_model())
+    task.train(model, task.whole_batch(2))
+    ranks = [task.Trained.of(model, before) for _ in range(2)]
+    assert task.compare_with_one_process(ranks) == (0, None)
+    ranks[1].after["2.weight"][5, 7] = spoilt
+    assert "'2.weight' on rank 1" in task.compare_with_one_process(ranks)[1]
+
+
+def test_the_rounding_of_tf32_is_no_failure():
+    """bfloat16 keeps three bits fewer."""
+    before = task.weights_of(model := task.make_model())
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        task.train(model, task.whole_batch(1))
+    error, cause = task.compare_with_one_process([task.Trained.of(model, before)])
+    assert (error > 0, cause) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("print('last words', flush=True); os._exit(9)", "The process ended with exit code 9."),
+        ("print('last words', flush=True); os._exit(0)", "The process exited."),
+        ("print('last words', flush=True); time.sleep(600)", "The process hung for 3 s (15 times"),
+    ],
+    ids=["crashes", "exits", "hangs"],
+)
+def test_a_check_that_never_reports_fails(command, fault, cause):
+    script, impatient = IN_A_CHECK.format(fault) + QUICK_SURVEY, {"ANYREDUCE_PROBE_TIMEOUT": 0.2}
+    done = command(
+        "pytorch", "--json", sitecustomize=script, env=impatient if "hung" in cause else {}
+    )
+    ((check,), code) = checks_of(done), done.code
+    assert (check["state"], check["output"], code) == ("fail", ["last words"], 1)
+    assert check["cause"].startswith(cause)
+
+
+def test_the_json_has_the_traceback_and_nothing_personal(command):
+    secret = f"{Path.home() / 'lib'} of ada on {socket.gethostname()}"
+    fault = f"import anyreduce._verify.pytorch as p; p.launch = lambda *a, **k: open({secret!a})"
+    env = {"USER": "ada", "ANYREDUCE_TOKEN": "hunter2", "NCCL_API_KEY": "hunter2"}
+    done = command(
+        "pytorch", "--json", sitecustomize=IN_A_CHECK.format(fault) + QUICK_SURVEY, env=env
+    )
+    (check,) = checks_of(done)
+    assert check["cause"].startswith("FileNotFoundError")
+    assert check["cause"].endswith("lib of <user> on <host>'")
+    assert "Traceback (most recent call last):" in check["output"]
+    assert check["output"][-1] == check["cause"]
+    assert [each for each in ("hunter2", Path.home().name, " ada ") if each in done.stdout] == []
+
+
+@pytest.mark.parametrize(
+    ("missing", "cause"), [("ray", "It is not installed"), ("gymnasium", "needs the extra")]
+)
+def test_what_is_not_installed_is_skipped_and_nothing_tested_is_no_pass(command, missing, cause):
+    hide = f"import os, sys; sys.modules[{missing!r}] = None"
+    done = command("rllib", sitecustomize=hide + QUICK_SURVEY)
+    assert done.stdout.startswith("SKIP  rllib")
+    assert cause in words(done.stdout)
+    assert (done.stdout.splitlines()[-1], done.code) == ("Failed: nothing could be tested.", 1)
+
+
+def test_a_gpu_that_torch_cannot_use_is_a_failure_and_not_a_pass_on_the_cpu(command):
+    require_simgpu("this needs a CPU-only torch")
+    path = os.pathsep.join([str(SIMGPU.with_name("bin")), os.environ["PATH"]])
+    driver_alone = {"SIMGPU_COUNT": 1, "SIMGPU_DRIVER": "580.65.06", "CUDA_VISIBLE_DEVICES": None}
+    done = command(env={**driver_alone, "PATH": path})
+    assert done.stdout.startswith("FAIL  devices")
+    assert "is a CPU-only build. Install a CUDA build" in words(done.stdout)
+    assert ("Training" in done.stderr, done.code) == (False, 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "complaint"),
+    [
+        (["lightening"], {}, "Did you mean 'lightning'"),
+        ([], {"ANYREDUCE_BACKEND": "mpi"}, "ANYREDUCE_BACKEND='mpi' is unknown"),
+        ([], {"ANYREDUCE_PROBE_TIMEOUT": "soon"}, "positive number of seconds"),
+    ],
+)
+def test_bad_input_starts_nothing(command, arguments, env, complaint):
+    done = command(*arguments, env=env)
+    assert (done.code, done.stdout) == (2, "")
+    assert complaint in done.stderr
+    assert "Looking" not in done.stderr
