@@ -1,11 +1,14 @@
 import os
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support", "tests.lightning.models")
+
+from tests.support.forkserver import FOLDER_VARIABLE  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -17,10 +20,16 @@ collect_ignore = [folder for folder, name in _RUN_ONLY_WITH.items() if name not 
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "RAY_ADDRESS")
 
 
-def pytest_configure():
-    """A shell's background job ignores Ctrl-C, and so would every process that a test starts."""
+def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    if not hasattr(config, "workerinput"):  # xdist's workers share fork servers, and probes.
+        folder = tempfile.TemporaryDirectory(prefix="tests-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ[FOLDER_VARIABLE] = folder.name
+        # Without this file, ray.init() asks cloud-metadata services where it is running.
+        Path(folder.name, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -32,11 +41,9 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _stay_on_loopback(tmp_path_factory):
+def _stay_on_loopback():
     """For every process that a test starts, also where there are no network namespaces."""
-    home = tmp_path_factory.mktemp("home")
-    # Without this file, ray.init() asks cloud-metadata services where it is running.
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    home = Path(os.environ[FOLDER_VARIABLE])
     with pytest.MonkeyPatch.context() as patch:
         for name in os.environ:
             if name.startswith("ANYREDUCE_") or name in _LAUNCHER_VARIABLES:

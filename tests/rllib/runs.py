@@ -1,8 +1,6 @@
 """Small runs, and what their learners really hold."""
 
 import contextlib
-import os
-import subprocess
 
 import ray
 import torch
@@ -14,18 +12,6 @@ from tests.support.machines import weights, whereabouts
 
 OLD_RAY = not hasattr(Learner, "update")
 ADAPTED = ("curr_kl_coeffs_per_module", "curr_log_alpha", "moving_avg_sqd_adv_norms_per_module")
-
-
-@contextlib.contextmanager
-def cluster(**resources):
-    resources = {"num_cpus": 2, "num_gpus": torch.cuda.device_count(), **resources}
-    if "WINEPREFIX" in os.environ:  # Wine cannot send Ctrl-Break, which Ray stops processes with.
-        ray._private.services.ConsolePopen.terminate = subprocess.Popen.terminate
-    ray.init(include_dashboard=False, object_store_memory=100 << 20, **resources)
-    try:
-        yield
-    finally:
-        ray.shutdown()
 
 
 def small_ppo(**learners):

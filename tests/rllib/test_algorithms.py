@@ -11,12 +11,12 @@ from tests.rllib.algorithms import CONFIGS
 from tests.rllib.runs import (
     OLD_RAY,
     assert_trained_as_one_model,
-    cluster,
     living_actors,
     look,
     on_each,
     running,
 )
+from tests.support.clusters import cluster
 from tests.support.machines import ONE_GPU, Host
 from tests.support.processes import caught, run, wait_until
 
@@ -75,6 +75,7 @@ def case(names, learners, host=ONE_GPU, mark="exhaustive"):
     return pytest.param(names.split(), learners, host, marks=marks, id=f"{names}-{learners}-{host}")
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("names", "learners", "host"),
     [

@@ -12,13 +12,13 @@ import anyreduce
 from anyreduce_rllib import configure, plan_of, restore
 from tests.rllib.runs import (
     assert_trained_as_one_model,
-    cluster,
     look,
     on_each,
     optimizer_state,
     running,
     small_ppo,
 )
+from tests.support.clusters import cluster
 from tests.support.machines import ONE_GPU, Host
 from tests.support.processes import ODD_NAME, Job, run
 
@@ -67,6 +67,7 @@ def resume_twice(source, path):
         return first, train_and_save(algorithm, path)
 
 
+@pytest.mark.gpu
 @pytest.mark.old_releases
 def test_from_stock_on_a_gpu_to_two_cpu_learners_and_back(tmp_path):
     first, second, third = (str(tmp_path / f"{ODD_NAME}{number}") for number in range(3))

@@ -10,7 +10,8 @@ from torch import nn
 import anyreduce
 from anyreduce_rllib import configure, plan_of
 from tests.rllib.regression import Regression, Regressor, batch, build, spec
-from tests.rllib.runs import assert_trained_as_one_model, cluster, look, on_each, small_ppo, update
+from tests.rllib.runs import assert_trained_as_one_model, look, on_each, small_ppo, update
+from tests.support.clusters import cluster
 from tests.support.machines import ONE_GPU
 from tests.support.processes import caught, run
 
@@ -65,6 +66,7 @@ def train_custom_classes():
     return clipped, skipping, isinstance(diverged, anyreduce.CollectiveError) and str(diverged)
 
 
+@pytest.mark.gpu
 def test_two_learners_that_share_a_gpu_match_one_stock_learner_or_say_that_they_do_not():
     clipped, skipping, diverged = run(train_custom_classes, host=ONE_GPU)
     for learners, stock in (clipped, skipping):

@@ -11,7 +11,8 @@ from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 import anyreduce
 from anyreduce_rllib import configure, restore
 from tests.rllib.algorithms import CONFIGS
-from tests.rllib.runs import OLD_RAY, cluster, living_actors, look, on_each, running, small_ppo
+from tests.rllib.runs import OLD_RAY, living_actors, look, on_each, running, small_ppo
+from tests.support.clusters import cluster
 from tests.support.machines import CPU, Host, weights
 from tests.support.processes import caught, run, wait_until
 
@@ -59,6 +60,7 @@ def lose_a_learner(name, victim, how, backend):
     return [(isinstance(error, anyreduce.CollectiveError), str(error)) for error in errors]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "victim", "how", "backend", "host"),
     [

@@ -12,15 +12,8 @@ from anyreduce._facts import Machine
 from anyreduce_rllib import configure
 from anyreduce_rllib._devices import place_learner
 from tests.rllib.algorithms import CONFIGS, with_two_agents
-from tests.rllib.runs import (
-    assert_trained_as_one_model,
-    cluster,
-    look,
-    on_each,
-    running,
-    small_ppo,
-    train,
-)
+from tests.rllib.runs import assert_trained_as_one_model, look, on_each, running, small_ppo, train
+from tests.support.clusters import cluster
 from tests.support.machines import Host, whereabouts
 from tests.support.processes import Job, caught, run
 
@@ -56,6 +49,7 @@ def place_everything():
     return found
 
 
+@pytest.mark.gpu
 @pytest.mark.old_releases
 def test_env_runners_local_gpu_idx_and_the_option_of_the_old_stack():
     with Job(place_everything, host=Host(2)) as job:

@@ -10,7 +10,8 @@ import torch
 
 import anyreduce
 from tests.lightning.models import assert_matches_one_process, train
-from tests.rllib.runs import OLD_RAY, cluster
+from tests.rllib.runs import OLD_RAY
+from tests.support.clusters import cluster
 from tests.support.machines import Host, weights
 from tests.support.processes import Job, caught, run
 
@@ -72,6 +73,7 @@ def fit_in_a_cluster(workers):
         return fit(workers)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("host", "backend"),
     [

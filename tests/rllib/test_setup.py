@@ -33,7 +33,8 @@ from ray.train.torch import TorchConfig
 import anyreduce
 from anyreduce_rllib import configure, plan_of
 from anyreduce_rllib._cluster import require_room
-from tests.rllib.runs import cluster, small_ppo
+from tests.rllib.runs import small_ppo
+from tests.support.clusters import cluster
 from tests.support.machines import Host
 from tests.support.processes import Job, caught, run, wait_until
 

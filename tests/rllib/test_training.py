@@ -6,13 +6,13 @@ from anyreduce_rllib import configure
 from tests.rllib.runs import (
     OLD_RAY,
     assert_trained_as_one_model,
-    cluster,
     look,
     on_each,
     running,
     small_ppo,
     train,
 )
+from tests.support.clusters import cluster
 from tests.support.machines import ONE_GPU, TWO_GPU_HOSTS, Host, expected_gpus, probe_patience
 from tests.support.processes import run
 
@@ -22,6 +22,7 @@ def train_on_one_gpu():
         return [train(configure(small_ppo(num_learners=n, num_gpus_per_learner=1))) for n in (0, 1)]
 
 
+@pytest.mark.gpu
 @pytest.mark.old_releases
 def test_one_gpu_needs_no_torch_distributed():
     for plan, before, after in run(train_on_one_gpu, host=ONE_GPU):

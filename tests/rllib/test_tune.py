@@ -12,7 +12,8 @@ from ray.rllib.algorithms.ppo import PPO
 
 import anyreduce
 from anyreduce_rllib import configure
-from tests.rllib.runs import cluster, small_ppo
+from tests.rllib.runs import small_ppo
+from tests.support.clusters import cluster
 from tests.support.machines import ONE_GPU, Host
 from tests.support.processes import caught, run
 
@@ -97,6 +98,7 @@ def fail_and_resume():
         return tuner.fit()[0].metrics
 
 
+@pytest.mark.gpu
 @pytest.mark.exhaustive
 def test_a_restored_tuner_keeps_the_option():
     metrics = run(fail_and_resume, host=ONE_GPU, env={"PYTHONIOENCODING": "utf-8"})

@@ -9,15 +9,33 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+import torch
 
+from tests.support import forkserver
 from tests.support.machines import CPU
 from tests.support.worker import Raised
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 360
 ODD_NAME = "Zoë 长 #1 "  # As users' folders are named.
+# What a function from each of these places would import anyway. The first match counts.
+_PRELOADS = {
+    "tests.lightning.any_package": "torch",
+    "tests.lightning": "lightning",
+    "tests.released.test_files": "lightning",
+    "tests.released.test_rllib": "rllib",
+    "tests.rllib": "rllib",
+    "": "torch",
+}
+
+
+def can_fork():
+    """With a torch that is built for GPUs, every process is new, as a user's would be."""
+    in_a_session = forkserver.FOLDER_VARIABLE in os.environ
+    return in_a_session and sys.platform == "linux" and not torch.backends.cuda.is_built()
 
 
 def free_port():
@@ -56,35 +74,59 @@ def caught(function, *args, **kwargs):
 
 
 class Job:
-    """Use as a context manager: it ends every process that it started."""
+    """Use as a context manager: it ends every process that it started.
 
-    def __init__(self, function=None, *args, host=CPU, env=None, under=(), **kwargs):
+    Processes that call `function` are forked from one that has imported torch, unless `fresh`.
+    """
+
+    def __init__(self, function=None, *args, host=CPU, env=None, under=(), fresh=False, **kwargs):
         prefix, variables = host.launcher()
         self._prefix = [*under, *prefix]
         self._env = {**variables, **(env or {})}
+        self._forks = can_fork() and not (fresh or under)
+        home = getattr(function, "__module__", "")
+        self._preload = next(name for place, name in _PRELOADS.items() if home.startswith(place))
         self._scratch = tempfile.TemporaryDirectory(prefix=ODD_NAME, ignore_cleanup_errors=True)
         self.folder = Path(self._scratch.name)
         (self.folder / "call").write_bytes(pickle.dumps((function, args, kwargs)))
         self.port = free_port()
         self.processes = []
 
-    def start(self, *arguments, launcher=(), env=None):
-        """Start `python *arguments`, which by default calls the job's function."""
-        arguments = arguments or [*launcher, "-m", "tests.support.worker", self.folder]
+    def start(self, *arguments, launcher=(), env=None, preload=None, stdout=None):
+        """Start `python *arguments`, which by default calls the job's function.
+
+        Other programs get a new interpreter, or are forked if `preload` names what they import.
+        """
+        if not arguments:
+            arguments = [*launcher, "-m", "tests.support.worker", self.folder]
+            preload = None if launcher else self._preload
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         variables = {**os.environ, "PYTHONPATH": path, **self._env, **(env or {})}
+        variables = {name: str(value) for name, value in variables.items() if value is not None}
         with open(self.folder / f"output-{len(self.processes)}", "wb") as output:
-            process = subprocess.Popen(
-                [*self._prefix, sys.executable, *map(str, arguments)],
-                env={name: str(value) for name, value in variables.items() if value is not None},
-                cwd=self.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+            if preload and self._forks:
+                process = self._fork(arguments, variables, output, preload)
+            else:
+                process = subprocess.Popen(
+                    [*self._prefix, sys.executable, *map(str, arguments)],
+                    env=variables,
+                    cwd=self.folder,
+                    stdin=subprocess.DEVNULL,
+                    stdout=stdout or output,
+                    stderr=output,
+                    start_new_session=True,
+                )
         self.processes.append(process)
         return process
+
+    def _fork(self, arguments, variables, output, preload):
+        if self._prefix:  # simgpu's launcher does nothing but set variables.
+            listed = subprocess.check_output([*self._prefix, "env", "-0"], env=variables)
+            variables = dict(each.split("=", 1) for each in os.fsdecode(listed).split("\0")[:-1])
+        server = preload, forkserver.server_environment(variables), len(self.processes)
+        with open(os.devnull) as nothing:
+            streams = [nothing.fileno(), output.fileno(), output.fileno()]
+            return forkserver.ForkedProcess(server, arguments, variables, self.folder, streams)
 
     def start_rank(self, rank, world_size, **env):
         variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size}
@@ -106,11 +148,14 @@ class Job:
             raise outcome.error
         return outcome
 
-    def results(self, world_size):
-        self.wait()
+    def assert_none_is_left(self):
         with contextlib.suppress(AssertionError):
             wait_until(lambda: not self.survivors())
         assert [process.cmdline() for process in self.survivors()] == []
+
+    def results(self, world_size):
+        self.wait()
+        self.assert_none_is_left()
         assert [process.returncode for process in self.processes] == [0] * len(self.processes)
         return [self.result(rank) for rank in range(world_size)]
 
@@ -128,7 +173,9 @@ class Job:
         sessions = {root.pid for root in self.processes}
         for process in psutil.process_iter() if hasattr(os, "getsid") else ():
             with contextlib.suppress(psutil.Error, OSError):
-                if os.getsid(process.pid) in sessions and process.status() != psutil.STATUS_ZOMBIE:
+                # Ray's forked workers have sessions of their own.
+                ours = os.getsid(process.pid) in sessions or process.cwd() == str(self.folder)
+                if ours and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
 
@@ -145,7 +192,7 @@ class Job:
 
 
 def run(function, *args, **kwargs):
-    """Call `function` in a fresh process, and return its result."""
+    """Call `function` in another process, and return its result."""
     return run_script(function, 1, *args, **kwargs)[0]
 
 
@@ -161,3 +208,21 @@ def run_ranks(function, world_size, *args, **kwargs):
     with Job(function, *args, **kwargs) as job:
         job.start_ranks(world_size)
         return job.results(world_size)
+
+
+class Finished(NamedTuple):
+    code: int
+    stdout: str
+    stderr: str
+
+
+def run_command(*arguments, **options):
+    """Run `anyreduce *arguments`, which must leave no process."""
+    with Job(**options) as job, open(job.folder / "output-standard", "w+", encoding="cp437") as out:
+        process = job.start("-m", "anyreduce", *arguments, stdout=out)
+        job.wait()
+        job.assert_none_is_left()
+        out.seek(0)
+        return Finished(
+            process.returncode, out.read(), (job.folder / "output-0").read_text("cp437")
+        )

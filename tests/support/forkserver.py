@@ -1,0 +1,207 @@
+"""Starts a Python program by forking a server that has imported torch already.
+
+A forked process is as unlike its siblings as a new one would be: it has its own session,
+environment and random state, and successive ones come from servers with different hash seeds.
+No server imports anyreduce. This module imports only the standard library.
+"""
+
+import contextlib
+import gc
+import hashlib
+import importlib
+import json
+import os
+import re
+import runpy
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+if sys.platform == "linux":
+    import fcntl
+
+# Names a private folder. The servers listen there, and end when it is removed.
+FOLDER_VARIABLE = "TESTS_SESSION_FOLDER"
+HASH_SEEDS = 2
+PRELOADS = {
+    "torch": ("torch", "torch._dynamo", "hypothesis", "psutil", "pytest"),  # Optimizers use dynamo.
+    "lightning": ("lightning",),
+    "rllib": ("ray.rllib.algorithms", "ray.rllib.algorithms.ppo", "ray.train.torch"),
+}
+# No import reads these. Any other difference in the environment takes another server.
+_READ_LATER = re.compile(
+    r"(LOCAL_|NODE_)?(RANK|WORLD_SIZE)|(MASTER|ANYREDUCE|PYTEST|SLURM)_.*|CUDA_VISIBLE_DEVICES"
+    r"|GLOO_SOCKET_IFNAME|SIMGPU_(COUNT|DRIVER|NCCL_CURE|NO_HOST_REGISTER)"
+)
+# Of simgpu's modes, only these change what importing torch does.
+_MODES_READ_ON_IMPORT = {"NCCL_SIMGPU": "absent", "GLOO_SIMGPU": "no-transport"}
+_IDLE_SECONDS = 120
+_LONGEST_MESSAGE = 1 << 17
+
+# In a forked process: the `preload` and the `server_environment()` that it came from.
+origin = None
+
+
+def server_environment(env):
+    """The part of `env` that a server must have been started with."""
+    kept = {name: value for name, value in env.items() if not _READ_LATER.fullmatch(name)}
+    for name, mode in _MODES_READ_ON_IMPORT.items():
+        if kept.get(name, mode) != mode:
+            kept[name] = "working"
+    return kept
+
+
+class ForkedProcess:
+    """Runs `python *arguments`, with the interface of Popen. It is killed if its starter ends.
+
+    `server` is a key of PRELOADS, a `server_environment()`, and a number that picks the hash seed.
+    """
+
+    def __init__(self, server, arguments, env, cwd, streams, *, detached=False):
+        self.args, self.returncode = [str(each) for each in arguments], None
+        self._socket, log = _connect(*server)
+        request = {"arguments": self.args, "env": env, "cwd": str(cwd), "detached": detached}
+        request["origin"] = server[:2]
+        try:
+            socket.send_fds(self._socket, [json.dumps(request).encode()], streams)
+            self.pid = int(self._socket.recv(32))
+        except (OSError, ValueError) as error:
+            raise RuntimeError(f"The fork server failed:\n{log.read_text()}") from error
+
+    def poll(self):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self.wait(0)
+
+    def wait(self, timeout=None):
+        if self.returncode is None:
+            if not select.select([self._socket], [], [], timeout)[0]:
+                raise subprocess.TimeoutExpired(self.args, timeout)
+            with self._socket:
+                self.returncode = int(self._socket.recv(32))
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+def _connect(preload, env, number):
+    identity = json.dumps([preload, env, number % HASH_SEEDS], sort_keys=True)
+    address = Path(env[FOLDER_VARIABLE], hashlib.sha256(identity.encode()).hexdigest()[:12])
+    connection, log = _new_socket(), address.with_suffix(".log")
+    with _locked(address):
+        if connection.connect_ex(str(address)):
+            address.unlink(missing_ok=True)
+            with _new_socket() as listener, log.open("wb") as output:
+                listener.bind(str(address))
+                listener.listen(64)  # Requests wait here while the server imports.
+                _start_server(preload, env, number, listener.fileno(), output.fileno())
+                connection.connect(str(address))
+    return connection, log
+
+
+def _start_server(preload, env, number, listener, output):
+    """It is no child of this process, which may belong to a job that must leave none."""
+    arguments, folder = ["-m", __spec__.name, *PRELOADS[preload]], env[FOLDER_VARIABLE]
+    if preload == "torch":
+        command = ["setsid", "--fork", sys.executable, *arguments]
+        subprocess.run(command, env=env, cwd=folder, stdin=listener, stdout=output, stderr=output)
+    else:
+        streams = [listener, output, output]
+        ForkedProcess(("torch", env, number), arguments, env, folder, streams, detached=True)
+
+
+def _new_socket():
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+@contextlib.contextmanager
+def _locked(address):
+    with address.with_suffix(".lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _serve():
+    """Returns only in a child, with its request and its standard streams."""
+    listener = socket.socket(fileno=os.dup(0))
+    address, starters, last_used = Path(listener.getsockname()), {}, time.monotonic()
+    while address.exists():
+        ready = select.select([listener, *starters.values()], [], [], 0.01 if starters else 1)[0]
+        for pid, starter in list(starters.items()):
+            last_used = time.monotonic()
+            if starter in ready:  # It has hung up.
+                os.kill(pid, signal.SIGKILL)
+            ended, status = os.waitpid(pid, 0 if starter in ready else os.WNOHANG)
+            if ended:
+                with starters.pop(pid), contextlib.suppress(OSError):
+                    starter.send(b"%d" % os.waitstatus_to_exitcode(status))
+        if listener in ready:
+            starter = listener.accept()[0]
+            message, streams, *_ = socket.recv_fds(starter, _LONGEST_MESSAGE, 3)
+            if not message:
+                continue
+            request = json.loads(message)
+            if (pid := os.fork()) == 0:
+                for inherited in (listener, starter, *starters.values()):
+                    inherited.close()
+                return request, streams
+            for stream in streams:
+                os.close(stream)
+            with contextlib.suppress(OSError):
+                starter.send(b"%d" % pid)
+            if not request["detached"]:
+                starters[pid] = starter
+        elif time.monotonic() - last_used > _IDLE_SECONDS:  # Each holds about 200 MB.
+            with _locked(address):
+                if not select.select([listener], [], [], 0)[0]:
+                    address.unlink()
+    for pid in starters:
+        os.kill(pid, signal.SIGKILL)
+    os._exit(0)
+
+
+def _become(request, streams):
+    os.setsid()
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    os.chdir(request["cwd"])
+    set_by_imports = dict(os.environ.items() - request["origin"][1].items())
+    os.environ.clear()
+    os.environ.update(set_by_imports | request["env"])
+    sys.modules["torch"].default_generator.seed()
+    sys.modules["numpy"].random.seed()
+    importlib.import_module(__spec__.name).origin = request["origin"]
+
+
+def _run(first, *others):
+    if first == "-m":
+        sys.argv, sys.path[0] = list(others), os.getcwd()
+        runpy.run_module(others[0], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv, sys.path[0] = [first, *others], os.path.dirname(os.path.abspath(first))
+        runpy.run_path(first, run_name="__main__")
+
+
+def main():
+    gc.disable()
+    for module in sys.argv[1:]:
+        importlib.import_module(module)
+    gc.freeze()  # Or each child's collector would copy every page.
+    gc.enable()
+    request, streams = _serve()
+    _become(request, streams)
+    _run(*request["arguments"])
+
+
+if __name__ == "__main__":
+    main()
