@@ -75,6 +75,7 @@ def compare(accelerator: str, devices: int) -> Times:
 
 if __name__ == "__main__":
     accelerator = sys.argv[1] if sys.argv[1:] else "cpu"
-    times = anyreduce.launch(compare, 2, args=(accelerator, 2))[0]
-    show(f"epoch, {accelerator}, devices=2", times, against="stock")
+    if accelerator == "cpu" or torch.cuda.device_count() > 1:
+        times = anyreduce.launch(compare, 2, args=(accelerator, 2))[0]
+        show(f"epoch, {accelerator}, devices=2", times, against="stock")
     show(f"epoch, {accelerator}, devices=1", compare(accelerator, 1), against="stock")

@@ -108,6 +108,7 @@ for backend in ("gloo", "nccl"):
         assert "nccl is used as the script asks, though it could not be tried" in notice
 
 
+@pytest.mark.gpu
 def test_where_nccl_works_nothing_changes():
     ranks, output = train("-n2", SCRIPTS / "plain_ddp.py", NCCL, host=Host(2, nccl="working"))
     assert_as_one_process(ranks)

@@ -199,6 +199,16 @@ def run_checks(backend, device, reductions):
     return results
 
 
+def assert_conforms(backend, world_size, host, device, reductions):
+    first, *others = run_ranks(run_checks, world_size, backend, device, reductions, host=host)
+    assert others == [first] * (world_size - 1)
+    for reduction, (plan, _, after_closing) in zip(reductions, first, strict=True):
+        assert plan.backend == backend
+        assert reduction in ("auto", plan.reduction)
+        assert "This group is closed" in after_closing
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("backend", "world_size", "host", "device", "reductions"),
     SETUPS,
@@ -207,12 +217,7 @@ def run_checks(backend, device, reductions):
 def test_results_match_one_process_and_all_ranks_hold_the_same_bits(
     backend, world_size, host, device, reductions
 ):
-    first, *others = run_ranks(run_checks, world_size, backend, device, reductions, host=host)
-    assert others == [first] * (world_size - 1)
-    for reduction, (plan, _, after_closing) in zip(reductions, first, strict=True):
-        assert plan.backend == backend
-        assert reduction in ("auto", plan.reduction)
-        assert "This group is closed" in after_closing
+    assert_conforms(backend, world_size, host, device, reductions)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int16])

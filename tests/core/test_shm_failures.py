@@ -131,6 +131,7 @@ def fail_in(activity, **options):
         return error, when, caught(group.barrier)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("activity", "host"),
     [
@@ -195,7 +196,9 @@ def be_interrupted(activity):
 
 
 @posix_only
-@pytest.mark.parametrize("activity", [idle_beside_a_forked_child, wait_in_backward])
+@pytest.mark.parametrize(
+    "activity", [idle_beside_a_forked_child, pytest.param(wait_in_backward, marks=pytest.mark.gpu)]
+)
 def test_ctrl_c_ends_a_wait_and_tells_the_others(activity):
     with Job(be_interrupted, activity, host=Host(1)) as job:
         ranks = job.start_ranks(3)

@@ -56,7 +56,8 @@ def measure_memory():
 
 @linux_only
 def test_memory_does_not_grow_with_the_tensor():
-    for small, large, shared in run_ranks(measure_memory, 2):
+    """Not in forked ranks, whose memory also grows as they touch what they inherited."""
+    for small, large, shared in run_ranks(measure_memory, 2, fresh=True):
         assert large <= small + (2 << 20)
         assert 0 < shared < 2 * (16 << 20)
 

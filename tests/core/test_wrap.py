@@ -58,8 +58,8 @@ def compare(group, how=lambda rank: {}, *, accumulate=1, unfreeze_at=None):
         last = (step + 1) % accumulate == 0
         with contextlib.nullcontext() if last else wrapped.no_sync():
             wrapped(data(step, group.rank, group.device), **how(group.rank)).backward()
-        for rank in range(RANKS):
-            (alone(data(step, rank, group.device), **how(rank)) / RANKS).backward()
+        for rank in range(group.world_size):
+            (alone(data(step, rank, group.device), **how(rank)) / group.world_size).backward()
         if not last:
             assert not torch.allclose(model.first.bias.grad, alone.first.bias.grad)
             continue
@@ -98,11 +98,11 @@ def an_overflow_on_one_rank_skips_the_step_on_all(group):
 def metrics_cover_all_ranks(group):
     metric = torchmetrics.CatMetric().to(group.device)
     metric.update(torch.full((group.rank + 1,), float(group.rank), device=group.device))
-    assert metric.compute().tolist() == [0, 1, 1, 2, 2, 2]
+    assert metric.compute().tolist() == [0, 1, 1, 2, 2, 2][: sum(range(group.world_size + 1))]
 
 
-def train_every_way():
-    with anyreduce.init(timeout=60) as group:
+def train_every_way(backend="auto"):
+    with anyreduce.init(backend, timeout=60) as group:
         results = [
             compare(group),
             compare(group, accumulate=2),

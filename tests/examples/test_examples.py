@@ -1,16 +1,20 @@
+import importlib.util
 import re
 
 import pytest
 
-from tests.support.machines import CPU, ONE_GPU
+from tests.support.machines import CPU, ONE_GPU, unavailable
 from tests.support.processes import ROOT, Job
 
-pytestmark = pytest.mark.parametrize(
-    "example", ["ppo_rllib.py", "ppo_lightning.py", "ppo_torch.py"]
-)
+EXAMPLES = {"ppo_rllib.py": "ray", "ppo_lightning.py": "lightning", "ppo_torch.py": "torch"}
+
+pytestmark = pytest.mark.parametrize("example", list(EXAMPLES))
 
 
 def run_example(example, flags="", host=CPU):
+    for package in ("gymnasium", EXAMPLES[example]):
+        if not importlib.util.find_spec(package):
+            unavailable(f"needs {package}")
     with Job(host=host) as job:
         process = job.start(ROOT / "examples" / example, *flags.split())
         job.wait()
@@ -18,6 +22,7 @@ def run_example(example, flags="", host=CPU):
         return process.returncode, job.output(), list(map(float, returns))
 
 
+@pytest.mark.gpu
 def test_with_no_arguments_it_takes_the_gpu_and_learns(example):
     code, output, returns = run_example(example, host=ONE_GPU)
     assert "rank 0: cuda:0" in output

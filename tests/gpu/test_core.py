@@ -17,9 +17,12 @@ from anyreduce._masks import Mask
 from anyreduce._placement import facts_of
 from tests.commands.scripts import regression
 from tests.core import test_conformance, test_wrap
+from tests.gpu.cards import each_backend, each_placement
 from tests.soak.endurance import SETTINGS
 from tests.support.machines import SIMGPU, Host, weights
 from tests.support.processes import Job, run, run_ranks
+
+pytestmark = pytest.mark.gpu
 
 CARD, WITH_NCCL = Host(1), Host(1, nccl="working")
 ELEMENTS = 2_500_001  # Three times round the ring.
@@ -46,17 +49,35 @@ def race_the_gpu(group):
     return sum(int((~check).sum()) for check in checks)
 
 
-def race_in_each_setting():
+def race_in_each_setting(settings):
     wrong = {}
-    for backend, reduction in SETTINGS:
-        with anyreduce.init(backend, "cuda:0", reduction, timeout=60) as group:
+    for backend, reduction in settings:
+        with anyreduce.init(backend, "auto", reduction, timeout=60) as group:
             wrong[backend, reduction] = race_the_gpu(group)
     return wrong
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_no_copy_overtakes_a_busy_stream(ranks):
-    assert run_ranks(race_in_each_setting, ranks, host=CARD) == [dict.fromkeys(SETTINGS, 0)] * ranks
+@pytest.mark.parametrize(
+    ("host", "ranks", "settings"),
+    [
+        pytest.param(CARD, 2, SETTINGS, id="one_card-2"),
+        pytest.param(CARD, 3, SETTINGS, id="one_card-3"),
+        pytest.param(Host(2), 2, SETTINGS, id="two_cards"),
+        pytest.param(Host(2, nccl="working"), 2, [("nccl", "auto")], id="two_cards-nccl"),
+    ],
+)
+def test_no_copy_overtakes_a_busy_stream(host, ranks, settings):
+    wrong = run_ranks(race_in_each_setting, ranks, settings, host=host)
+    assert wrong == [dict.fromkeys(settings, 0)] * ranks
+
+
+@pytest.mark.parametrize(
+    ("backend", "reductions"),
+    [("shm", test_conformance.NAMED), ("gloo", ["auto"])],
+    ids=["shm", "gloo"],
+)
+def test_two_cards_conform(backend, reductions):
+    test_conformance.assert_conforms(backend, 2, Host(2), "cuda", reductions)
 
 
 def pin_what_is_pinned_already():
@@ -95,10 +116,10 @@ def test_the_probe_reports_an_error_of_the_real_nccl():
     assert "Duplicate GPU detected" in verdict.failure
 
 
-@pytest.mark.parametrize("backend", ["shm", "gloo"])
-def test_ddp_on_a_shared_card_matches_one_process(backend):
-    env = {"ANYREDUCE_BACKEND": backend}
-    results = run_ranks(test_wrap.train_every_way, test_wrap.RANKS, host=CARD, env=env)
+@each_backend
+def test_ddp_matches_one_process(host, device, backend):
+    ranks = 2 if backend == "nccl" else test_wrap.RANKS  # NCCL takes a card for each.
+    results = run_ranks(test_wrap.train_every_way, ranks, backend, host=host)
     assert all(torch.equal(trained, results[0]) for trained in results)
 
 
@@ -118,8 +139,9 @@ def test_run_serves_a_script_whose_ranks_share_the_card():
         assert "is served by shm: rank 0 and rank 1 share a GPU" in job.output()
 
 
-def test_the_card_behaves_as_simgpu_does():
-    with Job(host=CARD) as job:
+@each_placement
+def test_the_card_behaves_as_simgpu_does(host, device):
+    with Job(host=host) as job:
         job.start("-m", "pytest", "-p", "no:cacheprovider", SIMGPU.with_name("test_like_cuda.py"))
         job.wait()
         assert job.processes[0].returncode == 0
@@ -138,6 +160,7 @@ def count_under_each(masks):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.skipif("SIMGPU_LIBRARY" in os.environ, reason="needs a real driver")
 def test_masks_as_the_driver_reads_them():
     masks = ["0", " 0", "0 ", "+0", "-0", "00", "0,", ",0", "0 ,1", "0,0", "0,00", "0,-1,0"]
     masks += ["99,0", "0 1", "0;1", "0x", "0x1", "0.5", '"0"', "'0'", "all", "", "-1", "none"]

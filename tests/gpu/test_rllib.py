@@ -1,18 +1,22 @@
 import pytest
 
 from anyreduce_rllib import configure
-from tests.rllib.runs import assert_trained_as_one_model, cluster, small_ppo, train
-from tests.support.machines import Host
+from tests.gpu.cards import each_backend, places
+from tests.rllib.runs import assert_trained_as_one_model, small_ppo, train
+from tests.support.clusters import cluster
 from tests.support.processes import run
 
+pytestmark = pytest.mark.gpu
 
-def train_on_a_shared_card(backend):
+
+def train_two_learners(device, backend):
     with cluster():
-        return train(configure(small_ppo(num_learners=2), device="cuda:0", backend=backend))
+        return train(configure(small_ppo(num_learners=2), device=device, backend=backend))
 
 
-@pytest.mark.parametrize("backend", ["shm", "gloo"])
-def test_two_learners_on_one_card_stay_one_model(backend):
-    plan, before, after = run(train_on_a_shared_card, backend, host=Host(1))
-    assert plan.backend == backend
-    assert_trained_as_one_model(before, after, ["GPU 0"] * 2)
+@each_backend
+def test_two_learners_stay_one_model(host, device, backend):
+    plan, before, after = run(train_two_learners, device, backend, host=host)
+    reported = [f"GPU {rank.physical_gpu}" for rank in plan.ranks]
+    assert (plan.backend, sorted(reported)) == (backend, places(host))
+    assert_trained_as_one_model(before, after, reported)

@@ -126,6 +126,7 @@ def never_launched():
     return results, fabric.strategy.plan
 
 
+@pytest.mark.gpu
 @pytest.mark.old_releases
 def test_one_gpu_needs_no_launch_and_no_torch_distributed():
     assert_matches_one_process([run(never_launched, host=ONE_GPU)], "none")

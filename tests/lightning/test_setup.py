@@ -117,6 +117,7 @@ class Tunable(Classifier):
         return []
 
 
+@pytest.mark.gpu
 @pytest.mark.old_releases
 def test_the_tuner_works_on_one_gpu():
     size, rates, device = run(tune_on_one_device, host=ONE_GPU)

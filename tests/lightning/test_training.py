@@ -16,6 +16,7 @@ from tests.support.machines import (
 from tests.support.processes import Job, run, run_script
 
 
+@pytest.mark.gpu
 @pytest.mark.old_releases
 def test_one_gpu_needs_no_torch_distributed():
     result = run(train, strategy="anyreduce", host=ONE_GPU)
