@@ -7,7 +7,7 @@ import psutil
 
 from anyreduce._errors import OptionError
 from anyreduce._net.invitation import Invitation, new_token
-from anyreduce._net.sockets import LOOPBACK, listen
+from anyreduce._net.sockets import LOOPBACK, reserve_port
 
 TOKEN_VARIABLE = "ANYREDUCE_TOKEN"
 STARTER_VARIABLE = "ANYREDUCE_STARTER"
@@ -21,8 +21,7 @@ def variables_for_ranks(world_size: int) -> list[dict[str, str]]:
             f"This process is already one of {outer} ranks, and each would start {world_size} "
             "more.\nUse one launcher only, or unset RANK and WORLD_SIZE."
         )
-    with listen(0, local=True) as listener:
-        port = listener.getsockname()[1]
+    port = reserve_port()
     shared = {
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), world_size),
         "GROUP_RANK": 0,

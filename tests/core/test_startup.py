@@ -12,6 +12,8 @@ import torch
 import anyreduce
 from anyreduce._backends.gloo import Gloo
 from anyreduce._backends.shm import reducing
+from anyreduce._launcher_variables import variables_for_ranks
+from anyreduce._net.sockets import listen
 from tests.support.machines import Host
 from tests.support.processes import Job, caught, line_up, run_ranks, wait_until
 
@@ -76,6 +78,18 @@ def test_two_jobs_at_once_keep_to_themselves():
         one.start_ranks(2)
         other.start_ranks(2)
         assert (one.results(2), other.results(2)) == ([2, 2], [200, 200])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems treat TIME_WAIT otherwise")
+def test_no_other_program_is_given_a_jobs_port_while_its_ranks_start():
+    def any_free_port():
+        with listen(0, local=True) as listener:
+            return listener.getsockname()[1]
+
+    ports = {int(variables_for_ranks(2)[0]["MASTER_PORT"]) for _ in range(50)}
+    assert not ports & {any_free_port() for _ in range(5000)}
+    for port in ports:
+        listen(port, local=True).close()
 
 
 def test_a_rank_does_not_join_a_listener_that_lacks_the_token():

@@ -7,6 +7,7 @@ import math
 import os
 import selectors
 import socket
+import sys
 import weakref
 
 LOOPBACK = "127.0.0.1"
@@ -32,6 +33,16 @@ def listen(port: int, *, local: bool) -> socket.socket:
     if not local and socket.has_dualstack_ipv6():
         return adopt(socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True))
     return adopt(socket.create_server((LOOPBACK if local else "", port)))
+
+
+def reserve_port() -> int:
+    """A free port, for a process that will listen on it once it has started."""
+    with listen(0, local=True) as listener:
+        if sys.platform == "linux":
+            # That leaves it in TIME_WAIT: for a minute, only one who asks by number can have it.
+            with socket.create_connection(listener.getsockname()):
+                listener.accept()[0].close()
+        return int(listener.getsockname()[1])
 
 
 def outward_address(sock: socket.socket) -> str | None:
