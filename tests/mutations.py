@@ -94,6 +94,43 @@ MUTATIONS = {
         "core/test_fuzzing.py",
         "door",
     ),
+    "a receive is complete before its message has come": Mutation(
+        CORE + "_backends/work.py",
+        "return self._transfer.done()",
+        "return True",
+        "core/test_torch_distributed.py",
+    ),
+    "a GPU's number is lost": Mutation(
+        CORE + "_placement.py", 'f"cuda:{int(match[1])}"', '"cuda:0"', "core/test_fuzzing.py"
+    ),
+    "the local rank is ignored": Mutation(
+        CORE + "_launcher_variables.py",
+        'read_integer("LOCAL_RANK", default=rank)',
+        "rank",
+        "core/test_fuzzing.py",
+    ),
+    "anyreduce test passes any weights": Mutation(
+        CORE + "_verify/task.py",
+        "error <= _TOLERANCE",
+        "True",
+        "commands/test_verify.py",
+        "not_averaged",
+    ),
+    "a released argument is renamed": Mutation(
+        CORE + "_group.py", "src: int = 0", "source: int = 0", "released/test_api.py"
+    ),
+    "a key of bench's JSON is renamed": Mutation(
+        CORE + "_bench/report.py",
+        '"verdict": verdict',
+        '"advice": verdict',
+        "commands/test_bench.py",
+    ),
+    "a stored error loses a base class": Mutation(
+        CORE + "_errors.py",
+        "class DependencyError(AnyReduceError, ImportError):",
+        "class DependencyError(AnyReduceError):",
+        "released/test_files.py",
+    ),
     "a death goes unseen while Gloo starts": Mutation(
         CORE + "_net/watching.py",
         "check_peers()\n            # Last",

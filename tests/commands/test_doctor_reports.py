@@ -1,6 +1,5 @@
 """Saved reports, replayed. To make a user's report a test, put it in reports/."""
 
-import contextlib
 import io
 import json
 from dataclasses import replace
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from anyreduce import OptionError
@@ -59,6 +58,14 @@ def test_what_is_no_report_is_refused(data, complaint):
         document.load(data)
 
 
+@pytest.mark.parametrize("name", ["cuda:cuda", "cuda:", "cuda:²", "cpu", ""])
+def test_a_report_that_misnames_a_gpu_is_refused(name):
+    report = json.loads((REPORTS / "simgpu_curable_nccl.json").read_bytes())
+    report["findings"]["torch"]["devices"][0]["device"] = name
+    with pytest.raises(OptionError, match=r"devices\[0\]\.device"):
+        document.load(json.dumps(report).encode())
+
+
 def places(value):
     """Each container in a JSON document, with each of its keys."""
     keys = (
@@ -80,11 +87,13 @@ def test_a_damaged_report_is_refused_or_judged(path, data):
         spots = places(report["findings"])
         container, key = spots[data.draw(st.integers(0, len(spots) - 1))]
         container[key] = data.draw(SAME_KIND.get(type(container[key]), json_values) | st.none())
-    with contextlib.suppress(OptionError):
+    try:
         findings = document.load(json.dumps(report).encode())
-        diagnosis = diagnose(findings)
-        assert "Platform" in render(findings, diagnosis)
-        assert document.load(document.dump(findings, diagnosis).encode()) == findings
+    except OptionError:
+        reject()  # Hypothesis fails a test that rejects nearly every example.
+    diagnosis = diagnose(findings)
+    assert "Platform" in render(findings, diagnosis)
+    assert document.load(document.dump(findings, diagnosis).encode()) == findings
 
 
 @given(st.binary() | json_values.map(lambda value: json.dumps({"format": 1, "findings": value})))

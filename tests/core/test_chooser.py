@@ -112,3 +112,9 @@ def test_only_auto_falls_back_and_facts_survive_json(ranks, asked, failures):
         assert asked in ("auto", plan.backend)
         skipped = PREFERENCE[: PREFERENCE.index(plan.backend)] if asked == "auto" else ()
         assert tuple(plan.passed_over) == skipped
+    one_host, gloo = len({each.host for each in ranks}) == 1, all(each.built_with for each in ranks)
+    gpus = {(each.host, each.physical_gpu) for each in ranks if each.physical_gpu}
+    possible = {"nccl": gloo and len(gpus) == len(ranks), "shm": one_host, "gloo": gloo}
+    working = [name for name in possible if possible[name] and name not in failures]
+    best = next((name for name in working if asked in ("auto", name)), None)
+    assert getattr(plan, "backend", None) == best

@@ -1,5 +1,6 @@
 """One suite for every backend. Each rank checks each result against a single-process reference."""
 
+import functools
 import hashlib
 import random
 
@@ -68,9 +69,20 @@ def reference(tensors, op):
     return function(stacked, 0).to(dtype)
 
 
+@functools.cache
+def inputs(seed, ranks, shape, dtype):
+    """Every layout and every reduction is given copies of the same ones."""
+    return [values(seed, rank, shape, dtype) for rank in range(ranks)]
+
+
+@functools.cache
+def reduced(op, *which):
+    return reference(inputs(*which), op)
+
+
 def check_call(group, seed, call, dtype, shape, layout):
     """Returns a digest of the result's bits."""
-    everyone = [values(seed, rank, shape, dtype) for rank in range(group.world_size)]
+    everyone = inputs(*(which := (seed, group.world_size, tuple(shape), dtype)))
     own = LAYOUTS[layout](everyone[group.rank].to(group.device))
     tolerance = {"rtol": 0, "atol": 0}
     if call == "all_gather":
@@ -81,10 +93,13 @@ def check_call(group, seed, call, dtype, shape, layout):
         result, expected = own, everyone[source]
     else:
         group.all_reduce(own, op=call)
-        result, expected, tolerance = own, reference(everyone, call), {}
+        result, expected, tolerance = own, reduced(call, *which), {}
     assert result.device == group.device
     what = f"{call} of {dtype} {shape}, {layout}, seed {seed}"
-    torch.testing.assert_close(result.cpu(), expected, **tolerance, msg=lambda m: f"{what}: {m}")
+    if not (result.dtype == dtype and result.cpu().equal(expected)):  # That is far quicker.
+        torch.testing.assert_close(
+            result.cpu(), expected, **tolerance, msg=lambda m: f"{what}: {m}"
+        )
     flat = torch.empty(result.numel(), dtype=dtype).copy_(result.reshape(-1))
     return hashlib.sha256(flat.view(torch.uint8).numpy().tobytes()).hexdigest()
 

@@ -50,42 +50,114 @@ def test_a_mask_names_the_gpus_that_torch_reads_in_it(value):
     assert Mask(VARIABLE, value).ids == list(map(str, theirs))
 
 
+def outcome_of(function, *arguments):
+    """The result, or an error of ours."""
+    try:
+        return function(*arguments)
+    except anyreduce.AnyReduceError as error:
+        return error
+
+
+clean_masks = st.lists(st.sampled_from("012"), min_size=1, unique=True).map(",".join)
+
+
 @settings(max_examples=500)
-@given(masks | st.text(), st.integers(0, 3))
+@given(masks | clean_masks | st.text(), st.integers(0, 3))
 @example(ENORMOUS, 1)
 def test_under_any_mask_auto_takes_a_gpu_or_was_told_to_take_none_or_says_why(value, installed):
     mask, present = Mask(VARIABLE, value), [*map(str, range(installed)), "GPU-a"]
     seen = next((i for i, id_ in enumerate(mask.ids) if id_ not in present), len(mask.ids))
-    with contextlib.suppress(anyreduce.PlacementError):
-        device = resolve("auto", Machine("2.13.0", True, seen, (mask,)))
+    found = outcome_of(resolve, "auto", Machine("2.13.0", True, seen, (mask,)))
+    entries = value.split(",")
+    if len(set(entries) & set(present[:-1])) == len(entries):
+        assert found == torch.device("cuda:0")
+    elif isinstance(found, Exception):
+        assert isinstance(found, anyreduce.PlacementError)
+        assert f"{VARIABLE}={value} hides GPUs by accident" in str(found)
+    else:
         deliberate = set(value.lower().replace(",", " ").split()) <= {"-1", "none", "void"}
-        assert device.type == "cuda" or deliberate or mask.ids[0] == "0"
+        assert found.type == "cuda" or deliberate or (mask.ids[0], installed) == ("0", 0)
+
+
+# On a machine with two GPUs of each kind, and MPS.
+MEANINGS = {
+    **dict.fromkeys(("auto", "gpu", "cuda"), "cuda:0"),
+    **{f"{kind}{index}": f"cuda:{index}" for kind in ("", "cuda:", "gpu:") for index in (0, 1)},
+    **dict.fromkeys(("cpu", "cpu:0"), "cpu"),
+    **dict.fromkeys(("mps", "mps:0"), "mps:0"),
+    **{"xpu": "xpu:0", "xpu:0": "xpu:0", "xpu:1": "xpu:1"},
+}
+
+
+def meaning_of(typed):
+    """Case means nothing, nor do spaces around the parts, or zeros before a CUDA GPU's number."""
+    if not isinstance(typed, str | int):
+        return None
+    *kind, last = (part.strip() for part in str(typed).lower().split(":"))
+    if kind in ([], ["cuda"], ["gpu"]) and last.isdecimal() and len(last) < 10:
+        last = last.lstrip("0") or "0"
+    return MEANINGS.get(":".join([*kind, last]))
 
 
 @settings(max_examples=500)
-@given(devices | st.text() | st.integers() | st.floats() | st.binary() | st.none())
+@given(
+    devices
+    | st.sampled_from(list(MEANINGS))
+    | st.text()
+    | st.integers()
+    | st.floats()
+    | st.binary()
+    | st.none()
+)
 @example(f"cuda:{ENORMOUS}")
 @example("cuda:256")  # To torch, that is cuda:0.
-def test_a_device_is_refused_or_means_what_it_does_to_torch(typed):
-    with contextlib.suppress(anyreduce.OptionError, anyreduce.PlacementError):
-        parsed = parse_device(typed)
-        assert parse_device(parsed) == parsed
-        device = resolve(parsed, Machine("2.13.0", True, 2, xpu_count=2, has_mps=True))
-        if ":" in parsed:
-            assert str(device) == parsed
-        with contextlib.suppress(RuntimeError, TypeError):
-            assert device.type == torch.device(typed if isinstance(typed, str) else device).type
+@example(" GPU : 01\n")
+@example(1)
+def test_a_device_is_the_one_that_it_names_and_anything_else_is_refused(typed):
+    machine = Machine("2.13.0", True, 2, xpu_count=2, has_mps=True)
+    found = outcome_of(lambda: str(resolve(parse_device(parse_device(typed)), machine)))
+    if meant := meaning_of(typed):
+        assert found == meant
+    else:
+        assert isinstance(found, anyreduce.OptionError | anyreduce.PlacementError)
 
 
-numbers = strung_from(*"012 -+x٣²", most=3) | st.just(ENORMOUS)
+# How a number may be written, and what it then is. An empty variable counts as one that is unset.
+SPELLINGS = {form.format(n): n for n in range(4) for form in ("{}", " {} ", "0{}")}
+SPELLINGS |= dict.fromkeys(("", " "))
+numbers = st.sampled_from(list(SPELLINGS))
+non_numbers = strung_from(*"012 -+x٣²", most=3).filter(lambda text: text.strip(" 012") != "")
+LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
-@given(st.fixed_dictionaries(dict.fromkeys(("RANK", "LOCAL_RANK", "WORLD_SIZE"), numbers)))
-def test_a_launchers_variables_are_refused_or_give_a_rank_of_the_world(variables):
-    with mock.patch.dict(os.environ, variables), contextlib.suppress(anyreduce.OptionError):
-        rank, local_rank, world_size = read_ranks()
-        assert 0 <= rank < world_size
-        assert local_rank >= 0
+def ranks_under(values):
+    with mock.patch.dict(os.environ, zip(LAUNCHER_VARIABLES, values, strict=True)):
+        return outcome_of(read_ranks)
+
+
+@settings(max_examples=500)
+@given(st.tuples(numbers, numbers, numbers))
+@example(("", "", ""))
+def test_a_launchers_variables_give_the_rank_that_they_name_if_it_is_in_the_world(values):
+    rank, local_rank, world_size = map(SPELLINGS.get, values)
+    if not rank and world_size in (None, 1):
+        rank, world_size = 0, 1
+    if rank is not None and rank < (world_size or 0):
+        assert ranks_under(values) == (rank, rank if local_rank is None else local_rank, world_size)
+    else:
+        assert isinstance(ranks_under(values), anyreduce.OptionError)
+
+
+@given(st.sampled_from(LAUNCHER_VARIABLES), non_numbers | st.sampled_from(["1 1", ENORMOUS]))
+def test_a_launchers_variable_that_is_no_number_is_refused_by_name(spoilt, text):
+    error = ranks_under(
+        [
+            text if name == spoilt else good
+            for name, good in zip(LAUNCHER_VARIABLES, "002", strict=True)
+        ]
+    )
+    assert isinstance(error, anyreduce.OptionError)
+    assert str(error).startswith(f"{spoilt}={text.strip()} is not a whole number")
 
 
 kinds = st.sampled_from([frames.MESSAGE, frames.FAILURE, frames.GOODBYE])
@@ -133,6 +205,7 @@ def join_a_host_that_says(reply, *, hangs_up=True):
 
 
 WELCOME = frames.frame(frames.MESSAGE, proof(TOKEN, "host"))
+STILL_MISSING, ALL_HAVE_JOINED = (frames.frame(frames.MESSAGE, ranks) for ranks in (b"[2]", b"[]"))
 payloads = st.binary() | json_values.map(lambda value: json.dumps(value).encode())
 replies = st.lists(st.binary() | st.builds(frames.frame, kinds, payloads), max_size=3).map(b"".join)
 
@@ -140,11 +213,15 @@ replies = st.lists(st.binary() | st.builds(frames.frame, kinds, payloads), max_s
 @given(st.sampled_from([b"", WELCOME]), replies)
 @example(WELCOME, frames.frame(frames.MESSAGE, b"[" * 100_000))
 @example(WELCOME, frames.frame(frames.MESSAGE, b'["\xff"]'))
+@example(WELCOME, ALL_HAVE_JOINED)
+@example(WELCOME, STILL_MISSING + ALL_HAVE_JOINED)
+@example(b"", ALL_HAVE_JOINED)
 def test_a_rank_joins_only_a_host_that_keeps_to_the_handshake(greeting, reply):
-    with contextlib.suppress(anyreduce.CollectiveError):
-        join_a_host_that_says(greeting + reply)
-        assert greeting == WELCOME
-        assert b"[]" in reply
+    error = outcome_of(join_a_host_that_says, greeting + reply)
+    if greeting == WELCOME and reply.removeprefix(STILL_MISSING) == ALL_HAVE_JOINED:
+        assert error is None
+    elif greeting != WELCOME or ALL_HAVE_JOINED not in reply:
+        assert isinstance(error, anyreduce.CollectiveError)
 
 
 @pytest.mark.parametrize("length", [frames.LARGEST_PAYLOAD + 1, 2**32 - 1])
@@ -183,6 +260,13 @@ def test_the_cache_recalls_only_what_it_could_have_written(data):
             entry = json.loads(data)
             assert verdict.failure == entry["failure"] != ""
             assert type(entry["time"]) in (int, float)
+
+
+@given(st.none() | st.text(min_size=1))
+def test_the_cache_recalls_whatever_it_has_written(failure):
+    with cache_entry():
+        cache.remember("key", cache.Verdict(failure))
+        assert cache.recall("key") == cache.Verdict(failure)
 
 
 def test_an_oversized_cache_entry_is_not_read():

@@ -9,7 +9,7 @@ import torchmetrics
 
 import anyreduce
 from tests.support.machines import CPU, Host
-from tests.support.processes import caught, run_ranks
+from tests.support.processes import caught, run_ranks, wait_until
 
 RANKS = 3
 LONG = 400_003  # Several slots of the shm ring.
@@ -27,9 +27,13 @@ def reductions(rank, device):
     total = sum(part(sender) for sender in range(RANKS))
     tensor = part(rank).to(device)
     work = dist.all_reduce(tensor, async_op=True)
-    assert work.wait()
-    assert work.is_completed()
+    work.wait()
+    same(tensor, total)
     same(work.get_future().wait()[0], total)
+
+    tensor = part(rank).to(device)
+    wait_until(dist.all_reduce(tensor, async_op=True).is_completed)
+    same(tensor, total)
 
     tensor = part(rank).to(device)
     dist.reduce(tensor, dst=1)
@@ -98,8 +102,18 @@ def point_to_point(rank, device):
     dist.barrier()
     dist.recv(second, behind, tag=2)
     dist.recv(first, behind, tag=1)
-    assert all(send.wait() for send in sends)
+    for send in sends:
+        send.wait()
     same([first, second], [part(behind, 1), part(behind, 2)])
+
+    receiving = dist.irecv(first, behind, tag=3)
+    assert not receiving.is_completed()
+    dist.barrier()  # No rank has sent yet.
+    sending = dist.isend(part(rank, 3).to(device), ahead, tag=3)
+    receiving.wait()
+    assert receiving.is_completed()
+    same(first, part(behind, 3))
+    sending.wait()
 
     operations = [dist.P2POp(dist.irecv, first, ahead), dist.P2POp(dist.isend, second, behind)]
     for work in dist.batch_isend_irecv(operations):

@@ -1,6 +1,9 @@
 """What was seen on a machine, with no judgement. Users keep these as JSON: see document.py."""
 
 import dataclasses
+from typing import Annotated
+
+import msgspec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Driver:
 class Device:
     """A GPU as torch sees it."""
 
-    device: str
+    device: Annotated[str, msgspec.Meta(pattern=r"^(cuda|xpu|mps):[0-9]{1,9}\Z")]
     physical_gpu: str  # Going by the mask alone.
     name: str | None = None
     uuid: str | None = None
