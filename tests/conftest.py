@@ -2,6 +2,7 @@ import os
 import signal
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,8 @@ pytest.register_assert_rewrite("tests.support", "tests.lightning.models")
 
 from tests.support.forkserver import FOLDER_VARIABLE  # noqa: E402
 
+pytest_plugins = ["tests.support.shared_cluster"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -17,6 +20,7 @@ settings.load_profile("seeded")
 _RUN_ONLY_WITH = {"rigs/simgpu": "SIMGPU_LIBRARY", "installed": "TORCH_REQUIREMENT"}
 collect_ignore = [folder for folder, name in _RUN_ONLY_WITH.items() if name not in os.environ]
 
+_SITE = Path(__file__).with_name("support") / "site"
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "RAY_ADDRESS")
 
 
@@ -36,7 +40,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """Two cores carry one Ray cluster at a time, so one of xdist's workers runs them all."""
     for item in items:
-        if "rllib" in item.nodeid:
+        if "rllib" in item.nodeid and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group("ray"))
 
 
@@ -52,6 +56,7 @@ def _stay_on_loopback():
         patch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
         variables = {
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"),
+            "PYTHONPATH": os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(_SITE)])),
             "HOME": home,
             "USERPROFILE": home,
             "ANYREDUCE_CACHE_DIR": home / "Zoë 长 cache",
@@ -64,6 +69,13 @@ def _stay_on_loopback():
         }
         for name, value in variables.items():
             patch.setenv(name, str(value))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _restore_the_environment():
+    """Importing a framework sets variables, which would reach the processes of later tests."""
+    with mock.patch.dict(os.environ):
         yield
 
 

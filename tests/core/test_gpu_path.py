@@ -15,6 +15,8 @@ from tests.support.processes import Job, run_ranks
 NAMED = ("cpu", "first_gpu", "sharded", "hierarchical")
 CHUNKS = 6
 
+pytestmark = pytest.mark.xdist_group("counts")
+
 
 @given(st.sampled_from(NAMED), st.integers(1, 16), st.integers(0, 40))
 def test_every_schedule_counts_each_rank_once_in_each_element(reduction, ranks, length):

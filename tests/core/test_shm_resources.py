@@ -92,7 +92,13 @@ def reduce_and_linger(as_on_macos):
         threading.Event().wait()
 
 
+def files_in_tmp():
+    """The folders there belong to launchers, which other tests may be running."""
+    return {path for path in Path("/tmp").glob("anyreduce*") if path.is_socket() or path.is_file()}
+
+
 @linux_only
+@pytest.mark.xdist_group("tmp")
 @pytest.mark.parametrize("as_on_macos", [False, True])
 def test_a_small_dev_shm_and_an_odd_temporary_folder_and_nothing_left(tmp_path, as_on_macos):
     temporary = tmp_path / ("длинный путь 长 " * 5) / ("x" * 120)
@@ -101,7 +107,7 @@ def test_a_small_dev_shm_and_an_odd_temporary_folder_and_nothing_left(tmp_path, 
     small_shm += ['mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
     if subprocess.run([*small_shm, "true"]).returncode:
         unavailable("needs a mount namespace")
-    before = set(Path("/tmp").glob("anyreduce*"))
+    before = files_in_tmp()
     with Job(reduce_and_linger, as_on_macos, env={"TMPDIR": temporary}, under=small_shm) as job:
         ranks = job.start_ranks(3)
         wait_until(lambda: len(list(job.folder.glob("ready-*-3"))) == 3)
@@ -111,4 +117,4 @@ def test_a_small_dev_shm_and_an_odd_temporary_folder_and_nothing_left(tmp_path, 
         job.wait()
         assert not job.survivors()
     assert not list(temporary.iterdir())
-    assert set(Path("/tmp").glob("anyreduce*")) == before
+    assert files_in_tmp() == before

@@ -16,7 +16,8 @@ def run_example(example, flags="", host=CPU):
         if not importlib.util.find_spec(package):
             unavailable(f"needs {package}")
     with Job(host=host) as job:
-        process = job.start(ROOT / "examples" / example, *flags.split())
+        preload = example.removeprefix("ppo_").removesuffix(".py")
+        process = job.start(ROOT / "examples" / example, *flags.split(), preload=preload)
         job.wait()
         returns = re.findall(r"iteration +\d+ +mean return +(\S+)", job.output())
         return process.returncode, job.output(), list(map(float, returns))

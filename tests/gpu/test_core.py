@@ -99,11 +99,14 @@ def conform_over_nccl():
     nccl = Nccl(dist.HashStore(), 0, 1, device, 60)
     plan = anyreduce.Plan("nccl", "native", (facts,))
     with anyreduce.Group(plan, nccl, contextlib.ExitStack()) as group:
-        return [check(group) for check in test_conformance.CHECKS]
+        over_nccl = [check(group) for check in test_conformance.CHECKS]
+    with anyreduce.init(device=device) as group:
+        return over_nccl, [check(group) for check in test_conformance.CHECKS]
 
 
 def test_nccl_takes_every_dtype_and_op_as_we_hand_it_over():
-    assert len(run(conform_over_nccl, host=WITH_NCCL)) == len(test_conformance.CHECKS)
+    over_nccl, with_no_backend = run(conform_over_nccl, host=WITH_NCCL)
+    assert over_nccl == with_no_backend
 
 
 def probe_nccl_on_one_card():

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, SequentialSampler
 from anyreduce_lightning.fabric import AnyReduceStrategy
 from tests.lightning.models import GLOBAL_BATCH, samples
 from tests.support.machines import CPU, ONE_GPU, Host, weights
-from tests.support.processes import run, run_script
+from tests.support.processes import run, run_ranks, run_script
 
 pytestmark = pytest.mark.xdist_group("fabric")
 
@@ -93,7 +93,7 @@ def test_three_gpus(host):
 @pytest.mark.slow
 def test_over_nccl_rank_zero_first_needs_no_gloo():
     host = Host(2, nccl="working", gloo="no-transport")
-    outcomes = run_script(launched, 2, 0.5, devices=2, strategy="anyreduce", host=host)
+    outcomes = run_ranks(launched, 2, 0.5, devices=2, strategy="anyreduce", host=host)
     assert_matches_one_process(outcomes, "nccl")
 
 

@@ -11,7 +11,7 @@ import anyreduce
 from tests.lightning import any_package
 from tests.lightning.models import QUIET, Classifier, Data
 from tests.support.machines import Host
-from tests.support.processes import Job, run, run_script
+from tests.support.processes import Job, run, run_ranks, run_script
 
 BOTH = ["lightning", "pytorch_lightning"]
 OURS = "anyreduce_lightning"
@@ -111,7 +111,7 @@ print("Opened at step", trainer.global_step)
 
 @pytest.mark.slow
 def test_checkpoints_and_pickled_models_open_with_stock_lightning(tmp_path):
-    run_script(fit_and_save, 2, host=Host(distributed=False), env={"FOLDER": tmp_path})
+    run_ranks(fit_and_save, 2, host=Host(distributed=False), env={"FOLDER": tmp_path})
     with Job() as job:
         job.start("-c", OPEN_WITHOUT_US, tmp_path)
         job.wait()

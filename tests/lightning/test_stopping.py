@@ -25,7 +25,7 @@ slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 def training(*arguments, host=CPU, env=None):
     """Yields when every rank has made a step."""
     with Job(host=host, env=env) as job:
-        job.start(SCRIPT, *arguments)
+        job.start(SCRIPT, *arguments, preload="lightning")
         pids = [wait_until(lambda r=rank: read(job, f"pid-{r}"), TIMEOUT) for rank in range(3)]
         yield job, [int(pid) for pid in pids]
 

@@ -8,7 +8,7 @@ import torch
 import anyreduce
 from tests.lightning.scenarios import EVERYWHERE, WITH_TORCH_DISTRIBUTED, refusals, run_all
 from tests.support.machines import Host
-from tests.support.processes import run, run_script
+from tests.support.processes import run, run_ranks
 
 WITH, WITHOUT = Host(3, nccl="absent", gloo="no-transport"), Host(3, distributed=False)
 TOLERANCES = EVERYWHERE | WITH_TORCH_DISTRIBUTED
@@ -23,7 +23,7 @@ def one_process():
 
 @functools.cache
 def three_ranks(host):
-    return run_script(run_all, 3, 3, host=host)
+    return run_ranks(run_all, 3, 3, host=host)
 
 
 @pytest.mark.parametrize(

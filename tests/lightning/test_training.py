@@ -13,7 +13,7 @@ from tests.support.machines import (
     expected_gpus,
     probe_patience,
 )
-from tests.support.processes import Job, run, run_script
+from tests.support.processes import Job, run, run_ranks, run_script
 
 
 @pytest.mark.gpu
@@ -27,9 +27,8 @@ def test_one_gpu_needs_no_torch_distributed():
 
 @pytest.mark.parametrize(("host", "backend", "against_nccl"), TWO_GPU_HOSTS, ids=str)
 def test_two_gpus(host, backend, against_nccl):
-    results = run_script(
-        train, 2, devices=2, strategy="anyreduce", host=host, env=probe_patience(host)
-    )
+    start = run_script if host.mask else run_ranks  # Lightning's own launcher must hand a mask on.
+    results = start(train, 2, devices=2, strategy="anyreduce", host=host, env=probe_patience(host))
     plan, gpus = results[0]["plan"], expected_gpus(host)
     assert [result["seen_on"] for result in results] == [{f"GPU {gpu}"} for gpu in gpus]
     assert [rank.physical_gpu for rank in plan.ranks] == gpus
@@ -60,14 +59,14 @@ def cost_of_a_step(strategy):
 @pytest.mark.slow
 def test_over_nccl_a_step_copies_and_waits_as_often_as_stock():
     host = Host(2, nccl="working", gloo="crashes-on-gpu")  # Simulated: real GPUs have no counters.
-    ours, stock = (run_script(cost_of_a_step, 2, name, host=host) for name in ("anyreduce", "ddp"))
+    ours, stock = (run_ranks(cost_of_a_step, 2, name, host=host) for name in ("anyreduce", "ddp"))
     # Both read one flag for SIGTERM. Stock does so with item(), which simgpu counts as no copy.
     assert ours == [cost | {"device_to_host": cost["device_to_host"] + 1} for cost in stock]
 
 
 def test_two_gpus_over_a_gloo_that_crashes_on_gpu_tensors():
     host = Host(2, nccl="absent", gloo="crashes-on-gpu")
-    results = run_script(train, 2, devices=2, strategy=AnyReduceStrategy("gloo"), host=host)
+    results = run_ranks(train, 2, devices=2, strategy=AnyReduceStrategy("gloo"), host=host)
     assert [result["seen_on"] for result in results] == [{"GPU 0"}, {"GPU 1"}]
     assert results[0]["plan"].backend == "gloo"
     assert_matches_one_process(results)
@@ -83,7 +82,7 @@ def train_twice():
 
 @pytest.mark.parametrize("host", [CPU, Host(distributed=False)], ids=str)
 def test_accumulation_and_manual_optimization_on_three_ranks(host):
-    accumulating, manual = zip(*run_script(train_twice, 3, host=host), strict=True)
+    accumulating, manual = zip(*run_ranks(train_twice, 3, host=host), strict=True)
     assert_matches_one_process(accumulating, "accumulating")
     assert_matches_one_process(manual)
 
@@ -92,7 +91,7 @@ def test_accumulation_and_manual_optimization_on_three_ranks(host):
 def test_where_gloo_is_dead_stock_fails_and_ours_trains():
     options = {"accelerator": "cpu", "devices": 2, "host": Host(gloo="no-transport")}
     with Job(train, strategy="ddp", env={"USE_LIBUV": 0}, **options) as stock:
-        stock.start()
+        stock.start_ranks(2)
         stock.wait()
         assert "unsupported gloo device" in stock.output()
     assert_matches_one_process(run_script(train, 2, strategy="anyreduce", **options))

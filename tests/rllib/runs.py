@@ -2,7 +2,6 @@
 
 import contextlib
 
-import ray
 import torch
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.learner.learner import Learner
@@ -32,12 +31,6 @@ def running(algorithm):
         yield algorithm
     finally:
         algorithm.stop()
-
-
-def living_actors():
-    """Apart from those with a name, which Ray Data keeps for the whole cluster."""
-    actors = [actor for actor in ray._private.state.actors().values() if not actor["Name"]]
-    return [actor["ActorClassName"] for actor in actors if actor["State"] != "DEAD"]
 
 
 def update(learners, **arguments):

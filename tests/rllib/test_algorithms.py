@@ -11,12 +11,11 @@ from tests.rllib.algorithms import CONFIGS
 from tests.rllib.runs import (
     OLD_RAY,
     assert_trained_as_one_model,
-    living_actors,
     look,
     on_each,
     running,
 )
-from tests.support.clusters import cluster
+from tests.support.clusters import cluster, living_actors
 from tests.support.machines import ONE_GPU, Host
 from tests.support.processes import caught, run, wait_until
 
@@ -55,18 +54,17 @@ def swap_the_second_agent(algorithm):
 
 def train_each(names, learners):
     stages = {}
-    with cluster(num_cpus=6):
-        for name in names:
-            print("Training", name, flush=True)
-            config = configure(CONFIGS[name](), device="cuda:0", timeout=60)
-            with running(config.learners(num_learners=learners).build_algo()) as algorithm:
-                stages[name] = [train_until_it_moves(algorithm)]
-                if config.is_multi_agent:
-                    stages[name] += swap_the_second_agent(algorithm)
-                if name != "SAC-two-agents":  # RLlib cannot save replay metrics of numbered agents.
-                    algorithm.restore_from_path(algorithm.save_to_path(os.path.abspath(name)))
-                stages[name].append(train_until_it_moves(algorithm))
-            wait_until(lambda: not living_actors())
+    for name in names:
+        print("Training", name, flush=True)
+        config = configure(CONFIGS[name](), device="cuda:0", timeout=60)
+        with running(config.learners(num_learners=learners).build_algo()) as algorithm:
+            stages[name] = [train_until_it_moves(algorithm)]
+            if config.is_multi_agent:
+                stages[name] += swap_the_second_agent(algorithm)
+            if name != "SAC-two-agents":  # RLlib cannot save replay metrics of numbered agents.
+                algorithm.restore_from_path(algorithm.save_to_path(os.path.abspath(name)))
+            stages[name].append(train_until_it_moves(algorithm))
+        wait_until(lambda: not living_actors())
     return stages
 
 
@@ -79,7 +77,8 @@ def case(names, learners, host=ONE_GPU, mark="exhaustive"):
 @pytest.mark.parametrize(
     ("names", "learners", "host"),
     [
-        case("PPO-LSTM PPO-CNN PPO-two-agents IMPALA DQN SAC-two-agents MARWIL", 0, mark=None),
+        case("PPO-LSTM PPO-CNN PPO-two-agents IMPALA DQN SAC-two-agents", 0, mark=None),
+        case("MARWIL", 0, mark="slow"),
         case("APPO-two-agents", 2, mark="old_releases"),
         case("SAC DreamerV3", 2, mark="slow"),
         case("APPO-two-agents SAC DreamerV3 BC CQL", 0),
@@ -93,8 +92,8 @@ def case(names, learners, host=ONE_GPU, mark="exhaustive"):
         case("APPO-two-agents SAC", 2, WITH_DISTRIBUTED),
     ],
 )
-def test_they_train_as_one_model(names, learners, host):
-    for name, stages in run(train_each, names, learners, host=host).items():
+def test_they_train_as_one_model(names, learners, host, in_cluster):
+    for name, stages in in_cluster(train_each, names, learners).items():
         for before, after in stages:
             assert_trained_as_one_model(before, after, ["GPU 0"] * max(learners, 1))
             if "curr_log_alpha" in before[0]["adapted"]:

@@ -51,24 +51,24 @@ def train_on(learners):
 
 
 def train_custom_classes():
-    with cluster():
-        set_before = configure(small_ppo(num_learners=2, learner_class=Regression), device="auto")
-        learners, clipped = against_one_stock_learner(Regression, set_before, grad_clip=0.5)
-        assert "share a GPU" in plan_of(learners).passed_over["nccl"]
-        learners.shutdown()
+    set_before = configure(small_ppo(num_learners=2, learner_class=Regression), device="auto")
+    learners, clipped = against_one_stock_learner(Regression, set_before, grad_clip=0.5)
+    assert "share a GPU" in plan_of(learners).passed_over["nccl"]
+    learners.shutdown()
 
-        set_after = configure(small_ppo(), device=" cuda:0 ")
-        set_after.learners(num_learners=2, learner_class=SkipsTheHook)
-        learners, skipping = against_one_stock_learner(SkipsTheHook, set_after, grad_clip=None)
-        on_each(learners, step_by_hand)
-        diverged = caught(train_on, learners)
-        learners.shutdown()
+    set_after = configure(small_ppo(), device=" cuda:0 ")
+    set_after.learners(num_learners=2, learner_class=SkipsTheHook)
+    learners, skipping = against_one_stock_learner(SkipsTheHook, set_after, grad_clip=None)
+    on_each(learners, step_by_hand)
+    diverged = caught(train_on, learners)
+    learners.shutdown()
     return clipped, skipping, isinstance(diverged, anyreduce.CollectiveError) and str(diverged)
 
 
 @pytest.mark.gpu
-def test_two_learners_that_share_a_gpu_match_one_stock_learner_or_say_that_they_do_not():
-    clipped, skipping, diverged = run(train_custom_classes, host=ONE_GPU)
+@pytest.mark.parametrize("host", [ONE_GPU], ids=str)
+def test_two_learners_that_share_a_gpu_match_one_stock_learner_or_say_that_they_do_not(in_cluster):
+    clipped, skipping, diverged = in_cluster(train_custom_classes)
     for learners, stock in (clipped, skipping):
         assert [learner["seen_on"] for learner in learners] == [{"GPU 0"}] * 2
         for learner in learners:

@@ -35,7 +35,7 @@ from anyreduce_rllib import configure, plan_of
 from anyreduce_rllib._cluster import require_room
 from tests.rllib.runs import small_ppo
 from tests.support.clusters import cluster
-from tests.support.machines import Host
+from tests.support.machines import CPU, Host
 from tests.support.processes import Job, caught, run, wait_until
 
 
@@ -101,14 +101,14 @@ def refusal(device=None, backend="auto", **learners):
 
 
 def refusals_without_a_gpu():
-    with cluster():
-        return [refusal(num_learners=n, num_gpus_per_learner=1) for n in (0, 1)]
+    return [refusal(num_learners=n, num_gpus_per_learner=1) for n in (0, 1)]
 
 
 @pytest.mark.old_releases
 @pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs a CPU-only torch")
-def test_a_gpu_on_a_cpu_only_torch():
-    for error in run(refusals_without_a_gpu):
+@pytest.mark.parametrize("host", [CPU], ids=str)
+def test_a_gpu_on_a_cpu_only_torch(in_cluster):
+    for error in in_cluster(refusals_without_a_gpu):
         assert error.startswith("PlacementError: num_gpus_per_learner=1 was asked for, but torch")
         assert "CPU-only build" in error
 

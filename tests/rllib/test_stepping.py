@@ -19,7 +19,7 @@ from tests.rllib.runs import OLD_RAY, small_ppo, update
 from tests.support.machines import Host, weights, whereabouts
 from tests.support.processes import run
 
-pytestmark = pytest.mark.old_releases
+pytestmark = [pytest.mark.old_releases, pytest.mark.xdist_group("stepping")]  # With no cluster.
 
 COUNTING_GPU = Host(1, distributed=False)  # Always simulated: a real one has no counters.
 SKIP = {"torch_skip_nan_gradients": True}

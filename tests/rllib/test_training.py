@@ -13,19 +13,19 @@ from tests.rllib.runs import (
     train,
 )
 from tests.support.clusters import cluster
-from tests.support.machines import ONE_GPU, TWO_GPU_HOSTS, Host, expected_gpus, probe_patience
+from tests.support.machines import CPU, ONE_GPU, TWO_GPU_HOSTS, Host, expected_gpus, probe_patience
 from tests.support.processes import run
 
 
 def train_on_one_gpu():
-    with cluster():
-        return [train(configure(small_ppo(num_learners=n, num_gpus_per_learner=1))) for n in (0, 1)]
+    return [train(configure(small_ppo(num_learners=n, num_gpus_per_learner=1))) for n in (0, 1)]
 
 
 @pytest.mark.gpu
 @pytest.mark.old_releases
-def test_one_gpu_needs_no_torch_distributed():
-    for plan, before, after in run(train_on_one_gpu, host=ONE_GPU):
+@pytest.mark.parametrize("host", [ONE_GPU], ids=str)
+def test_one_gpu_needs_no_torch_distributed(in_cluster):
+    for plan, before, after in in_cluster(train_on_one_gpu):
         assert plan.backend == "none"
         assert_trained_as_one_model(before, after, ["GPU 0"])
 
@@ -35,7 +35,15 @@ def train_on_two_gpus(backend="auto"):
         return train(configure(small_ppo(num_learners=2), device="gpu", backend=backend))
 
 
-@pytest.mark.parametrize(("host", "backend", "against_nccl"), TWO_GPU_HOSTS, ids=str)
+def case(host, *expected):
+    """To RLlib, these two faults are as any other that the probe finds."""
+    marks = [pytest.mark.slow] if host.nccl in ("hangs", "corrupts") else []
+    return pytest.param(host, *expected, marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("host", "backend", "against_nccl"), [case(*each) for each in TWO_GPU_HOSTS], ids=str
+)
 def test_two_gpus(host, backend, against_nccl):
     plan, before, after = run(train_on_two_gpus, host=host, env=probe_patience(host))
     gpus = [rank.physical_gpu for rank in plan.ranks]
@@ -63,7 +71,7 @@ def adapt_kl_coefficient(learner):
 
 
 def train_on_the_cpu():
-    with cluster(), running(configure(small_ppo(num_learners=2)).build_algo()) as algorithm:
+    with running(configure(small_ppo(num_learners=2)).build_algo()) as algorithm:
         learners = algorithm.learner_group
         before = on_each(learners, look)
         backend = algorithm.train()["anyreduce"]["backend"]
@@ -71,8 +79,9 @@ def train_on_the_cpu():
 
 
 @pytest.mark.wine
-def test_two_cpu_learners_adapt_to_their_mean_kl_divergence():
-    backend, before, after, factors = run(train_on_the_cpu)
+@pytest.mark.parametrize("host", [CPU], ids=str)
+def test_two_cpu_learners_adapt_to_their_mean_kl_divergence(in_cluster):
+    backend, before, after, factors = in_cluster(train_on_the_cpu)
     assert backend == "shm"
     assert_trained_as_one_model(before, after, ["cpu", "cpu"])
     # Older Rays adapt only within an update.

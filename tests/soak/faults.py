@@ -20,8 +20,9 @@ import psutil
 import torch.distributed as dist
 
 import anyreduce
+from anyreduce._net.sockets import reserve_port
 from tests.soak.traffic import mix
-from tests.support.processes import free_port, line_up, wait_until
+from tests.support.processes import line_up, wait_until
 
 RANKS = 3
 TIMEOUT = 3.0
@@ -64,7 +65,7 @@ def inflict(fault, device="cpu", prepare=None):
     `prepare(rank)` runs first in each rank. It may bring the fault on sooner, by `strike()`.
     """
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as cleanup:
-        folder, port = Path(scratch), free_port()
+        folder, port = Path(scratch), reserve_port()
         (folder / "temporary").mkdir()
         ranks = []
         for rank in range(RANKS):

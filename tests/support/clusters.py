@@ -21,3 +21,9 @@ def cluster(**resources):
         yield
     finally:
         ray.shutdown()
+
+
+def living_actors():
+    """Apart from those with a name, which Ray Data keeps for the whole cluster."""
+    actors = [actor for actor in ray._private.state.actors().values() if not actor["Name"]]
+    return [actor["ActorClassName"] for actor in actors if actor["State"] != "DEAD"]

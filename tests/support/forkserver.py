@@ -6,9 +6,11 @@ No server imports anyreduce. This module imports only the standard library.
 """
 
 import contextlib
+import functools
 import gc
 import hashlib
 import importlib
+import inspect
 import json
 import os
 import re
@@ -19,6 +21,7 @@ import socket
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 if sys.platform == "linux":
@@ -34,8 +37,8 @@ PRELOADS = {
 }
 # No import reads these. Any other difference in the environment takes another server.
 _READ_LATER = re.compile(
-    r"(LOCAL_|NODE_)?(RANK|WORLD_SIZE)|(MASTER|ANYREDUCE|PYTEST|SLURM)_.*|CUDA_VISIBLE_DEVICES"
-    r"|GLOO_SOCKET_IFNAME|SIMGPU_(COUNT|DRIVER|NCCL_CURE|NO_HOST_REGISTER)"
+    r"(LOCAL_|NODE_)?(RANK|WORLD_SIZE)|(MASTER|ANYREDUCE|PYTEST|SLURM)_.*"
+    r"|GLOO_SOCKET_IFNAME|USE_LIBUV|SIMGPU_(COUNT|DRIVER|NCCL_CURE|NO_HOST_REGISTER)"
 )
 # Of simgpu's modes, only these change what importing torch does.
 _MODES_READ_ON_IMPORT = {"NCCL_SIMGPU": "absent", "GLOO_SIMGPU": "no-transport"}
@@ -46,9 +49,11 @@ _LONGEST_MESSAGE = 1 << 17
 origin = None
 
 
-def server_environment(env):
+def server_environment(preload, env):
     """The part of `env` that a server must have been started with."""
     kept = {name: value for name, value in env.items() if not _READ_LATER.fullmatch(name)}
+    if preload != "rllib":  # Ray reads it as it is imported.
+        kept.pop("CUDA_VISIBLE_DEVICES", None)
     for name, mode in _MODES_READ_ON_IMPORT.items():
         if kept.get(name, mode) != mode:
             kept[name] = "working"
@@ -63,25 +68,26 @@ class ForkedProcess:
 
     def __init__(self, server, arguments, env, cwd, streams, *, detached=False):
         self.args, self.returncode = [str(each) for each in arguments], None
-        self._socket, log = _connect(*server)
+        self._socket, self._log = _connect(*server)
         request = {"arguments": self.args, "env": env, "cwd": str(cwd), "detached": detached}
         request["origin"] = server[:2]
-        try:
-            socket.send_fds(self._socket, [json.dumps(request).encode()], streams)
-            self.pid = int(self._socket.recv(32))
-        except (OSError, ValueError) as error:
-            raise RuntimeError(f"The fork server failed:\n{log.read_text()}") from error
+        socket.send_fds(self._socket, [json.dumps(request).encode()], streams)
+
+    @functools.cached_property
+    def pid(self):
+        """Asked for late, so that several servers can start at once."""
+        return self._receive()
 
     def poll(self):
         with contextlib.suppress(subprocess.TimeoutExpired):
             return self.wait(0)
 
     def wait(self, timeout=None):
-        if self.returncode is None:
+        if self.pid and self.returncode is None:
             if not select.select([self._socket], [], [], timeout)[0]:
                 raise subprocess.TimeoutExpired(self.args, timeout)
             with self._socket:
-                self.returncode = int(self._socket.recv(32))
+                self.returncode = self._receive()
         return self.returncode
 
     def send_signal(self, number):
@@ -91,6 +97,17 @@ class ForkedProcess:
 
     def kill(self):
         self.send_signal(signal.SIGKILL)
+
+    def _receive(self):
+        try:
+            return int(self._socket.recv(32))
+        except (OSError, ValueError) as error:
+            raise RuntimeError(f"The fork server has failed:\n{self._log.read_text()}") from error
+
+
+def start_servers(preload, env):
+    for number in range(HASH_SEEDS):
+        _connect(preload, env, number)[0].close()
 
 
 def _connect(preload, env, number):
@@ -115,8 +132,11 @@ def _start_server(preload, env, number, listener, output):
         command = ["setsid", "--fork", sys.executable, *arguments]
         subprocess.run(command, env=env, cwd=folder, stdin=listener, stdout=output, stderr=output)
     else:
-        streams = [listener, output, output]
-        ForkedProcess(("torch", env, number), arguments, env, folder, streams, detached=True)
+        base, streams = (
+            ("torch", server_environment("torch", env), number),
+            [listener, output, output],
+        )
+        ForkedProcess(base, arguments, env, folder, streams, detached=True)
 
 
 def _new_socket():
@@ -184,18 +204,23 @@ def _become(request, streams):
 
 
 def _run(first, *others):
+    """As in a new interpreter, and not in runpy's public calls, globals last until the exit."""
+    sys.modules["__main__"] = program = types.ModuleType("__main__")
     if first == "-m":
         sys.argv, sys.path[0] = list(others), os.getcwd()
-        runpy.run_module(others[0], run_name="__main__", alter_sys=True)
+        runpy._run_module_as_main(others[0])
     else:
-        sys.argv, sys.path[0] = [first, *others], os.path.dirname(os.path.abspath(first))
-        runpy.run_path(first, run_name="__main__")
+        program.__file__ = os.path.abspath(first)
+        sys.argv, sys.path[0] = [first, *others], os.path.dirname(program.__file__)
+        exec(compile(Path(first).read_bytes(), program.__file__, "exec"), vars(program))
 
 
 def main():
     gc.disable()
     for module in sys.argv[1:]:
         importlib.import_module(module)
+    # Ray calls inspect.stack() often, which would search every module for each frame of runpy's.
+    inspect.modulesbyfile["<frozen runpy>"] = "runpy"
     gc.freeze()  # Or each child's collector would copy every page.
     gc.enable()
     request, streams = _serve()

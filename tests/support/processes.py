@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,9 +13,10 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from anyreduce._net.sockets import reserve_port
 from tests.support import forkserver
 from tests.support.machines import CPU
-from tests.support.worker import Raised
+from tests.support.worker import read_outcome
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 360
@@ -36,11 +36,6 @@ def can_fork():
     """With a torch that is built for GPUs, every process is new, as a user's would be."""
     in_a_session = forkserver.FOLDER_VARIABLE in os.environ
     return in_a_session and sys.platform == "linux" and not torch.backends.cuda.is_built()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def wait_until(condition, timeout=60):
@@ -89,7 +84,7 @@ class Job:
         self._scratch = tempfile.TemporaryDirectory(prefix=ODD_NAME, ignore_cleanup_errors=True)
         self.folder = Path(self._scratch.name)
         (self.folder / "call").write_bytes(pickle.dumps((function, args, kwargs)))
-        self.port = free_port()
+        self.port = reserve_port()
         self.processes = []
 
     def start(self, *arguments, launcher=(), env=None, preload=None, stdout=None):
@@ -99,7 +94,7 @@ class Job:
         """
         if not arguments:
             arguments = [*launcher, "-m", "tests.support.worker", self.folder]
-            preload = None if launcher else self._preload
+            preload = None if launcher else preload or self._preload
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         variables = {**os.environ, "PYTHONPATH": path, **self._env, **(env or {})}
         variables = {name: str(value) for name, value in variables.items() if value is not None}
@@ -123,7 +118,9 @@ class Job:
         if self._prefix:  # simgpu's launcher does nothing but set variables.
             listed = subprocess.check_output([*self._prefix, "env", "-0"], env=variables)
             variables = dict(each.split("=", 1) for each in os.fsdecode(listed).split("\0")[:-1])
-        server = preload, forkserver.server_environment(variables), len(self.processes)
+        server = preload, forkserver.server_environment(preload, variables), len(self.processes)
+        if preload == "rllib":  # Its workers will need the others.
+            forkserver.start_servers(*server[:2])
         with open(os.devnull) as nothing:
             streams = [nothing.fileno(), output.fileno(), output.fileno()]
             return forkserver.ForkedProcess(server, arguments, variables, self.folder, streams)
@@ -141,12 +138,7 @@ class Job:
             process.wait(TIMEOUT)
 
     def result(self, rank=0):
-        path = self.folder / f"outcome-{rank}"
-        assert path.exists(), f"rank {rank} left no outcome"
-        outcome = pickle.loads(path.read_bytes())
-        if isinstance(outcome, Raised):
-            raise outcome.error
-        return outcome
+        return read_outcome(self.folder / f"outcome-{rank}")
 
     def assert_none_is_left(self):
         with contextlib.suppress(AssertionError):

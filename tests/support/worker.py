@@ -7,8 +7,8 @@ import traceback
 from pathlib import Path
 
 
-def main():
-    folder = Path(sys.argv[1])
+def call(folder):
+    """Returns whether the function did."""
     function, args, kwargs = pickle.loads((folder / "call").read_bytes())
     try:
         outcome = function(*args, **kwargs)
@@ -17,7 +17,15 @@ def main():
         outcome = Raised(error)
     rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0"))
     (folder / f"outcome-{rank}").write_bytes(pickle.dumps(outcome))
-    sys.exit(isinstance(outcome, Raised))
+    return not isinstance(outcome, Raised)
+
+
+def read_outcome(path):
+    assert path.exists(), f"there is no {path.name}"
+    outcome = pickle.loads(path.read_bytes())
+    if isinstance(outcome, Raised):
+        raise outcome.error
+    return outcome
 
 
 class Raised:
@@ -28,4 +36,4 @@ class Raised:
 if __name__ == "__main__":
     from tests.support import worker  # So that Raised is pickled under its importable name.
 
-    worker.main()
+    sys.exit(not worker.call(Path(sys.argv[1])))

@@ -1,0 +1,34 @@
+"""Keeps the garbage collector off the frameworks' modules, in each interpreter of a test.
+
+It otherwise takes a third of the time that importing them, and exiting, take.
+"""
+
+import gc
+import sys
+from importlib.machinery import PathFinder
+
+_LARGE = ("torch", "torch._dynamo", "lightning", "pytorch_lightning", "ray", "ray.rllib")
+
+
+class _Finder:
+    def find_spec(self, name, path=None, target=None):
+        if name not in _LARGE or not (spec := PathFinder.find_spec(name, path)) or not spec.loader:
+            return None
+        execute = spec.loader.exec_module
+
+        def exec_module(module):
+            was_enabled = gc.isenabled()
+            gc.disable()
+            try:
+                execute(module)
+            finally:
+                if name != "torch._dynamo":  # That comes late, when a test's own objects exist.
+                    gc.freeze()
+                if was_enabled:
+                    gc.enable()
+
+        spec.loader.exec_module = exec_module
+        return spec
+
+
+sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
