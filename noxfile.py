@@ -1,9 +1,11 @@
 """`nox` runs the tests, and `nox -s example` trains PPO. `nox --list` shows the other lanes."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import nox
@@ -22,6 +24,12 @@ DREAMER_NEEDS = "pillow"
 JUPYTER_AND_CLI = ("ipykernel", "jsonargparse[signatures]>=4.39,<5")
 HUGGING_FACE = ("accelerate==1.16.0", "transformers==5.27.1")
 VARY_WITH_TORCH = ("conformance", "probe", "torch_distributed", "wrap")
+TRAINING_ON_WINDOWS = (
+    "tests/core/test_wrap.py",
+    "tests/commands/test_serving.py::test_on_the_windows_builds",
+    "tests/commands/test_verify.py::test_it_fails_when_gradients_are_not_averaged",
+    "tests/lightning/test_training.py::test_where_gloo_is_dead_stock_fails_and_ours_trains",
+)
 ON_TWO_CORES = ("--numprocesses=2", "--dist=loadgroup")
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
@@ -72,10 +80,20 @@ def mutations(session: nox.Session) -> None:
 
 
 @nox.session
+def rehearsal(session: nox.Session) -> None:
+    """All the checks for real GPUs, on two simulated ones. Arguments after -- go to pytest."""
+    install(session, RAY, LIGHTNING, DREAMER_NEEDS, *TEST_TOOLS)
+    shutil.rmtree(folder := session.create_tmp())
+    simulated = ["python", str(RIGS / "simgpu" / "simgpu"), "--gpus=2"]
+    command = ["python", "-m", "tests.evidence", folder, "--seconds=inf", "--", *session.posargs]
+    session.run(*isolation(), *simulated, *command, external=True)
+
+
+@nox.session
 def old_frameworks(session: nox.Session) -> None:
     """The oldest Ray and Lightning, on the torch that simgpu needs. Python 3.12 at most."""
     install(session, *OLDEST_FRAMEWORKS, *JUPYTER_AND_CLI, *TEST_TOOLS)
-    run_pytest(session, "-m", "old_releases")
+    run_pytest(session, *ON_TWO_CORES, "-m", "old_releases")
     session.install(SILENT_CPU_RAY)
     run_pytest(session, "tests/rllib", "-k", "one_gpu")
 
@@ -104,10 +122,10 @@ def newest(session: nox.Session) -> None:
 
 @nox.session
 def installed(session: nox.Session) -> None:
-    """The examples, installed from a wheel, an sdist and the last commit."""
+    """The examples, installed from a wheel, an sdist and the last commit, chosen by `-- -k`."""
     torch = install(session, "build", *TEST_TOOLS)
     variables = {"TORCH_REQUIREMENT": json.dumps(torch), "LOOPBACK_ONLY": json.dumps(isolation())}
-    session.run("python", "-m", "pytest", "tests/installed", env=variables)
+    session.run("python", "-m", "pytest", "tests/installed", *session.posargs, env=variables)
 
 
 @nox.session(python=False)
@@ -118,16 +136,23 @@ def wine(session: nox.Session, torch: str) -> None:
         run_under_wine(session, torch, *session.posargs)
     elif torch == DEAD_GLOO_TORCH:
         run_under_wine(session, torch, "tests/core")
-        run_under_wine(session, torch, "-m", "wine", "tests/commands")
+        run_under_wine(session, torch, "-m", "wine", "tests/commands", "-k", "not test_verify")
     else:
         run_under_wine(session, torch, *(f"tests/core/test_{name}.py" for name in VARY_WITH_TORCH))
         run_under_wine(session, torch, "-m", "wine", "tests/commands/test_serving.py")
 
 
 @nox.session(python=False)
+def wine_training(session: nox.Session) -> None:
+    """The short form of the other two: training on a Windows build whose Gloo cannot start."""
+    run_under_wine(session, DEAD_GLOO_TORCH, *TRAINING_ON_WINDOWS)
+
+
+@nox.session(python=False)
 def wine_frameworks(session: nox.Session) -> None:
     """Lightning and RLlib on the Windows builds. Under Wine, Ray starts only on an idle machine."""
     run_under_wine(session, DEAD_GLOO_TORCH, "-m", "wine", "tests/lightning", "tests/rllib")
+    run_under_wine(session, DEAD_GLOO_TORCH, "-m", "wine", "tests/commands/test_verify.py")
 
 
 def run_under_wine(session: nox.Session, torch: str, *arguments: str) -> None:
@@ -136,27 +161,46 @@ def run_under_wine(session: nox.Session, torch: str, *arguments: str) -> None:
     python = str(RIGS / "windows-python")
     frameworks = [RAY, LIGHTNING, "ipykernel"] if torch == DEAD_GLOO_TORCH else []
     own = nox.project.load_toml("pyproject.toml")["project"]["dependencies"]
-    session.run(python, "--setup", torch, *frameworks, *own, *TEST_TOOLS, env=variables)
+    session.run_install(python, "--setup", torch, *frameworks, *own, *TEST_TOOLS, env=variables)
     session.run(str(RIGS / "loopback-only"), python, "-m", "pytest", *arguments, env=variables)
 
 
 def install(session: nox.Session, *requirements: str) -> list[str]:
-    """Returns the arguments that pip found torch with."""
-    if sys.platform == "darwin" or (has_nvidia_gpu() and sys.platform != "win32"):
-        session.install(*(torch := [TORCH]))
-    elif has_nvidia_gpu():  # For Windows, PyPI has only the CPU build.
-        session.install(*(torch := [TORCH, "--index-url", f"{TORCH_INDEX}/cu130"]))
-    else:  # Small, and what simgpu needs.
-        try:
-            session.install(*(torch := [f"{TORCH}+cpu"]))
-        except CommandFailed:
-            session.install(*(torch := [f"{TORCH}+cpu", "--index-url", f"{TORCH_INDEX}/cpu"]))
+    """Returns the arguments that pip found torch with.
+
+    The sessions share one torch: it is large, and simgpu is compiled for each copy.
+    """
+    version = f"{TORCH.replace('==', '-')}-{sys.implementation.cache_tag}"
+    shared = session.cache_dir.resolve() / f"{version}-{'gpu' if has_nvidia_gpu() else 'cpu'}"
+    if not (note := shared / "requirement.json").exists():
+        torch = install_torch(session, "--upgrade", f"--target={shared}")
+        note.write_text(json.dumps(torch))
+    folders = {"base": session.virtualenv.location}
+    packages = Path(
+        sysconfig.get_path("purelib", "nt" if os.name == "nt" else "posix_prefix", folders)
+    )
+    (packages / "shared-torch.pth").write_text(os.path.relpath(shared, packages))
     session.install("-e", ".", *requirements)
+    return list(json.loads(note.read_text()))
+
+
+def install_torch(session: nox.Session, *options: str) -> list[str]:
+    if sys.platform == "darwin" or (has_nvidia_gpu() and sys.platform != "win32"):
+        session.install(*options, *(torch := [TORCH]))
+    elif has_nvidia_gpu():  # For Windows, PyPI has only the CPU build.
+        session.install(*options, *(torch := [TORCH, "--index-url", f"{TORCH_INDEX}/cu130"]))
+    else:  # Small, and what simgpu needs.
+        torch = [f"{TORCH}+cpu"]
+        try:
+            session.install(*options, *torch)
+        except CommandFailed:
+            session.install(*options, *(torch := [*torch, "--index-url", f"{TORCH_INDEX}/cpu"]))
     return torch
 
 
 def run_pytest(session: nox.Session, *arguments: str, may_skip: bool = False) -> None:
-    variables = {"CI": ""} if may_skip else {}
+    # Without bytecode, each of several hundred processes would compile our source.
+    variables = {"PYTHONDONTWRITEBYTECODE": "", **({"CI": ""} if may_skip else {})}
     session.run(*isolation(), "python", "-m", "pytest", *arguments, env=variables, external=True)
 
 

@@ -24,6 +24,10 @@ jobs:
           - { os: ubuntu-latest, session: lint, python: "3.11" }
           - { os: ubuntu-latest, session: old_frameworks, python: "3.11" }
           - { os: ubuntu-latest, session: hugging_face, python: "3.11" }
+          - { os: ubuntu-latest, session: tests -- -m slow, python: "3.11" }
+          - { os: ubuntu-latest, session: wine, python: "3.11" }
+          - { os: ubuntu-latest, session: wine_frameworks, python: "3.11" }
+          - { os: ubuntu-latest, session: rehearsal, python: "3.11" }
           # Away from Linux, the ends of the version range are small downloads.
           - { os: windows-latest, session: oldest, python: "3.10" }
           - { os: macos-latest, session: newest, python: "3.13" }
@@ -35,5 +39,8 @@ jobs:
       - name: Allow the namespaces that keep the tests on loopback
         if: runner.os == 'Linux'
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
+      - name: Install micromamba, which fetches Python for Windows
+        if: startsWith(matrix.session, 'wine')
+        uses: mamba-org/setup-micromamba@v2
       - run: python -m pip install nox
       - run: python -m nox -s ${{ matrix.session }}

@@ -83,6 +83,10 @@ def test_the_example_runs(user, sources, source, extra, absent, framework):
         "the user"
     )
     assert user.command("anyreduce", "--version").startswith("anyreduce, version")
+    checked = user.command("anyreduce", "test", extra, absent)
+    assert f"PASS  {extra}: 2 ranks" in checked
+    assert f"SKIP  {absent}" in checked
+    assert "No module named 'pytest'" in user.python("-c", "import pytest")
     refusal = user.python("-c", f"import anyreduce_{absent}")
     assert f"needs the extra anyreduce[{absent}]" in refusal
     assert f'pip install "{framework}' in refusal
