@@ -113,14 +113,14 @@ def test_the_yaml_trains_through_lightning_cli():
 
 @pytest.mark.slow
 def test_our_own_commands_run(empty_cache):
-    """But for bench, which test_bench.py runs, and whose arguments are only parsed here."""
+    """But for bench and test, which have tests of their own. Their arguments are only parsed."""
     ours = [words for page in PAGES for words in commands(page) if words[0] == "anyreduce"]
     with Job() as job:
         (job.folder / "package").mkdir()
         (job.folder / "train.py").write_text("print('it ran')")
         shutil.copy(job.folder / "train.py", job.folder / "package")
         for words in dict.fromkeys(map(tuple, ours)):
-            if "bench" in words:
+            if words[1] in ("bench", "test"):
                 assert "Usage" in succeed(job, "-m", *words, "--help")
             elif ">" in words:
                 output = succeed(job, "-m", *words[:-2])
