@@ -12,12 +12,12 @@ from anyreduce._verify.frameworks import NotApplicable
 
 if TYPE_CHECKING or importlib.util.find_spec("lightning"):
     import lightning.pytorch as pl
-    from lightning.pytorch.plugins.environments import LightningEnvironment
+    from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 
     from anyreduce_lightning._pytorch import AnyReduceStrategy
 else:
     import pytorch_lightning as pl
-    from pytorch_lightning.plugins.environments import LightningEnvironment
+    from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 
     from anyreduce_lightning.pytorch_lightning import AnyReduceStrategy
 

@@ -20,7 +20,8 @@ from anyreduce._verify import task
 from anyreduce._verify.frameworks import NotApplicable
 from anyreduce_rllib._api import configure, plan_of
 
-_SPACES = gym.spaces.Discrete(1), gym.spaces.Discrete(1)  # RLlib asks for them. Nothing acts.
+# RLlib asks for them. Nothing acts.
+_SPACES: tuple[Any, Any] = gym.spaces.Discrete(1), gym.spaces.Discrete(1)
 
 
 class _Module(TorchRLModule):
