@@ -33,7 +33,7 @@ HASH_SEEDS = 2
 PRELOADS = {
     "torch": ("torch", "torch._dynamo", "hypothesis", "psutil", "pytest"),  # Optimizers use dynamo.
     "lightning": ("lightning",),
-    "rllib": ("ray.rllib.algorithms", "ray.rllib.algorithms.ppo", "ray.train.torch"),
+    "rllib": ("ray.rllib.algorithms", "ray.rllib.algorithms.ppo"),
 }
 # No import reads these. Any other difference in the environment takes another server.
 _READ_LATER = re.compile(

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from anyreduce._net.sockets import reserve_port
 from tests.support import forkserver
 from tests.support.machines import CPU
 from tests.support.worker import read_outcome
@@ -75,6 +74,9 @@ class Job:
     """
 
     def __init__(self, function=None, *args, host=CPU, env=None, under=(), fresh=False, **kwargs):
+        # Not at the top: some processes that import this module must not have anyreduce.
+        from anyreduce._net.sockets import reserve_port
+
         prefix, variables = host.launcher()
         self._prefix = [*under, *prefix]
         self._env = {**variables, **(env or {})}

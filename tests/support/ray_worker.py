@@ -12,11 +12,14 @@ _VARIABLE = "TESTS_RAY_WORKERS"
 
 def fork_workers():
     """Call before ray.init(). In a process that was not forked itself, it does nothing."""
+    import ray
     from ray._private import ray_constants, workers
 
-    if forkserver.origin:
+    if origin := forkserver.origin:
+        if ray.__version__ < "2.61":  # Older ones read a worker's job as they are imported.
+            origin = "torch", forkserver.server_environment("torch", origin[1])
         stock = os.path.join(workers.__path__[0], "setup_worker.py")
-        os.environ[_VARIABLE] = json.dumps([stock, forkserver.origin, os.path.abspath("workers")])
+        os.environ[_VARIABLE] = json.dumps([stock, origin, os.path.abspath("workers")])
         ray_constants.SETUP_WORKER_FILENAME = __file__
 
 
