@@ -27,7 +27,6 @@ VARY_WITH_TORCH = ("conformance", "probe", "torch_distributed", "wrap")
 TRAINING_ON_WINDOWS = (
     "tests/core/test_wrap.py",
     "tests/commands/test_serving.py::test_on_the_windows_builds",
-    "tests/commands/test_verify.py::test_it_fails_when_gradients_are_not_averaged",
     "tests/lightning/test_training.py::test_where_gloo_is_dead_stock_fails_and_ours_trains",
 )
 ON_TWO_CORES = ("--numprocesses=2", "--dist=loadgroup")

@@ -69,6 +69,7 @@ def test_with_no_gpu_it_tries_the_backends_on_the_cpu_and_succeeds():
     assert report.code == 0
 
 
+@pytest.mark.slow
 def test_it_finds_the_setting_that_cures_nccl_and_forgets_older_verdicts(empty_cache):
     (empty_cache / "probes").mkdir(parents=True)
     (stale := empty_cache / "probes" / "verdict.json").write_text("{}")

@@ -8,7 +8,10 @@ from tests.support.processes import ROOT, Job
 
 EXAMPLES = {"ppo_rllib.py": "ray", "ppo_lightning.py": "lightning", "ppo_torch.py": "torch"}
 
-pytestmark = pytest.mark.parametrize("example", list(EXAMPLES))
+pytestmark = pytest.mark.parametrize(
+    "example",
+    [pytest.param(name, marks=[pytest.mark.slow] if "rllib" in name else []) for name in EXAMPLES],
+)
 
 
 def run_example(example, flags="", host=CPU):
@@ -32,6 +35,7 @@ def test_with_no_arguments_it_takes_the_gpu_and_learns(example):
     assert code == 0
 
 
+@pytest.mark.slow
 def test_two_ranks_learn_on_the_cpu(example):
     code, output, returns = run_example(example, "--ranks 2 --backend shm")
     assert "2 ranks, backend shm" in output

@@ -36,8 +36,8 @@ def train_on_two_gpus(backend="auto"):
 
 
 def case(host, *expected):
-    """To RLlib, these two faults are as any other that the probe finds."""
-    marks = [pytest.mark.slow] if host.nccl in ("hangs", "corrupts") else []
+    """To RLlib, these faults are as any other that the probe finds."""
+    marks = [pytest.mark.slow] if host.nccl in ("broken", "hangs", "corrupts") else []
     return pytest.param(host, *expected, marks=marks)
 
 
@@ -53,6 +53,7 @@ def test_two_gpus(host, backend, against_nccl):
     assert_trained_as_one_model(before, after, [f"GPU {gpu}" for gpu in gpus])
 
 
+@pytest.mark.slow
 @pytest.mark.old_releases
 def test_two_gpus_over_a_gloo_that_crashes_on_gpu_tensors():
     host = Host(2, nccl="absent", gloo="crashes-on-gpu")
