@@ -25,7 +25,6 @@ JUPYTER_AND_CLI = ("ipykernel", "jsonargparse[signatures]>=4.39,<5")
 HUGGING_FACE = ("accelerate==1.16.0", "transformers==5.27.1")
 VARY_WITH_TORCH = ("conformance", "probe", "torch_distributed", "wrap")
 TRAINING_ON_WINDOWS = (
-    "tests/core/test_wrap.py",
     "tests/commands/test_serving.py::test_on_the_windows_builds",
     "tests/lightning/test_training.py::test_where_gloo_is_dead_stock_fails_and_ours_trains",
 )
