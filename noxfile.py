@@ -81,7 +81,8 @@ def mutations(session: nox.Session) -> None:
 def rehearsal(session: nox.Session) -> None:
     """All the checks for real GPUs, on two simulated ones. Arguments after -- go to pytest."""
     install(session, RAY, LIGHTNING, DREAMER_NEEDS, *TEST_TOOLS)
-    shutil.rmtree(folder := session.create_tmp())
+    folder = os.path.join(session.virtualenv.location, "evidence")
+    shutil.rmtree(folder, ignore_errors=True)  # Or it would go on from the last rehearsal.
     simulated = ["python", str(RIGS / "simgpu" / "simgpu"), "--gpus=2"]
     command = ["python", "-m", "tests.evidence", folder, "--seconds=inf", "--", *session.posargs]
     session.run(*isolation(), *simulated, *command, external=True)
