@@ -90,10 +90,10 @@ def test_one_gpu_passes_in_every_framework_alone_and_shared(command):
 @pytest.mark.wine
 @pytest.mark.old_releases
 @pytest.mark.exhaustive
-def test_with_no_gpu_it_passes_on_the_cpu_and_says_so(command):
-    done = command()
-    for name in ("pytorch", "lightning", "rllib"):
-        assert f"PASS  {name}: 2 ranks on cpu, over shm" in done.stdout
+@pytest.mark.parametrize("name", ["pytorch", "lightning", "rllib"])  # Under Wine, minutes each.
+def test_with_no_gpu_it_passes_on_the_cpu_and_says_so(command, name):
+    done = command(name)
+    assert f"PASS  {name}: 2 ranks on cpu, over shm" in done.stdout
     assert "No GPU is visible, so none was tested" in words(done.stdout)
     assert done.code == 0
 
