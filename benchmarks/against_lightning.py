@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import anyreduce
 import anyreduce_lightning  # noqa: F401 (registers the strategy)
-from benchmarks.contest import Times, interleave, require, show
+from benchmarks.comparison import Times, interleave, require, show
 
 STEPS, BATCH, ROUNDS = 50, 128, 9
 

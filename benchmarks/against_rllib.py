@@ -11,7 +11,7 @@ import torch
 from ray.rllib.algorithms.ppo import PPOConfig
 
 import anyreduce_rllib
-from benchmarks.contest import interleave, require, show
+from benchmarks.comparison import interleave, require, show
 
 BATCH, MINIBATCH, EPOCHS, ROUNDS = 1024, 128, 4, 9
 

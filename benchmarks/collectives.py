@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import anyreduce
-from anyreduce._bench.measuring import SMALL, SMALL_SHARE
-from anyreduce._bench.report import size
-from anyreduce._bench.results import Timing
-from anyreduce._bench.workloads import Steps, Sums, Training
-from anyreduce._launcher_variables import variables_for_ranks
-from benchmarks.contest import checked, interleave, require, show
+from anyreduce._cli.bench.measuring import SMALL, SMALL_SHARE
+from anyreduce._cli.bench.report import size
+from anyreduce._cli.bench.results import Timing
+from anyreduce._cli.bench.workloads import AllReduceWorkload, StepWorkload, Training
+from anyreduce._rendezvous.environment import variables_for_ranks
+from benchmarks.comparison import checked, interleave, require, show
 
 SIZES = (4 << 10, 1 << 20, 25 << 20)
 # Widths, and how many times the usual number of rounds.
@@ -49,7 +49,7 @@ def bare_copy_and_add(nbytes: int, group: anyreduce.Group) -> Callable[[], Timin
         for piece in (tensor,) if tensor.nbytes == scratch.nbytes else tensor.split(len(scratch)):
             piece.add_(scratch.copy_(piece))
 
-    sums = Sums(nbytes, group)
+    sums = AllReduceWorkload(nbytes, group)
     return functools.partial(sums.time, double, growth=2.0**sums.calls)
 
 
@@ -73,7 +73,10 @@ def main() -> None:
                 show(title, times, against="anyreduce")
 
         for nbytes in SIZES if arguments.only != "step" else ():
-            sums, reducers = Sums(nbytes, group), {"anyreduce": group.all_reduce, **others}
+            sums, reducers = (
+                AllReduceWorkload(nbytes, group),
+                {"anyreduce": group.all_reduce, **others},
+            )
             entries: dict[str, Callable[[], Timing]] = {
                 name: functools.partial(sums.time, each) for name, each in reducers.items()
             }
@@ -90,7 +93,9 @@ def main() -> None:
         }
         for model, (widths, repeats) in MODELS.items() if arguments.only != "all-reduce" else ():
             training = Training(widths, SMALL_SHARE * group.world_size, group.device)
-            entries = {name: Steps(training, group, wrap).time for name, wrap in wraps.items()}
+            entries = {
+                name: StepWorkload(training, group, wrap).time for name, wrap in wraps.items()
+            }
             contest(f"step, {model}", entries, arguments.rounds * repeats)
 
 

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 import anyreduce
-from anyreduce._bench.report import size
-from anyreduce._bench.results import Timing
-from anyreduce._bench.workloads import Sums
+from anyreduce._cli.bench.report import size
+from anyreduce._cli.bench.results import Timing
+from anyreduce._cli.bench.workloads import AllReduceWorkload
 from anyreduce._options import REDUCTIONS
-from benchmarks.contest import checked, interleave, print_table, require, show
+from benchmarks.comparison import checked, interleave, print_table, require, show
 
 SIZES = (4 << 10, 1 << 20, 25 << 20)
 COUNTERS = ("device_to_host", "host_to_device", "syncs")
@@ -49,7 +49,7 @@ def count() -> None:
         print_table(rows, ["Reduction", "Size", "Copies out", "Copies in", "Waits"])
 
 
-def there_and_back(sums: Sums, nbytes: int) -> Callable[[], Timing]:
+def there_and_back(sums: AllReduceWorkload, nbytes: int) -> Callable[[], Timing]:
     pinned = torch.empty(nbytes // 4, pin_memory=True)
 
     def copy(tensor: Tensor) -> None:
@@ -62,7 +62,7 @@ def there_and_back(sums: Sums, nbytes: int) -> Callable[[], Timing]:
 def time() -> None:
     for group in each_group():
         for nbytes in SIZES:
-            sums = Sums(nbytes, group)
+            sums = AllReduceWorkload(nbytes, group)
             entries: dict[str, Callable[[], Timing]] = {
                 group.plan.reduction: functools.partial(sums.time, group.all_reduce),
                 "limit": there_and_back(sums, nbytes),

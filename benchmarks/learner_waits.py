@@ -1,6 +1,6 @@
 """How often a PPO minibatch makes the host wait for a simulated GPU. Needs the tests' packages."""
 
-from benchmarks.contest import print_table, require
+from benchmarks.comparison import print_table, require
 from tests.rllib.test_stepping import COUNTING_GPU, compare_ppo
 from tests.support.processes import run
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import anyreduce
-from benchmarks.contest import print_table, require
+from benchmarks.comparison import print_table, require
 from tests.support.hosts import results, start_ranks, two_hosts
 
 NBYTES = 25 << 20

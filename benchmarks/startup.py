@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 
 import anyreduce
-from anyreduce._bench.measuring import SMALL, SMALL_SHARE
-from anyreduce._bench.workloads import Steps, Training
-from anyreduce._launch.parent import run_ranks
-from anyreduce._launcher_variables import variables_for_ranks
-from benchmarks.contest import checked, interleave, require, show
+from anyreduce._cli.bench.measuring import SMALL, SMALL_SHARE
+from anyreduce._cli.bench.workloads import StepWorkload, Training
+from anyreduce._launch.function import run_ranks
+from anyreduce._rendezvous.environment import variables_for_ranks
+from benchmarks.comparison import checked, interleave, require, show
 
 ROUNDS = 7
 
@@ -61,7 +61,10 @@ def main() -> None:
 
     with anyreduce.init(device="cpu") as group:
         training = Training(SMALL, SMALL_SHARE, group.device)
-        steps = {"bare": Steps(training), "group.wrap": Steps(training, group, group.wrap)}
+        steps = {
+            "bare": StepWorkload(training),
+            "group.wrap": StepWorkload(training, group, group.wrap),
+        }
         times = interleave({name: checked(each.time, group) for name, each in steps.items()}, 500)
         show("step on one device", times, against="bare")
 

@@ -31,16 +31,16 @@ ON_A_GPU = "core/test_conformance.py", "shm-2-gpus"
 TWO_LEARNERS = "rllib/test_training.py", "two_cpu_learners"
 MUTATIONS = {
     "no averaging": Mutation(
-        CORE + "_flat.py", 'collectives.all_reduce(flat, "mean")', "pass", *WITHOUT_DDP
+        CORE + "_ddp/coalesced.py", 'backend.all_reduce(flat, "mean")', "pass", *WITHOUT_DDP
     ),
     "no initial broadcast": Mutation(
-        CORE + "_replica.py", "broadcast_all(collectives, state)", "pass", *WITHOUT_DDP
+        CORE + "_ddp/replica.py", "broadcast_all(backend, state)", "pass", *WITHOUT_DDP
     ),
     "learners sum, and do not average": Mutation(
-        CORE + "_flat.py", '"mean")', '"sum")', "rllib/test_custom_classes.py", "match"
+        CORE + "_ddp/coalesced.py", '"mean")', '"sum")', "rllib/test_custom_classes.py", "match"
     ),
     "learners start apart": Mutation(
-        RLLIB + "_teamwork.py",
+        RLLIB + "_sync.py",
         "synchronize_state(module, self._collectives)",
         "pass",
         *TWO_LEARNERS,
@@ -53,26 +53,26 @@ MUTATIONS = {
         "two_gpus and distributed",
     ),
     "no wait for the GPU before a signal": Mutation(
-        CORE + "_backends/shm/ring.py", "event.synchronize()", "pass", *ON_A_GPU
+        CORE + "_backends/shm/buffer.py", "event.synchronize()", "pass", *ON_A_GPU
     ),
     "no wait for a copy out of the ring": Mutation(
-        CORE + "_backends/shm/ring.py",
+        CORE + "_backends/shm/buffer.py",
         "write_chunk(tensor, start, slot, non_blocking=self._pinning.allows_async(tensor))",
         "write_chunk(tensor, start, slot, non_blocking=True)",
         *ON_A_GPU,
     ),
     "no wait for the GPU before a Work is done": Mutation(
-        CORE + "_backends/work.py",
+        CORE + "_c10d/work.py",
         "torch.cuda.current_stream(device).synchronize()",
         "pass",
         "core/test_gpu_path.py",
         "another_thread",
     ),
     "every rank on GPU 0": Mutation(
-        CORE + "_placement.py", "local_rank % present[kind]", "0", "core/test_placement.py"
+        CORE + "_devices/placement.py", "local_rank % present[kind]", "0", "core/test_placement.py"
     ),
     "the wrong GPU is current": Mutation(
-        CORE + "_opening.py", "torch.cuda.set_device(device)", "pass", "core/test_placement.py"
+        CORE + "_init/opening.py", "torch.cuda.set_device(device)", "pass", "core/test_placement.py"
     ),
     "half precision sums in half precision": Mutation(
         CORE + "_backends/arithmetic.py", "return torch.float32", "return dtype", *ON_A_GPU
@@ -81,36 +81,39 @@ MUTATIONS = {
         CORE + "_backends/self_test.py", "wrong.any()", "False", "core/test_probe.py", "one_alone"
     ),
     "shm is used though it failed its self-test": Mutation(
-        CORE + "_opening.py",
+        CORE + "_init/opening.py",
         'return f"it failed its self-test ({error})"',
         "pass",
         "core/test_startup.py",
         "wrong_values",
     ),
     "the token is not checked": Mutation(
-        CORE + "_net/door.py",
+        CORE + "_rendezvous/listener.py",
         "hmac.compare_digest(shown, self._proof)",
         "True",
         "core/test_fuzzing.py",
         "door",
     ),
     "a receive is complete before its message has come": Mutation(
-        CORE + "_backends/work.py",
+        CORE + "_c10d/work.py",
         "return self._transfer.done()",
         "return True",
         "core/test_torch_distributed.py",
     ),
     "a GPU's number is lost": Mutation(
-        CORE + "_placement.py", 'f"cuda:{int(match[1])}"', '"cuda:0"', "core/test_fuzzing.py"
+        CORE + "_devices/placement.py",
+        'f"cuda:{int(match[1])}"',
+        '"cuda:0"',
+        "core/test_fuzzing.py",
     ),
     "the local rank is ignored": Mutation(
-        CORE + "_launcher_variables.py",
+        CORE + "_rendezvous/environment.py",
         'read_integer("LOCAL_RANK", default=rank)',
         "rank",
         "core/test_fuzzing.py",
     ),
     "anyreduce test passes any weights": Mutation(
-        CORE + "_verify/task.py",
+        CORE + "_ddp/parity.py",
         "error <= _TOLERANCE",
         "True",
         "commands/test_verify.py",
@@ -120,7 +123,7 @@ MUTATIONS = {
         CORE + "_group.py", "src: int = 0", "source: int = 0", "released/test_api.py"
     ),
     "a key of bench's JSON is renamed": Mutation(
-        CORE + "_bench/report.py",
+        CORE + "_cli/bench/report.py",
         '"verdict": verdict',
         '"advice": verdict',
         "commands/test_bench.py",
@@ -132,7 +135,7 @@ MUTATIONS = {
         "released/test_files.py",
     ),
     "a death goes unseen while Gloo starts": Mutation(
-        CORE + "_net/watching.py",
+        CORE + "_rendezvous/monitor.py",
         "check_peers()\n            # Last",
         "# Last",
         "soak",

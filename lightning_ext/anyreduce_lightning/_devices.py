@@ -1,9 +1,9 @@
 """Lightning assigns the devices. This checks its choice, and explains it."""
 
 from anyreduce import PlacementError
-from anyreduce._messages import count
-from anyreduce._placement import resolve
-from anyreduce._survey import this_machine
+from anyreduce._devices.discovery import this_machine
+from anyreduce._devices.placement import resolve
+from anyreduce._log import count
 
 
 def check_request(accelerator: object, devices: object) -> None:

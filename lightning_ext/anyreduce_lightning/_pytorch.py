@@ -1,8 +1,8 @@
 """The strategy for `lightning.Trainer`."""
 
-from anyreduce_lightning._for_trainer import TrainerStrategy
 from anyreduce_lightning._packages import LIGHTNING_PYTORCH
 from anyreduce_lightning._registration import register
+from anyreduce_lightning._trainer_strategy import TrainerStrategy
 
 __all__ = ["AnyReduceStrategy"]
 

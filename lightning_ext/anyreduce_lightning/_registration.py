@@ -1,7 +1,7 @@
 """Makes one of Lightning's packages know the strategy. Those who do not use it get stock."""
 
 from anyreduce_lightning._devices import check_request
-from anyreduce_lightning._joining import patient_barrier
+from anyreduce_lightning._group import infinite_barrier
 from anyreduce_lightning._strategy import AnyReduce
 from anyreduce_lightning._upstream import patches
 from anyreduce_lightning._upstream.hooks import require_hooks
@@ -14,7 +14,7 @@ def register(strategy: type[AnyReduce]) -> None:
     require_launcher_hooks(package)
     patches.check_devices_first(package, check_request)
     patches.allow_default_group_without_distributed(package)
-    patches.offer_barrier(package, patient_barrier)
+    patches.offer_barrier(package, infinite_barrier)
     if package.is_fabric:
         patches.let_one_device_skip_launch(package)
     else:

@@ -11,19 +11,24 @@ from torch import Tensor
 from typing_extensions import override
 
 from anyreduce import AnyReduceError, Group, OptionError, Plan
-from anyreduce._group import collectives_of, current_group, membership_of
-from anyreduce._launcher_variables import STARTER_VARIABLE, TOKEN_VARIABLE, invite, job_token
-from anyreduce._messages import log
-from anyreduce._net.invitation import new_token
-from anyreduce._objects import broadcast_object
+from anyreduce._backends.objects import broadcast_object
+from anyreduce._ddp.replica import DDP_OPTIONS
+from anyreduce._devices.placement import facts_of
+from anyreduce._group import backend_of, current_group, membership_of
+from anyreduce._init.api import init_group, init_single_rank
+from anyreduce._log import log
 from anyreduce._options import DEFAULT_TIMEOUT, Options, TimeoutLike, refuse_unknown
-from anyreduce._placement import facts_of
 from anyreduce._plan import announce_once
-from anyreduce._replica import DDP_OPTIONS
-from anyreduce._startup import open_alone, open_together
+from anyreduce._rendezvous.config import new_token
+from anyreduce._rendezvous.environment import (
+    STARTER_VARIABLE,
+    TOKEN_VARIABLE,
+    config_from_address,
+    job_token,
+)
 from anyreduce._versions import warn_if_untested
 from anyreduce_lightning._gather import gather_with_gradients
-from anyreduce_lightning._joining import join
+from anyreduce_lightning._group import join
 from anyreduce_lightning._upstream.hooks import Hooks
 
 T = TypeVar("T")
@@ -56,8 +61,8 @@ class AnyReduce(Hooks):
     @property
     def plan(self) -> Plan:
         """Where each rank runs, which backend was chosen, and why."""
-        if self._plan is None and self._alone:
-            return open_alone(self._options, facts_of(self.root_device)).plan
+        if self._plan is None and self._is_single_device:
+            return init_single_rank(self._options, facts_of(self.root_device)).plan
         if self._plan is None:
             raise AnyReduceError(
                 "There is no plan yet: the ranks make it when they start. Read it in a setup() "
@@ -69,23 +74,23 @@ class AnyReduce(Hooks):
 
     @property
     def global_rank(self) -> int:
-        return 0 if self._alone else super().global_rank
+        return 0 if self._is_single_device else super().global_rank
 
     @property
     def local_rank(self) -> int:
-        return 0 if self._alone else super().local_rank
+        return 0 if self._is_single_device else super().local_rank
 
     @property
     def node_rank(self) -> int:
-        return 0 if self._alone else super().node_rank
+        return 0 if self._is_single_device else super().node_rank
 
     @property
     def world_size(self) -> int:
-        return 1 if self._alone else super().world_size
+        return 1 if self._is_single_device else super().world_size
 
     @property
     def distributed_sampler_kwargs(self) -> Any:
-        return None if self._alone else super().distributed_sampler_kwargs
+        return None if self._is_single_device else super().distributed_sampler_kwargs
 
     def setup_environment(self) -> None:
         # The reverse of stock's order: the probe should come before this process's CUDA context.
@@ -100,7 +105,7 @@ class AnyReduce(Hooks):
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         if group := self._own_group:
-            return broadcast_object(collectives_of(group), obj, src)
+            return broadcast_object(backend_of(group), obj, src)
         return super().broadcast(obj, src) if self._uses_ddp else obj
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
@@ -109,24 +114,24 @@ class AnyReduce(Hooks):
         return super().all_gather(tensor, group, sync_grads) if self._uses_ddp else tensor
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if not self._alone and (group := current_group()):
+        if not self._is_single_device and (group := current_group()):
             vote = torch.tensor(bool(decision), device="cpu")
             return bool(group.all_reduce(vote, "min" if all else "max"))
         return super().reduce_boolean_decision(decision, all) if self._uses_ddp else decision
 
     @property
     @override
-    def _alone(self) -> bool:
+    def _is_single_device(self) -> bool:
         return bool(self.num_nodes * self.num_processes == 1)
 
     @property
     def _uses_ddp(self) -> bool:
-        return dist.is_available() and not self._alone
+        return dist.is_available() and not self._is_single_device
 
     @property
     def _own_group(self) -> Group | None:
         """The group, where Lightning cannot reach it through torch.distributed."""
-        return None if self._alone or dist.is_available() else current_group()
+        return None if self._is_single_device or dist.is_available() else current_group()
 
     def _reduce_without_ddp(self, tensor: Tensor, reduce_op: object) -> Tensor:
         if (group := self._own_group) is None or not isinstance(tensor, Tensor):
@@ -143,7 +148,7 @@ class AnyReduce(Hooks):
                 os.environ[TOKEN_VARIABLE] = job_token() or new_token()
 
     def _make_plan(self) -> None:
-        if self._alone:
+        if self._is_single_device:
             plan = self.plan
         else:
             self._number_ranks()
@@ -160,7 +165,7 @@ class AnyReduce(Hooks):
         self._plan = plan
 
     def _open_group(self) -> Group:
-        invitation = invite(
+        invitation = config_from_address(
             self.global_rank,
             self.world_size,
             self.cluster_environment.main_address,
@@ -168,7 +173,7 @@ class AnyReduce(Hooks):
             local_world_size=self.num_processes,
             timeout=self._options.timeout,
         )
-        group = open_together(
+        group = init_group(
             self._options, lambda: facts_of(self.root_device), invitation, lifeline=True
         )
         # A multiprocessing child has a parent to end it, and may exit with no goodbye.
@@ -182,7 +187,11 @@ class AnyReduce(Hooks):
                 f"anyreduce: {_DEAD_VARIABLE}={value} does nothing: Lightning dropped it in 1.8. "
                 "Unset it. To name a backend, set ANYREDUCE_BACKEND."
             )
-        if self._alone and self.cluster_environment and self.cluster_environment.world_size() > 1:
+        if (
+            self._is_single_device
+            and self.cluster_environment
+            and self.cluster_environment.world_size() > 1
+        ):
             log.warning(
                 f"anyreduce: the launcher started {self.cluster_environment.world_size()} ranks, "
                 "but one device was asked for, so this process runs on its own. To join them, "

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from anyreduce import Plan
-from anyreduce._verify import task
-from anyreduce._verify.frameworks import NotApplicable
+from anyreduce._cli.verify.frameworks import NotApplicable
+from anyreduce._ddp import parity
 
 if TYPE_CHECKING or importlib.util.find_spec("lightning"):
     import lightning.pytorch as pl
@@ -25,30 +25,30 @@ else:
 class _Module(pl.LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        self.model = task.make_model()
-        self.before = task.weights_of(self.model)
+        self.model = parity.make_model()
+        self.before = parity.weights_of(self.model)
 
     def train_dataloader(self) -> Any:
-        batches: Any = [task.share(self.global_rank, self.trainer.world_size)] * task.STEPS
+        batches: Any = [parity.share(self.global_rank, self.trainer.world_size)] * parity.STEPS
         return torch.utils.data.DataLoader(batches, batch_size=None)
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
-        return task.loss(self.model, batch)
+        return parity.loss(self.model, batch)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return task.make_optimizer(self.model)
+        return parity.make_optimizer(self.model)
 
     def on_train_end(self) -> None:
         # Through files, and not through the backend that is being checked.
-        torch.save(task.Trained.of(self.model, self.before), f"rank-{self.global_rank}.pt")
+        torch.save(parity.Trained.of(self.model, self.before), f"rank-{self.global_rank}.pt")
 
 
-def train(device: str, ranks: int) -> tuple[Plan, list[task.Trained]]:
+def train(device: str, ranks: int) -> tuple[Plan, list[parity.Trained]]:
     kind = device.partition(":")[0]
     if kind == "xpu":
         raise NotApplicable("Lightning has no accelerator for Intel GPUs.")
     shared = [torch.device(device)] * ranks if device == "cuda:0" else None
-    strategy = AnyReduceStrategy(timeout=task.TIMEOUT, parallel_devices=shared)
+    strategy = AnyReduceStrategy(timeout=parity.TIMEOUT, parallel_devices=shared)
     trainer = pl.Trainer(
         accelerator=kind,
         devices=1 if shared else ranks,

@@ -1,6 +1,6 @@
 """The strategy for `lightning_fabric.Fabric`."""
 
-from anyreduce_lightning._for_fabric import FabricStrategy
+from anyreduce_lightning._fabric_strategy import FabricStrategy
 from anyreduce_lightning._packages import STANDALONE_FABRIC
 from anyreduce_lightning._registration import register
 

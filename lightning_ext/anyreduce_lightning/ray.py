@@ -6,8 +6,8 @@ from typing_extensions import override
 
 from anyreduce import BackendError, Group
 from anyreduce._versions import RAY
-from anyreduce_lightning._for_trainer import TrainerStrategy
 from anyreduce_lightning._packages import LIGHTNING_PYTORCH, STANDALONE_PYTORCH
+from anyreduce_lightning._trainer_strategy import TrainerStrategy
 
 __all__ = ["AnyReduceStrategy"]
 
@@ -33,7 +33,7 @@ class AnyReduceStrategy(TrainerStrategy, RayDDPStrategy):
 
     @property
     @override
-    def _alone(self) -> bool:
+    def _is_single_device(self) -> bool:
         return bool(get_context().get_world_size() == 1)
 
     @override

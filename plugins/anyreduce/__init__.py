@@ -13,12 +13,12 @@ from anyreduce._errors import (
 
 if _TYPE_CHECKING:
     from anyreduce._group import Group
+    from anyreduce._init.api import init
     from anyreduce._launch.api import launch
     from anyreduce._plan import Plan
-    from anyreduce._startup import init
 else:
     # Imported when first used, so that `anyreduce doctor` runs where torch cannot be imported.
-    _HOMES = {"Group": "_group", "Plan": "_plan", "init": "_startup", "launch": "_launch.api"}
+    _HOMES = {"Group": "_group", "Plan": "_plan", "init": "_init.api", "launch": "_launch.api"}
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

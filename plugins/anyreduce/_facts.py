@@ -4,7 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
-from anyreduce._masks import Mask
+from anyreduce._devices.masks import Mask
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from anyreduce._backends.arithmetic import OPS
-from anyreduce._backends.base import Collectives
+from anyreduce._backends.base import Backend
+from anyreduce._ddp.replica import Replica
+from anyreduce._devices.placement import require_on_device
 from anyreduce._errors import OptionError
 from anyreduce._membership import Membership
 from anyreduce._options import parse_choice
-from anyreduce._placement import require_on_device
 from anyreduce._plan import Plan, uses_torch_distributed
-from anyreduce._replica import Replica
 from anyreduce._versions import TORCH, warn_if_untested
 
 _groups: list["Group"] = []
@@ -29,12 +29,12 @@ class Group:
         plan: What was chosen, and why.
     """
 
-    def __init__(self, plan: Plan, collectives: Collectives, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, plan: Plan, collectives: Backend, cleanup: contextlib.ExitStack) -> None:
         warn_if_untested(TORCH)
         self.plan = plan
         self.rank, self.world_size = collectives.rank, collectives.world_size
         self.device = torch.device(plan.ranks[self.rank].device)
-        self._collectives = collectives
+        self._backend = collectives
         self._membership = Membership(
             collectives, cleanup, is_default_group=uses_torch_distributed(plan)
         )
@@ -44,26 +44,26 @@ class Group:
 
     def all_reduce(self, tensor: Tensor, op: str = "sum") -> Tensor:
         """Reduce in place, by "sum", "mean", "min", "max" or "product". Returns `tensor`."""
-        self._collectives.all_reduce(_checked(tensor), parse_choice("op", op, OPS))
+        self._backend.all_reduce(_checked(tensor), parse_choice("op", op, OPS))
         return tensor
 
     def broadcast(self, tensor: Tensor, src: int = 0) -> Tensor:
         """Overwrite `tensor` with that of rank `src`, and return it."""
         if src not in range(self.world_size):
             raise OptionError(f"src={src!r} is not a rank. Use 0 to {self.world_size - 1}.")
-        self._collectives.broadcast(_checked(tensor), int(src))
+        self._backend.broadcast(_checked(tensor), int(src))
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked in rank order along a new first dimension."""
         shape = (self.world_size, *_checked(tensor).shape)
         stacked = torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
-        self._collectives.all_gather(stacked.unbind(), tensor)
+        self._backend.all_gather(stacked.unbind(), tensor)
         return stacked
 
     def barrier(self) -> None:
         """Wait until every rank has come this far."""
-        self._collectives.barrier()
+        self._backend.barrier()
 
     def wrap(self, model: nn.Module, **ddp_options: Any) -> nn.Module:
         """Keep `model` the same on every rank, as DistributedDataParallel does.
@@ -78,7 +78,7 @@ class Group:
             return nn.parallel.DistributedDataParallel(
                 model, **{"device_ids": device_ids, **ddp_options}
             )
-        return Replica(model, self._collectives, **ddp_options)
+        return Replica(model, self._backend, **ddp_options)
 
     def close(self) -> None:
         """Leave the group. Leaving a `with` block, or the program, does the same."""
@@ -100,7 +100,7 @@ def membership_of(group: Group) -> Membership:
     return group._membership
 
 
-def collectives_of(group: Group) -> Collectives:
+def backend_of(group: Group) -> Backend:
     return group._membership.collectives
 
 

@@ -6,11 +6,11 @@ import weakref
 
 import torch.distributed as dist
 
-from anyreduce._backends.base import Collectives
-from anyreduce._ending import uncaught_error
+from anyreduce._backends.base import Backend
 from anyreduce._errors import CollectiveError
-from anyreduce._net.lifeline import Lifeline
-from anyreduce._net.links import blame
+from anyreduce._process.shutdown import uncaught_error
+from anyreduce._rendezvous.connections import blame
+from anyreduce._rendezvous.lifeline import Lifeline
 
 
 class Membership:
@@ -22,7 +22,7 @@ class Membership:
     """
 
     def __init__(
-        self, collectives: Collectives, cleanup: contextlib.ExitStack, *, is_default_group: bool
+        self, collectives: Backend, cleanup: contextlib.ExitStack, *, is_default_group: bool
     ) -> None:
         self.collectives, self.cleanup = collectives, cleanup
         self.lifeline: Lifeline | None = None

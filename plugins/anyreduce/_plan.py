@@ -3,7 +3,7 @@
 import dataclasses
 
 from anyreduce._facts import RankFacts
-from anyreduce._messages import announce, count
+from anyreduce._log import announce, count
 
 
 @dataclasses.dataclass(frozen=True)

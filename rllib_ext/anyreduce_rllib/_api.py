@@ -10,8 +10,8 @@ from ray.rllib.core.learner.learner_group import LearnerGroup
 from ray.train import Checkpoint
 
 from anyreduce import AnyReduceError, OptionError, Plan
+from anyreduce._devices.placement import DeviceLike, parse_device
 from anyreduce._options import DEFAULT_TIMEOUT, TimeoutLike, refuse_unknown
-from anyreduce._placement import DeviceLike, parse_device
 from anyreduce._versions import RAY, warn_if_untested
 from anyreduce_rllib._hooks import plan_of_learners
 from anyreduce_rllib._restore import as_checkpoint, forget_hardware, read

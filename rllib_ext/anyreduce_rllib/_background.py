@@ -14,19 +14,19 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from anyreduce import AnyReduceError
-from anyreduce._backends.base import Collectives
-from anyreduce._net.patience import SLICE
-from anyreduce._objects import gather_objects
+from anyreduce._backends.base import Backend
+from anyreduce._backends.objects import gather_objects
+from anyreduce._rendezvous.deadline import POLL_INTERVAL
 
 _STARVED_AFTER = 1.0
 
 
 class BackgroundUpdates:
     def __init__(
-        self, collectives: Collectives, one_update: Callable[[], AbstractContextManager[None]]
+        self, backend: Backend, one_update: Callable[[], AbstractContextManager[None]]
     ) -> None:
         self.progress = _Progress(gives_up=lambda: self._starved() or self._thread_died())
-        self._collectives, self._one_update = collectives, one_update
+        self._backend, self._one_update = backend, one_update
         self._turn = threading.Lock()
         self._pausing = False
         self._thread: threading.Thread | None = None
@@ -50,7 +50,7 @@ class BackgroundUpdates:
     def submit(self, enqueue: Callable[[], Any]) -> Any:
         """On the main thread. A learner that is ahead of the others leaves this batch out."""
         while self._waiting_since is not None and not self._starved():
-            time.sleep(SLICE / 100)
+            time.sleep(POLL_INTERVAL / 100)
         self._raise_any_failure()
         result = {} if self._starved() else enqueue()
         self._raise_any_failure()
@@ -65,7 +65,7 @@ class BackgroundUpdates:
         self._pausing = True
         try:
             with self._turn:
-                while any(other is not None for other in gather_objects(self._collectives, None)):
+                while any(other is not None for other in gather_objects(self._backend, None)):
                     pass  # Another learner's thread came, and its main thread has yet to.
                 yield
         finally:
@@ -76,8 +76,8 @@ class BackgroundUpdates:
         self._waiting_since = time.monotonic()
         try:
             # The user may be between calls of train().
-            with self._collectives.with_timeout(math.inf):
-                return gather_objects(self._collectives, timesteps)
+            with self._backend.with_timeout(math.inf):
+                return gather_objects(self._backend, timesteps)
         finally:
             self._waiting_since = None
 
@@ -104,6 +104,6 @@ class _Progress(threading.Event):
         self._gives_up = gives_up
 
     def wait(self, timeout: float | None = None) -> bool:
-        while timeout is None and not super().wait(SLICE) and not self._gives_up():
+        while timeout is None and not super().wait(POLL_INTERVAL) and not self._gives_up():
             pass
         return super().wait(timeout or 0)

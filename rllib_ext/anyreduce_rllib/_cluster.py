@@ -8,8 +8,8 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune import PlacementGroupFactory
 
 from anyreduce import PlacementError
-from anyreduce._messages import count, log
-from anyreduce._survey import this_machine
+from anyreduce._devices.discovery import this_machine
+from anyreduce._log import count, log
 from anyreduce_rllib._upstream.algorithm import has_evaluation_runners
 from anyreduce_rllib._upstream.cluster import cluster_can_grow
 

@@ -8,8 +8,8 @@ import torch
 from ray.rllib.algorithms.ppo.ppo import LEARNER_RESULTS_KL_KEY
 from torch import Tensor
 
-from anyreduce._backends.base import Collectives
-from anyreduce._objects import broadcast_object, gather_objects
+from anyreduce._backends.base import Backend
+from anyreduce._backends.objects import broadcast_object, gather_objects
 
 # Attributes of a Learner, each with a tensor for each module. The names are in users' checkpoints.
 _KL_COEFFICIENTS = "curr_kl_coeffs_per_module"  # PPO and APPO
@@ -26,27 +26,27 @@ _PERCENTILES = ("ema_value_target_pct5", "ema_value_target_pct95")
 Saved = dict[str, dict[str, Any]]
 
 
-def average_running_means(learner: Any, collectives: Collectives) -> None:
+def average_running_means(learner: Any, backend: Backend) -> None:
     for running_mean in _running_means(learner):
-        collectives.all_reduce(running_mean.data, "mean")
+        backend.all_reduce(running_mean.data, "mean")
 
 
-def average_kl(learner: Any, collectives: Collectives) -> None:
+def average_kl(learner: Any, backend: Backend) -> None:
     """So that every learner adapts its coefficient to the KL divergence of the whole batch."""
     if not hasattr(learner, _KL_COEFFICIENTS):
         return
     keys = [(module_id, LEARNER_RESULTS_KL_KEY) for module_id in learner.module.keys()]  # noqa: SIM118
     own = {key: _number(learner.metrics.peek(key)) for key in keys if key in learner.metrics}
-    everyone = gather_objects(collectives, own)
+    everyone = gather_objects(backend, own)
     for key in own:
         if known := [kl[key] for kl in everyone if not math.isnan(kl.get(key, math.nan))]:
             learner.metrics.log_value(key, sum(known) / len(known), window=1)
 
 
-def share_kl_coefficients(learner: Any, collectives: Collectives) -> None:
+def share_kl_coefficients(learner: Any, backend: Backend) -> None:
     """Whether a learner adapts them at all depends on its own metrics."""
     if hasattr(learner, _KL_COEFFICIENTS):
-        load(learner, broadcast_object(collectives, _save(learner, _KL_COEFFICIENTS), 0))
+        load(learner, broadcast_object(backend, _save(learner, _KL_COEFFICIENTS), 0))
 
 
 def train_the_alpha_in_use(learner: Any, module_id: str) -> None:

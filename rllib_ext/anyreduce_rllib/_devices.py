@@ -8,10 +8,10 @@ import torch
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from anyreduce import PlacementError, Plan
+from anyreduce._devices.discovery import this_machine
+from anyreduce._devices.placement import best_kind, locate, resolve
 from anyreduce._facts import Machine, RankFacts
-from anyreduce._messages import announce
-from anyreduce._placement import best_kind, locate, resolve
-from anyreduce._survey import this_machine
+from anyreduce._log import announce
 from anyreduce_rllib._cluster import cluster_gpus
 from anyreduce_rllib._settings import Settings
 from anyreduce_rllib._upstream.cluster import cluster_is_this_process, in_ray_worker

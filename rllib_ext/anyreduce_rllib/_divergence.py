@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from anyreduce import CollectiveError, Group
-from anyreduce._flat import broadcast_all
-from anyreduce._group import collectives_of
+from anyreduce._ddp.coalesced import broadcast_all
+from anyreduce._group import backend_of
 
 # Of a parameter's norm. Unlike GPUs round the same step differently, by far less than this.
 _TOLERANCE = 1e-5
@@ -27,7 +27,7 @@ def require_one_model(group: Group, parameters: Mapping[str, Tensor]) -> None:
             "to register_optimizer(), or else in the same way on every learner."
         )
     if differences.any():  # Rounding would add up over a long run.
-        broadcast_all(collectives_of(group), list(parameters.values()))
+        broadcast_all(backend_of(group), list(parameters.values()))
 
 
 def _fingerprint(parameter: Tensor) -> Tensor:

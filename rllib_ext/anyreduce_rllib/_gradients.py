@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from anyreduce._backends.base import Collectives
-from anyreduce._flat import average_gradients
+from anyreduce._backends.base import Backend
+from anyreduce._ddp.coalesced import average_gradients
 
 Gradients = dict[Any, Any]  # From parameter to gradient, or to None.
 _INFINITE_NORM = 1e9  # What stock takes a norm that overflowed to be.
@@ -19,10 +19,10 @@ def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     return list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
 
 
-def average(collectives: Collectives, parameters: list[Tensor], gradients: Gradients) -> Gradients:
+def average(backend: Backend, parameters: list[Tensor], gradients: Gradients) -> Gradients:
     """Also sets `.grad`, which is what steps wherever RLlib leaves a gradient out of the dict."""
     own = [gradients.get(parameter, parameter.grad) for parameter in parameters]
-    means = dict(zip(parameters, average_gradients(collectives, parameters, own), strict=True))
+    means = dict(zip(parameters, average_gradients(backend, parameters, own), strict=True))
     for parameter, mean in means.items():
         parameter.grad = mean
     return {parameter: mean for parameter, mean in means.items() if mean is not None}

@@ -10,7 +10,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.learner.learner_group import LearnerGroup
 
 from anyreduce import AnyReduceError, OptionError, Plan
-from anyreduce._messages import announce
+from anyreduce._log import announce
 from anyreduce_rllib._cluster import amend_trial_resources, require_room, warn_if_gpus_are_taken
 from anyreduce_rllib._devices import (
     gpus_per_learner,
@@ -19,10 +19,10 @@ from anyreduce_rllib._devices import (
     require_placed_as_asked,
 )
 from anyreduce_rllib._learner import AnyReduceLearner, plan_of_learner, with_anyreduce
-from anyreduce_rllib._meeting import MeetingConfig
+from anyreduce_rllib._rendezvous import RendezvousBackendConfig
 from anyreduce_rllib._results import report
 from anyreduce_rllib._settings import KEY, Settings
-from anyreduce_rllib._upstream import algorithm, impala, offline, roster
+from anyreduce_rllib._upstream import algorithm, impala, learner_manager, offline
 
 _plans: "weakref.WeakKeyDictionary[LearnerGroup, Plan]" = weakref.WeakKeyDictionary()
 
@@ -35,15 +35,15 @@ def install() -> None:
     algorithm.before_algorithm_setup(_check)
     algorithm.place_env_runners(place_env_runner)
     algorithm.around_learner_group_init(_build_learners)
-    algorithm.replace_train_backend(AnyReduceLearner, MeetingConfig)
+    algorithm.replace_train_backend(AnyReduceLearner, RendezvousBackendConfig)
     algorithm.clean_up_failed_builds()
     algorithm.after_cleanup(offline.release_data, impala.end_state_server)
     algorithm.before_callbacks(on_algorithm_init=_amend, on_train_result=_report)
     offline.let_them_restore()
     impala.leave_averaging_to(AnyReduceLearner)
-    roster.look_for_a_loss_behind_errors()
-    roster.read_state_from_survivors()
-    roster.shut_down_quietly_after_ray()
+    learner_manager.look_for_a_loss_behind_errors()
+    learner_manager.read_state_from_survivors()
+    learner_manager.shut_down_quietly_after_ray()
 
 
 def plan_of_learners(learners: object) -> Plan | None:
@@ -94,7 +94,7 @@ def _build_learners(
         if isinstance(error.cause, AnyReduceError):
             raise error.cause from error
         raise
-    roster.keep_roster(learners, Settings.of(config).options.timeout)
+    learner_manager.install_manager(learners, Settings.of(config).options.timeout)
     plan = next(iter(learners.foreach_learner(plan_of_learner))).get()
     require_placed_as_asked(config, plan)
     _plans[learners] = plan

@@ -1,4 +1,4 @@
-"""What is mixed into the user's Learner class: the hooks by which it does its Teamwork.
+"""What is mixed into the user's Learner class: the hooks by which it does its LearnerSync.
 
 Stored checkpoints of a single Learner name this module and AnyReduceLearner.
 """
@@ -15,7 +15,7 @@ from anyreduce import AnyReduceError, OptionError, Plan
 from anyreduce_rllib import _coefficients
 from anyreduce_rllib._settings import KEY
 from anyreduce_rllib._stepping import SteppingLearner
-from anyreduce_rllib._teamwork import Teamwork
+from anyreduce_rllib._sync import LearnerSync
 from anyreduce_rllib._upstream.learner import AGREES_ON_UPDATES, LearnerHooks, as_if_not_distributed
 
 
@@ -49,14 +49,14 @@ class AnyReduceLearner(LearnerHooks):
     """
 
     @functools.cached_property
-    def _anyreduce(self) -> Teamwork:  # type: ignore[override]
+    def _anyreduce(self) -> LearnerSync:  # type: ignore[override]
         """Reached only until build() sets it."""
         raise AnyReduceError("This Learner has not been built. Call its build() first.")
 
     @override
     def build(self) -> None:
         if "_anyreduce" not in vars(self):
-            self._anyreduce = Teamwork(self)
+            self._anyreduce = LearnerSync(self)
             self._anyreduce.build(super().build)
 
     @override

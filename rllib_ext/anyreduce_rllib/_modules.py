@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 from anyreduce import Group, OptionError
-from anyreduce._placement import require_on_device
+from anyreduce._ddp.replica import refuse_sync_batch_norm
+from anyreduce._devices.placement import require_on_device
 from anyreduce._plan import uses_torch_distributed
-from anyreduce._replica import refuse_sync_batch_norm
 
 
 def torch_modules(learner: Any) -> Iterator[tuple[str, nn.Module]]:

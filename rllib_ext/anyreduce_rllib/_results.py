@@ -7,7 +7,7 @@ from ray.rllib.core.learner.learner_group import LearnerGroup
 from anyreduce import Plan
 from anyreduce_rllib._learner import take_timings
 from anyreduce_rllib._settings import Settings
-from anyreduce_rllib._upstream.roster import ask_each
+from anyreduce_rllib._upstream.learner_manager import ask_each
 
 
 def report(learners: LearnerGroup, plan: Plan) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune.search.sample import Domain
 
 from anyreduce import OptionError
+from anyreduce._devices.placement import parse_device
 from anyreduce._options import Options, refuse_unknown
-from anyreduce._placement import parse_device
 
 KEY = "anyreduce"
 _MARKER_KEY = "plugin"

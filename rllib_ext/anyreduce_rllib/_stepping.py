@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from anyreduce._messages import count, log
+from anyreduce._log import count, log
 from anyreduce_rllib._gradients import Gradients, parameters_of
 from anyreduce_rllib._upstream import step
 

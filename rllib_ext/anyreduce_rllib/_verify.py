@@ -16,8 +16,8 @@ from ray.rllib.core.rl_module.torch.torch_rl_module import TorchRLModule
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from anyreduce import Plan
-from anyreduce._verify import task
-from anyreduce._verify.frameworks import NotApplicable
+from anyreduce._cli.verify.frameworks import NotApplicable
+from anyreduce._ddp import parity
 from anyreduce_rllib._api import configure, plan_of
 
 # RLlib asks for them. Nothing acts.
@@ -26,13 +26,13 @@ _SPACES: tuple[Any, Any] = gym.spaces.Discrete(1), gym.spaces.Discrete(1)
 
 class _Module(TorchRLModule):
     def setup(self) -> None:
-        self.model = task.make_model()
-        self.before = task.weights_of(self.model)
+        self.model = parity.make_model()
+        self.before = parity.weights_of(self.model)
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         # Older Rays leave the columns of a ready-made batch in NumPy.
         rows = torch.as_tensor(batch["obs"]).to(next(self.parameters()))
-        return {"loss": task.loss(self.model, rows)}
+        return {"loss": parity.loss(self.model, rows)}
 
 
 class _Learner(TorchLearner):
@@ -41,11 +41,11 @@ class _Learner(TorchLearner):
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         module: Any = self.module[module_id]
-        optimizer, parameters = task.make_optimizer(module), list(module.parameters())
+        optimizer, parameters = parity.make_optimizer(module), list(module.parameters())
         self.register_optimizer(module_id=module_id, optimizer=optimizer, params=parameters)
 
 
-def train(device: str, ranks: int) -> tuple[Plan, list[task.Trained]]:
+def train(device: str, ranks: int) -> tuple[Plan, list[parity.Trained]]:
     if device == "xpu":
         raise NotApplicable("Intel GPUs serve one learner only.")
     config = PPOConfig().learners(num_learners=ranks if ranks > 1 else 0)
@@ -53,14 +53,14 @@ def train(device: str, ranks: int) -> tuple[Plan, list[task.Trained]]:
     (config.learners if is_newer else config.training)(learner_class=_Learner)
     config.add_default_connectors_to_learner_pipeline = False
     config.rl_module(rl_module_spec=RLModuleSpec(_Module, *_SPACES, model_config={}))
-    configure(config, device, timeout=task.TIMEOUT)
+    configure(config, device, timeout=parity.TIMEOUT)
 
     _start_ray(ranks)
     learners: Any = config.build_learner_group(spaces={DEFAULT_MODULE_ID: _SPACES})
     try:
         update = learners.update if hasattr(TorchLearner, "update") else learners.update_from_batch
-        for _ in range(task.STEPS):
-            rows = SampleBatch({"obs": task.whole_batch(ranks).numpy()})
+        for _ in range(parity.STEPS):
+            rows = SampleBatch({"obs": parity.whole_batch(ranks).numpy()})
             update(batch=MultiAgentBatch({DEFAULT_MODULE_ID: rows}, len(rows)))
         return plan_of(learners), [each.get() for each in learners.foreach_learner(_trained)]
     finally:
@@ -80,6 +80,6 @@ def _start_ray(ranks: int) -> None:
     )
 
 
-def _trained(learner: Any) -> task.Trained:
+def _trained(learner: Any) -> parity.Trained:
     module = learner.module[DEFAULT_MODULE_ID]
-    return task.Trained.of(module.model, module.before)
+    return parity.Trained.of(module.model, module.before)

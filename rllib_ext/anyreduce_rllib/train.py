@@ -8,15 +8,15 @@ from torch import nn
 from typing_extensions import override
 
 from anyreduce import Group
+from anyreduce._devices.discovery import this_machine
+from anyreduce._devices.placement import facts_of, resolve
 from anyreduce._facts import RankFacts
 from anyreduce._group import current_group
+from anyreduce._init.api import init_group, init_single_rank
 from anyreduce._options import DEFAULT_TIMEOUT, Options, TimeoutLike, refuse_unknown
-from anyreduce._placement import facts_of, resolve
 from anyreduce._plan import announce_once, uses_torch_distributed
-from anyreduce._startup import open_alone, open_together
-from anyreduce._survey import this_machine
 from anyreduce._versions import RAY, warn_if_untested
-from anyreduce_rllib._meeting import introduce, own_invitation
+from anyreduce_rllib._rendezvous import introduce, own_rendezvous_config
 
 __all__ = ["AnyReduceConfig"]
 
@@ -74,9 +74,9 @@ class _Backend(Backend):
 def _join(options: Options, workers: int) -> None:
     set_launcher_variables()
     if workers == 1:
-        group = open_alone(options, _place())
+        group = init_single_rank(options, _place())
     else:
-        group = open_together(options, _place, own_invitation(), lifeline=True)
+        group = init_group(options, _place, own_rendezvous_config(), lifeline=True)
         if not uses_torch_distributed(group.plan):
             _serve_prepare_model(group)
     if group.rank == 0:

@@ -6,10 +6,10 @@ import msgspec
 import pytest
 
 import anyreduce
-from anyreduce._bench.report import dump, render
-from anyreduce._bench.results import Model, Results, Setting, Timing, with_bandwidth
-from anyreduce._bench.verdict import judge
-from anyreduce._bench.workloads import Steps, Sums, Training
+from anyreduce._cli.bench.recommendation import recommend
+from anyreduce._cli.bench.report import dump, render
+from anyreduce._cli.bench.results import Model, Results, Setting, Timing, with_bandwidth
+from anyreduce._cli.bench.workloads import AllReduceWorkload, StepWorkload, Training
 from tests.released.stored import each_release, json_keys, missing_keys
 from tests.support.machines import CPU, Host
 from tests.support.processes import run_command, run_ranks
@@ -50,8 +50,8 @@ def test_every_setting_that_works_is_timed_and_checked(host, working, auto):
         assert [each.bytes >> 10 for each in setting.all_reduces] == [4, 64, 1024, 25 * 1024]
         assert (list(setting.steps), setting.wrong_values) == (["small", "large"], 0)
         assert f"Timing {setting.name}" in progress
-    assert report["verdict"] == msgspec.to_builtins(judge(results))
-    assert render(results, judge(results)).isascii()
+    assert report["verdict"] == msgspec.to_builtins(recommend(results))
+    assert render(results, recommend(results)).isascii()
     assert (code, report["format"]) == (0, 1)
     assert missing_keys("bench.json", report) == set()
 
@@ -60,7 +60,7 @@ def test_every_setting_that_works_is_timed_and_checked(host, working, auto):
 def test_no_key_of_the_json_is_gone(release):
     saved = json.loads((release / "bench.json").read_text())
     results = msgspec.convert(saved, Results)
-    assert json_keys(saved) - json_keys(json.loads(dump(results, judge(results)))) == set()
+    assert json_keys(saved) - json_keys(json.loads(dump(results, recommend(results)))) == set()
 
 
 def time_faulty_work():
@@ -72,12 +72,12 @@ def time_faulty_work():
             if len(calls) == 3 and group.rank == 1:
                 tensor[5], tensor[6] = 0, float("nan")
 
-        sums, training = Sums(4096, group), Training((4, 8, 2), 16, group.device)
+        sums, training = AllReduceWorkload(4096, group), Training((4, 8, 2), 16, group.device)
         reducers = (group.all_reduce, spoil_the_third_call, lambda tensor: None)
         wraps = (group.wrap, lambda model: model)
         return (
             [sums.time(reduce).wrong_values for reduce in reducers],
-            [Steps(training, group, wrap).time().wrong_values > 0 for wrap in wraps],
+            [StepWorkload(training, group, wrap).time().wrong_values > 0 for wrap in wraps],
         )
 
 
@@ -94,7 +94,7 @@ def setting(backend, reduction, all_reduce, step, wrong=0, **fields):
 def text(*settings, devices=("cuda:0", "cuda:1")):
     models = [Model("small", 1000, 256, 0.001), Model("large", 10**7, 256, 0.1)]
     results = Results(devices, [None] * len(devices), models, settings)
-    return " ".join(render(results, judge(results)).split())
+    return " ".join(render(results, recommend(results)).split())
 
 
 def test_the_verdict_says_which_model_gains_and_from_when():

@@ -17,7 +17,7 @@ from tests.support.processes import ROOT, TIMEOUT, Job
 NO_TORCH = "raise ImportError('DLL load failed while importing _C')"
 GPU_0_CRASHES = """
 import os, sys
-if "anyreduce._doctor.torch_child" in sys.orig_argv:
+if "anyreduce._cli.doctor.torch_child" in sys.orig_argv:
     import torch
     ones = torch.ones
     torch.ones = lambda *a, **k: os._exit(9) if str(k.get("device")) == "cuda:0" else ones(*a, **k)

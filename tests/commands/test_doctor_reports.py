@@ -11,11 +11,11 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from anyreduce import OptionError
-from anyreduce._cli import anyreduce as command_line
-from anyreduce._doctor import document
-from anyreduce._doctor.diagnosis import diagnose
-from anyreduce._doctor.findings import Device, Driver, DriverGpu
-from anyreduce._doctor.text import render
+from anyreduce._cli.arguments import anyreduce as command_line
+from anyreduce._cli.doctor import document
+from anyreduce._cli.doctor.diagnosis import diagnose
+from anyreduce._cli.doctor.findings import Device, Driver, DriverGpu
+from anyreduce._cli.doctor.text import render
 from tests.support.fuzz import json_values, strung_from
 
 REPORTS = Path(__file__).with_name("reports")

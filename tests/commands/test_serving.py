@@ -126,9 +126,9 @@ def test_an_nccl_that_returns_wrong_numbers_is_passed_over():
 
 NEVER_WAITS_FOR_THE_GPU = """
 import sys
-if "anyreduce._probe" in sys.orig_argv:
-    from anyreduce._backends.shm.pinning import Pinning
-    Pinning.fence = lambda self: []
+if "anyreduce._init.probe" in sys.orig_argv:
+    from anyreduce._backends.shm.pinning import PinnedMemory
+    PinnedMemory.fence = lambda self: []
 """
 
 

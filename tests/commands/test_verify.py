@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from anyreduce._verify import task
+from anyreduce._ddp import parity
 from tests.support.machines import CPU, SIMGPU, Host, require_simgpu
 from tests.support.processes import ROOT, run_command
 
@@ -24,16 +24,16 @@ def _(module):
 
 @wrapt.when_imported("anyreduce._backends.base")
 def _(module):
-    stock = module.Collectives.all_reduce
-    module.Collectives.all_reduce = lambda self, tensor, op: {}
+    stock = module.Backend.all_reduce
+    module.Backend.all_reduce = lambda self, tensor, op: {}
 """
 NO_AVERAGING = FAULTS.format("None if tensor.is_floating_point() else stock(self, tensor, op)")
 SUM_FOR_MEAN = FAULTS.format("stock(self, tensor, 'sum' if op == 'mean' else op)")
-IN_A_CHECK = "import os, sys, time\nif 'anyreduce._verify.child' in sys.orig_argv:\n    {}"
+IN_A_CHECK = "import os, sys, time\nif 'anyreduce._cli.verify.child' in sys.orig_argv:\n    {}"
 # What doctor's child would report of a CPU-only torch, without the time of importing one.
 QUICK_SURVEY = """
-if "anyreduce._doctor.torch_child" in sys.orig_argv:
-    from anyreduce._processes import report_to_parent
+if "anyreduce._cli.doctor.torch_child" in sys.orig_argv:
+    from anyreduce._process.child import report_to_parent
     report_to_parent({"version": "2.13.0", "cuda": None, "rocm": None, "built_with": []})
     os._exit(0)
 """
@@ -119,20 +119,20 @@ def test_every_framework_fails_when_ranks_agree_on_a_sum_for_a_mean(command):
 
 @pytest.mark.parametrize("spoilt", [math.nan, math.inf, 1.0])
 def test_one_wrong_weight_on_one_rank_is_found(spoilt):
-    before = task.weights_of(model := task.make_model())
-    task.train(model, task.whole_batch(2))
-    ranks = [task.Trained.of(model, before) for _ in range(2)]
-    assert task.compare_with_one_process(ranks) == (0, None)
+    before = parity.weights_of(model := parity.make_model())
+    parity.train(model, parity.whole_batch(2))
+    ranks = [parity.Trained.of(model, before) for _ in range(2)]
+    assert parity.compare_with_one_process(ranks) == (0, None)
     ranks[1].after["2.weight"][5, 7] = spoilt
-    assert "'2.weight' on rank 1" in task.compare_with_one_process(ranks)[1]
+    assert "'2.weight' on rank 1" in parity.compare_with_one_process(ranks)[1]
 
 
 def test_the_rounding_of_tf32_is_no_failure():
     """bfloat16 keeps three bits fewer."""
-    before = task.weights_of(model := task.make_model())
+    before = parity.weights_of(model := parity.make_model())
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-        task.train(model, task.whole_batch(1))
-    error, cause = task.compare_with_one_process([task.Trained.of(model, before)])
+        parity.train(model, parity.whole_batch(1))
+    error, cause = parity.compare_with_one_process([parity.Trained.of(model, before)])
     assert (error > 0, cause) == (True, None)
 
 
@@ -157,7 +157,9 @@ def test_a_check_that_never_reports_fails(command, fault, cause):
 
 def test_the_json_has_the_traceback_and_nothing_personal(command):
     secret = f"{Path.home() / 'lib'} of ada on {socket.gethostname()}"
-    fault = f"import anyreduce._verify.pytorch as p; p.launch = lambda *a, **k: open({secret!a})"
+    fault = (
+        f"import anyreduce._cli.verify.pytorch as p; p.launch = lambda *a, **k: open({secret!a})"
+    )
     env = {"USER": "ada", "ANYREDUCE_TOKEN": "hunter2", "NCCL_API_KEY": "hunter2"}
     done = command(
         "pytorch", "--json", sitecustomize=IN_A_CHECK.format(fault) + QUICK_SURVEY, env=env

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anyreduce
-from anyreduce._chooser import PREFERENCE, choose
 from anyreduce._facts import RankFacts
+from anyreduce._init.choose import PREFERENCE, choose
 from anyreduce._options import BACKENDS, Options
 
 FULL = ("distributed", "nccl", "gloo")

@@ -17,15 +17,15 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import anyreduce
+from anyreduce._devices.masks import Mask
+from anyreduce._devices.placement import parse_device, resolve
 from anyreduce._facts import Machine
-from anyreduce._launcher_variables import read_ranks
-from anyreduce._masks import Mask
-from anyreduce._net import frames
-from anyreduce._net.door import Door, proof
-from anyreduce._net.invitation import Invitation
-from anyreduce._net.rendezvous import meet
-from anyreduce._placement import parse_device, resolve
-from anyreduce._probe import cache
+from anyreduce._init.probe import cache
+from anyreduce._rendezvous import frames
+from anyreduce._rendezvous.config import RendezvousConfig
+from anyreduce._rendezvous.environment import read_ranks
+from anyreduce._rendezvous.listener import Listener, token_digest
+from anyreduce._rendezvous.rendezvous import join_rendezvous
 from tests.support.fuzz import json_values, strung_from
 
 VARIABLE, TOKEN = "CUDA_VISIBLE_DEVICES", "secret"
@@ -174,10 +174,10 @@ def test_frames_arrive_whole_however_the_stream_is_cut(sent, piece):
 
 @given(st.binary(max_size=60) | st.binary(min_size=40, max_size=40), st.integers(0, 31))
 def test_the_door_lets_in_the_token_and_nothing_else(noise, shared):
-    right = proof(TOKEN, "guest") + struct.pack("!II", 1, 2)
+    right = token_digest(TOKEN, "guest") + struct.pack("!II", 1, 2)
     listener = socket.create_server(("127.0.0.1", 0))
     assume(not (wrong := right[:shared] + noise).startswith(right[:32]))
-    with contextlib.closing(Door(listener, TOKEN)) as door, contextlib.ExitStack() as callers:
+    with contextlib.closing(Listener(listener, TOKEN)) as door, contextlib.ExitStack() as callers:
         for hello in (wrong, right):
             callers.enter_context(socket.create_connection(listener.getsockname())).sendall(hello)
         while not (guests := door.admit(1)):
@@ -198,13 +198,15 @@ def join_a_host_that_says(reply, *, hangs_up=True):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         (thread := threading.Thread(target=host)).start()
         try:
-            with meet(Invitation(1, 2, *listener.getsockname(), TOKEN), timeout=30):
+            with join_rendezvous(
+                RendezvousConfig(1, 2, *listener.getsockname(), TOKEN), timeout=30
+            ):
                 pass
         finally:
             thread.join()
 
 
-WELCOME = frames.frame(frames.MESSAGE, proof(TOKEN, "host"))
+WELCOME = frames.frame(frames.MESSAGE, token_digest(TOKEN, "host"))
 STILL_MISSING, ALL_HAVE_JOINED = (frames.frame(frames.MESSAGE, ranks) for ranks in (b"[2]", b"[]"))
 payloads = st.binary() | json_values.map(lambda value: json.dumps(value).encode())
 replies = st.lists(st.binary() | st.builds(frames.frame, kinds, payloads), max_size=3).map(b"".join)
@@ -241,7 +243,7 @@ def cache_entry():
         tempfile.TemporaryDirectory() as home,
         mock.patch.dict(os.environ, ANYREDUCE_CACHE_DIR=home),
     ):
-        cache.remember("key", cache.Verdict(None))
+        cache.remember("key", cache.ProbeResult(None))
         yield cache.folder() / "key.json"
 
 
@@ -265,8 +267,8 @@ def test_the_cache_recalls_only_what_it_could_have_written(data):
 @given(st.none() | st.text(min_size=1))
 def test_the_cache_recalls_whatever_it_has_written(failure):
     with cache_entry():
-        cache.remember("key", cache.Verdict(failure))
-        assert cache.recall("key") == cache.Verdict(failure)
+        cache.remember("key", cache.ProbeResult(failure))
+        assert cache.recall("key") == cache.ProbeResult(failure)
 
 
 def test_an_oversized_cache_entry_is_not_read():

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import anyreduce
+from anyreduce._devices.placement import parse_device
 from anyreduce._options import Options
-from anyreduce._placement import parse_device
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import anyreduce
+from anyreduce._devices.discovery import this_machine
+from anyreduce._devices.masks import Mask
+from anyreduce._devices.placement import resolve
 from anyreduce._facts import Machine
-from anyreduce._masks import Mask
-from anyreduce._placement import resolve
-from anyreduce._survey import this_machine
 from tests.support.machines import Host, physical_gpu
 from tests.support.processes import caught, run
 

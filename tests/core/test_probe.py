@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import anyreduce
-from anyreduce._probe import cache
+from anyreduce._init.probe import cache
 from tests.support.machines import Host
 from tests.support.processes import Job, run_ranks, wait_until
 
@@ -116,15 +116,15 @@ def test_a_hung_probe_does_not_outlive_ranks_that_are_killed():
 @pytest.mark.parametrize(
     ("entry", "hours_ago", "expected"),
     [
-        (None, 1000, cache.Verdict(None)),
-        ("it hung", 0.9, cache.Verdict("it hung")),
+        (None, 1000, cache.ProbeResult(None)),
+        ("it hung", 0.9, cache.ProbeResult("it hung")),
         ("it hung", 1.1, None),
         ("it hung", -5, None),
         (["not text"], 0, None),
     ],
 )
 def test_a_pass_lasts_and_a_failure_expires(entry, hours_ago, expected):
-    cache.remember("key", cache.Verdict(None))
+    cache.remember("key", cache.ProbeResult(None))
     stored = {"failure": entry, "time": time.time() - 3600 * hours_ago}
     (cache.folder() / "key.json").write_text(json.dumps(stored))
     assert cache.recall("key") == expected
@@ -132,5 +132,5 @@ def test_a_pass_lasts_and_a_failure_expires(entry, hours_ago, expected):
 
 def test_a_cache_that_cannot_be_written_is_a_miss(empty_cache):
     empty_cache.write_text("a file where the folder should be")
-    cache.remember("key", cache.Verdict(None))
+    cache.remember("key", cache.ProbeResult(None))
     assert cache.recall("key") is None

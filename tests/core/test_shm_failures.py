@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import anyreduce
-from anyreduce._net import patience
+from anyreduce._rendezvous import deadline
 from tests.support.machines import CPU, Host
 from tests.support.processes import Job, caught, line_up, run_ranks, wait_until
 
@@ -170,7 +170,7 @@ def test_a_rank_that_leaves_early_is_named():
 
 def transfer_impatiently():
     logging.basicConfig(stream=sys.stdout)
-    patience.WARN_AFTER = 1
+    deadline.WARN_AFTER = 1
     line_up(3)
     return fail_in(transfer_for_ever, timeout=5)
 

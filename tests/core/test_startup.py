@@ -12,8 +12,8 @@ import torch
 import anyreduce
 from anyreduce._backends.gloo import Gloo
 from anyreduce._backends.shm import reducing
-from anyreduce._launcher_variables import variables_for_ranks
-from anyreduce._net.sockets import listen
+from anyreduce._rendezvous.environment import variables_for_ranks
+from anyreduce._rendezvous.sockets import listen
 from tests.support.machines import Host
 from tests.support.processes import Job, caught, line_up, run_ranks, wait_until
 

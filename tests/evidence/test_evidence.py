@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from anyreduce._processes import is_alive
+from anyreduce._process.child import is_alive
 from tests.evidence import order
 from tests.support.machines import CPU, Host, require_simgpu
 from tests.support.processes import Job, wait_until

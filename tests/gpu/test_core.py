@@ -11,10 +11,10 @@ import torch.distributed as dist
 
 import anyreduce
 from anyreduce._backends.nccl import Nccl
-from anyreduce._backends.shm.pinning import Pinning
-from anyreduce._doctor.examination import _probe
-from anyreduce._masks import Mask
-from anyreduce._placement import facts_of
+from anyreduce._backends.shm.pinning import PinnedMemory
+from anyreduce._cli.doctor.collect import _probe
+from anyreduce._devices.masks import Mask
+from anyreduce._devices.placement import facts_of
 from tests.commands.scripts import regression
 from tests.core import test_conformance, test_wrap
 from tests.gpu.cards import each_backend, each_placement
@@ -83,7 +83,7 @@ def test_two_cards_conform(backend, reductions):
 def pin_what_is_pinned_already():
     logging.basicConfig(stream=sys.stdout)
     memory, ones = torch.zeros(1 << 20, dtype=torch.uint8), torch.ones(2, device="cuda")
-    first, second = Pinning(memory), Pinning(memory)
+    first, second = PinnedMemory(memory), PinnedMemory(memory)
     return first.allows_async(ones), second.allows_async(ones), (ones + 1).tolist()
 
 

@@ -20,7 +20,7 @@ import psutil
 import torch.distributed as dist
 
 import anyreduce
-from anyreduce._net.sockets import reserve_port
+from anyreduce._rendezvous.sockets import reserve_port
 from tests.soak.traffic import mix
 from tests.support.processes import line_up, wait_until
 
@@ -28,8 +28,8 @@ RANKS = 3
 TIMEOUT = 3.0
 # Some ranks wait three seconds more, to hear who is late. The rest is for a busy machine.
 AT_ONCE, IN_TIME = 2.5, TIMEOUT + 6
-# By the first of these files that is in a survivor's traceback.
-PHASES = {"trial.py": "probe", "_startup.py": "start-up", "traffic.py": "collectives"}
+# By the first of these paths that is in a survivor's traceback.
+PHASES = {"/probe/": "probe", "/_init/": "start-up", "traffic.py": "collectives"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +56,8 @@ class Outcome:
 
     @property
     def phase(self):
-        return next((name for file, name in PHASES.items() if file in self.traceback), "new_group")
+        paths = self.traceback.replace("\\", "/")
+        return next((name for path, name in PHASES.items() if path in paths), "new_group")
 
 
 def inflict(fault, device="cpu", prepare=None):
@@ -150,7 +151,7 @@ def _show_stacks_if_stuck():
 def _context():
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return multiprocessing.get_context("spawn")
-    multiprocessing.set_forkserver_preload([__name__, "anyreduce._startup"])
+    multiprocessing.set_forkserver_preload([__name__, "anyreduce._init.api"])
     return multiprocessing.get_context("forkserver")
 
 

@@ -26,7 +26,7 @@ def test_every_value_is_right_and_nothing_grows():
 
 def strike_on_entering(fault, striker, function, rank):
     home, _, name = function.rpartition(".")
-    stock = getattr(owner := pkgutil.resolve_name(f"anyreduce._backends.{home}"), name)
+    stock = getattr(owner := pkgutil.resolve_name(f"anyreduce.{home}"), name)
     Path(f"pid-{rank}").write_text(str(os.getpid()))
 
     def entered(*args, **kwargs):
@@ -40,12 +40,12 @@ def strike_on_entering(fault, striker, function, rank):
 
 # The backend, the victim, and which rank is about to call what.
 MOMENTS = [
-    ("shm", 0, 1, "shm.mesh.local_connection"),
-    ("shm", 0, 1, "store.join_store"),
-    ("gloo", 0, 0, "gloo.Gloo.__init__"),
-    ("gloo", 2, 2, "gloo.Gloo.__init__"),
-    ("shm", 0, 0, "shm.transport.Shm.through_store"),
-    ("shm", 2, 2, "shm.transport.Shm.through_store"),
+    ("shm", 0, 1, "_backends.shm.mesh.local_connection"),
+    ("shm", 0, 1, "_rendezvous.store.join_store"),
+    ("gloo", 0, 0, "_backends.gloo.Gloo.__init__"),
+    ("gloo", 2, 2, "_backends.gloo.Gloo.__init__"),
+    ("shm", 0, 0, "_backends.shm.backend.Shm.through_store"),
+    ("shm", 2, 2, "_backends.shm.backend.Shm.through_store"),
 ]
 
 

@@ -75,7 +75,7 @@ class Job:
 
     def __init__(self, function=None, *args, host=CPU, env=None, under=(), fresh=False, **kwargs):
         # Not at the top: some processes that import this module must not have anyreduce.
-        from anyreduce._net.sockets import reserve_port
+        from anyreduce._rendezvous.sockets import reserve_port
 
         prefix, variables = host.launcher()
         self._prefix = [*under, *prefix]

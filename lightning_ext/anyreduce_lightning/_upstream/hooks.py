@@ -11,7 +11,7 @@ from torch import nn
 from typing_extensions import override
 
 from anyreduce import Plan
-from anyreduce._replica import Replica
+from anyreduce._ddp.replica import Replica
 from anyreduce._versions import require_attributes
 from anyreduce_lightning._packages import Package
 from anyreduce_lightning._upstream.launcher import make_launcher
@@ -44,7 +44,7 @@ class Hooks(_EitherDDP):  # type: ignore[misc]
     if TYPE_CHECKING:
 
         @property
-        def _alone(self) -> bool: ...
+        def _is_single_device(self) -> bool: ...
 
         def _prepare_launch(self) -> None: ...
 
@@ -54,7 +54,7 @@ class Hooks(_EitherDDP):  # type: ignore[misc]
 
     def _configure_launcher(self) -> None:
         in_notebook = self._package.fabric.module("utilities.imports")._IS_INTERACTIVE
-        if self._alone:
+        if self._is_single_device:
             return
         if in_notebook and self._start_method != "fork":
             self._launcher = make_launcher(self, start_method=None)
@@ -82,7 +82,7 @@ class TrainerHooks(Hooks, _TrainerDDP):
 
     @override
     def set_world_ranks(self) -> None:
-        if not self._alone:
+        if not self._is_single_device:
             super().set_world_ranks()
 
     def _number_ranks(self) -> None:
@@ -105,11 +105,13 @@ class FabricHooks(Hooks, _FabricDDP):
     def _configure_launcher(self) -> None:
         """The first hook that knows the devices."""
         super()._configure_launcher()
-        self._backward_sync_control = _SyncControl(self._backward_sync_control, self._alone)
+        self._backward_sync_control = _SyncControl(
+            self._backward_sync_control, self._is_single_device
+        )
 
     @override
     def _set_world_ranks(self) -> None:
-        if not self._alone:
+        if not self._is_single_device:
             super()._set_world_ranks()
 
     def _number_ranks(self) -> None:
@@ -122,10 +124,10 @@ class FabricHooks(Hooks, _FabricDDP):
 
 class _SyncControl:
     def __init__(self, stock: Any, alone: bool) -> None:
-        self._stock, self._alone = stock, alone
+        self._stock, self._is_single_device = stock, alone
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
-        if self._alone or not enabled:
+        if self._is_single_device or not enabled:
             return contextlib.nullcontext()
         if isinstance(module, Replica):
             return module.no_sync()

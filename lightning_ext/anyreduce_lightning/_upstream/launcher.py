@@ -11,10 +11,10 @@ from typing import Any
 
 from anyreduce import AnyReduceError
 from anyreduce._launch.children import can_fork
-from anyreduce._launch.parent import run_ranks
-from anyreduce._launcher_variables import TOKEN_VARIABLE, job_token
-from anyreduce._messages import announce
-from anyreduce._net.invitation import new_token
+from anyreduce._launch.function import run_ranks
+from anyreduce._log import announce
+from anyreduce._rendezvous.config import new_token
+from anyreduce._rendezvous.environment import TOKEN_VARIABLE, job_token
 from anyreduce._versions import require_attributes
 from anyreduce_lightning._packages import Package
 

@@ -44,14 +44,14 @@ def count_one_device_as_not_distributed(package: Package) -> None:
     stock = inspect.getattr_static(connector, "is_distributed").fget
 
     def is_distributed(self: Any) -> bool:
-        return not _is_alone(self.strategy) and bool(stock(self))
+        return not _on_one_device(self.strategy) and bool(stock(self))
 
     replace_attribute(connector, "is_distributed", property(is_distributed))
 
 
 def let_one_device_skip_launch(package: Package) -> None:
     fabric = package.module("fabric").Fabric
-    _skip_when(fabric, "_validate_launched", lambda self: _is_alone(self.strategy))
+    _skip_when(fabric, "_validate_launched", lambda self: _on_one_device(self.strategy))
 
 
 def allow_default_group_without_distributed(package: Package) -> None:
@@ -80,7 +80,7 @@ def leave_sigterm_to_the_strategy(package: Package) -> None:
 
     @functools.wraps(stock)
     def notify(self: Any, number: int, frame: object) -> None:
-        if _is_several(strategy := self.trainer.strategy):
+        if _on_several_devices(strategy := self.trainer.strategy):
             strategy._on_sigterm(number)
         else:
             stock(self, number, frame)
@@ -89,16 +89,18 @@ def leave_sigterm_to_the_strategy(package: Package) -> None:
     loop = package.module("loops.training_epoch_loop")._TrainingEpochLoop
     if hasattr(loop, "_broadcast_sigterm_tensor"):  # Not in the oldest releases.
         _skip_when(
-            loop, "_broadcast_sigterm_tensor", lambda self: _is_several(self.trainer.strategy)
+            loop,
+            "_broadcast_sigterm_tensor",
+            lambda self: _on_several_devices(self.trainer.strategy),
         )
 
 
-def _is_alone(strategy: object) -> bool:
-    return isinstance(strategy, Hooks) and strategy._alone
+def _on_one_device(strategy: object) -> bool:
+    return isinstance(strategy, Hooks) and strategy._is_single_device
 
 
-def _is_several(strategy: object) -> bool:
-    return isinstance(strategy, TrainerHooks) and not strategy._alone
+def _on_several_devices(strategy: object) -> bool:
+    return isinstance(strategy, TrainerHooks) and not strategy._is_single_device
 
 
 def _skip_when(owner: type, name: str, condition: Callable[[Any], bool]) -> None:

@@ -1,1 +1,1 @@
-"""The backends. Each implements `base.Collectives`; those that are ours, `base.Transport`."""
+"""The backends: `base` is their interface, and `registry` lists them."""

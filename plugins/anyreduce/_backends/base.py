@@ -15,11 +15,11 @@ from torch import Tensor
 from anyreduce._backends.arithmetic import require_reducible
 from anyreduce._backends.descriptions import describe, describe_dtype, disagreement
 from anyreduce._errors import CollectiveError, OptionError
-from anyreduce._messages import count, summarize
-from anyreduce._net.rendezvous import Rendezvous
+from anyreduce._log import count, summarize
+from anyreduce._rendezvous.rendezvous import Rendezvous
 
 
-class Collectives(abc.ABC):
+class Backend(abc.ABC):
     """The operations behind a Group. Subclasses write the underscored ones.
 
     Attributes:
@@ -144,14 +144,14 @@ class Collectives(abc.ABC):
             )
 
 
-class Alone(Collectives):
+class SingleRank(Backend):
     """Backend "none": a group of one."""
 
     def __init__(self) -> None:
         super().__init__(rank=0, world_size=1, timeout=math.inf)
 
-    def __reduce__(self) -> tuple[type["Alone"], tuple[()]]:
-        return Alone, ()  # Older Rays pickle a local Learner, and a lock cannot be.
+    def __reduce__(self) -> tuple[type["SingleRank"], tuple[()]]:
+        return SingleRank, ()  # Older Rays pickle a local Learner, and a lock cannot be.
 
     def _all_reduce(self, tensor: Tensor, op: str) -> None:
         pass
@@ -175,7 +175,7 @@ class Transfer(Protocol):
         """Returns the rank at the other end."""
 
 
-class Transport(Collectives):
+class Transport(Backend):
     """The further operations that it takes to stand behind torch.distributed."""
 
     def reduce(self, tensor: Tensor, op: str, destination: int) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anyreduce._errors import CollectiveError, OptionError
-from anyreduce._messages import name_ranks
+from anyreduce._log import name_ranks
 
 
 def describe_dtype(tensor: Tensor) -> str:

@@ -10,9 +10,9 @@ from typing_extensions import override
 
 from anyreduce._backends.arithmetic import accumulator, divide
 from anyreduce._backends.base import Transfer, Transport
-from anyreduce._backends.shm.transport import Shm
-from anyreduce._net.patience import GRACE_FOR_NEWS
-from anyreduce._net.rendezvous import Rendezvous
+from anyreduce._backends.shm.backend import Shm
+from anyreduce._rendezvous.deadline import REPORT_DELAY
+from anyreduce._rendezvous.rendezvous import Rendezvous
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -50,7 +50,7 @@ class Hierarchy(Transport):
                     dist.PrefixStore(f"host {host}", store),
                     self._neighbours.index(rank),
                     len(self._neighbours),
-                    timeout + GRACE_FOR_NEWS,  # Only a leader knows of a cut link.
+                    timeout + REPORT_DELAY,  # Only a leader knows of a cut link.
                     secret=rendezvous.token,
                     names=self._neighbours,
                 )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anyreduce._backends.arithmetic import accumulator, divide
 from anyreduce._errors import AnyReduceError, CollectiveError
-from anyreduce._messages import summarize
+from anyreduce._log import summarize
 
 _LOGICAL = {"sum": "max", "product": "min"}
 

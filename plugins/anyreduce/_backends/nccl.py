@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from anyreduce._backends.base import Collectives
+from anyreduce._backends.base import Backend
 from anyreduce._backends.library import blank_bytes, errors_from, from_bytes, reduced, to_bytes
 from anyreduce._errors import CollectiveError
 
@@ -17,7 +17,7 @@ from anyreduce._errors import CollectiveError
 opening_stock_group = contextvars.ContextVar("opening_stock_group", default=False)
 
 
-class Nccl(Collectives):
+class Nccl(Backend):
     def __init__(
         self,
         store: "dist.Store",

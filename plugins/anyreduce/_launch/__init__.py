@@ -1,1 +1,1 @@
-"""Starts ranks as child processes, and ends them together."""
+"""Starts the ranks of a job: `function` for launch(), and `script` for `anyreduce run`."""

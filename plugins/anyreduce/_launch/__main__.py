@@ -4,8 +4,8 @@ import functools
 import sys
 from pathlib import Path
 
-from anyreduce._launch.parcel import call_packed
-from anyreduce._launch.rank import Office, run_rank
+from anyreduce._launch.pickling import call_packed
+from anyreduce._launch.worker import RankContext, run_rank
 
-office = Office(Path(sys.argv[1]), int(sys.argv[2]))
-run_rank(office, int(sys.argv[3]), functools.partial(call_packed, office.parcel), {})
+context = RankContext(Path(sys.argv[1]), int(sys.argv[2]))
+run_rank(context, int(sys.argv[3]), functools.partial(call_packed, context.parcel), {})

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Literal, TypeVar
 
+from anyreduce._devices.placement import one_rank_per_gpu
 from anyreduce._errors import OptionError
-from anyreduce._launch.parent import run_ranks
-from anyreduce._launcher_variables import variables_for_ranks
+from anyreduce._launch.function import run_ranks
 from anyreduce._options import parse_rank_count, refuse_unknown
-from anyreduce._placement import one_rank_per_gpu
+from anyreduce._rendezvous.environment import variables_for_ranks
 
 T = TypeVar("T")
 

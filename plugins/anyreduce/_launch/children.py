@@ -13,7 +13,7 @@ from typing import IO, Any, Protocol, TextIO
 
 import torch
 
-from anyreduce._processes import kill_tree, module_command, module_environment
+from anyreduce._process.child import kill_tree, module_command, module_environment
 
 
 class Child(Protocol):

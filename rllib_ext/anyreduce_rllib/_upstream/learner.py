@@ -38,7 +38,7 @@ else:
     _Learner = object  # A mixin: the user's class comes after it.
 
 
-class _Teamwork(Protocol):
+class _LearnerSync(Protocol):
     group: Group
     removed_modules: set[str]
 
@@ -64,7 +64,7 @@ def as_if_not_distributed(learner: "LearnerHooks") -> Iterator[None]:
 
 
 class LearnerHooks(_Learner):
-    _anyreduce: _Teamwork
+    _anyreduce: _LearnerSync
     _anyreduce_hides_distribution = False
 
     @property  # type: ignore[override]

@@ -4,25 +4,28 @@ import contextlib
 import socket
 
 from anyreduce._backends.shm.system import local_connection, local_listener
-from anyreduce._net.door import Door, knock
-from anyreduce._net.patience import SLICE, Patience
-from anyreduce._net.rendezvous import Rendezvous
+from anyreduce._rendezvous.deadline import POLL_INTERVAL, Deadline
+from anyreduce._rendezvous.listener import Listener, send_hello
+from anyreduce._rendezvous.rendezvous import Rendezvous
 
 
 def connect_mesh(rendezvous: Rendezvous, cleanup: contextlib.ExitStack) -> dict[int, socket.socket]:
     """A socket to each other rank. `cleanup` is given the job of closing them."""
     rank, world_size, token = rendezvous.rank, rendezvous.world_size, rendezvous.token
     mesh = {}
-    with local_listener() as (listener, address), contextlib.closing(Door(listener, token)) as door:
+    with (
+        local_listener() as (listener, address),
+        contextlib.closing(Listener(listener, token)) as door,
+    ):
         for peer, peer_address in enumerate(rendezvous.gather(address)[:rank]):
             mesh[peer] = cleanup.enter_context(local_connection(peer_address))
-            knock(mesh[peer], token, rank, world_size)
+            send_hello(mesh[peer], token, rank, world_size)
         # All waiting is left to the rendezvous, which notices a rank that dies.
         rendezvous.gather()
-        patience = Patience(rendezvous.timeout, "to connect")
+        deadline = Deadline(rendezvous.timeout, "to connect")
         while missing := set(range(rank + 1, world_size)) - mesh.keys():
-            patience.check(missing)
-            for guest in door.admit(SLICE):
+            deadline.check(missing)
+            for guest in door.admit(POLL_INTERVAL):
                 guest.sock.setblocking(True)
                 mesh[guest.rank] = cleanup.enter_context(guest.sock)
     return mesh

@@ -5,12 +5,12 @@ import contextlib
 import torch
 from torch import Tensor
 
-from anyreduce._messages import log
+from anyreduce._log import log
 
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
 
-class Pinning:
+class PinnedMemory:
     """Pins the ring when it first meets a CUDA tensor, and knows which streams may be using it."""
 
     def __init__(self, memory: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Reduces a tensor through the ring, chunk by chunk. All ranks end with the same bits.
+"""Reduces a tensor through the buffer, chunk by chunk. All ranks end with the same bits.
 
 Which steps are taken depends on nothing that may differ between ranks, such as a tensor's device.
 """
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from anyreduce._backends.arithmetic import accumulator, combine
+from anyreduce._backends.shm.buffer import CURRENT, NEXT, PREVIOUS, SLOT_BYTES, SharedBuffer
 from anyreduce._backends.shm.chunks import chunks, copy_into_slot, read_chunk, write_chunk
-from anyreduce._backends.shm.ring import AHEAD, CURRENT, ENDED, SLOT_BYTES, Ring
 from anyreduce._backends.shm.schedules import Schedule
 
 _HOST = torch.device("cpu")
@@ -25,44 +25,46 @@ def lanes_for(schedule: Schedule) -> int:
     return 1 + len(schedule.rounds)
 
 
-def reduce(ring: Ring, schedule: Schedule, tensor: Tensor, op: str, *, keep: bool) -> None:
-    if not (schedule.on_host and (ring.world_size == 2 or tensor.nbytes <= _SMALL_BYTES)):
-        _Pipeline(ring, schedule, tensor, op, keep).run()
+def reduce(
+    buffer: SharedBuffer, schedule: Schedule, tensor: Tensor, op: str, *, keep: bool
+) -> None:
+    if not (schedule.on_host and (buffer.world_size == 2 or tensor.nbytes <= _SMALL_BYTES)):
+        _Pipeline(buffer, schedule, tensor, op, keep).run()
     elif tensor.is_cpu and tensor.nbytes <= _CACHED_BYTES:
-        _each_sums_all(ring, tensor, op, keep)
+        _each_sums_all(buffer, tensor, op, keep)
     elif tensor.is_cpu and tensor.is_contiguous():
         for chunk in tensor.view(-1).split(_CACHED_BYTES // tensor.element_size()):
-            _each_sums_all(ring, chunk, op, keep)
+            _each_sums_all(buffer, chunk, op, keep)
     else:
-        _each_sums_all_in_the_ring(ring, tensor, op, keep)
+        _each_sums_all_in_the_ring(buffer, tensor, op, keep)
 
 
-def _each_sums_all(ring: Ring, chunk: Tensor, op: str, keep: bool) -> None:
+def _each_sums_all(buffer: SharedBuffer, chunk: Tensor, op: str, keep: bool) -> None:
     """One step, one copy and one sum. The order is fixed, so the ranks' results are equal."""
-    parts = ring.slots(CURRENT, chunk.dtype, 0, chunk.shape)
-    copy_into_slot(chunk, parts[ring.rank])
-    ring.step()
+    parts = buffer.slots(CURRENT, chunk.dtype, 0, chunk.shape)
+    copy_into_slot(chunk, parts[buffer.rank])
+    buffer.step()
     if keep:
-        if ring.rank < 2:  # Its own values are read before a sum overwrites them.
-            parts = (*parts[: ring.rank], chunk, *parts[ring.rank + 1 :])
+        if buffer.rank < 2:  # Its own values are read before a sum overwrites them.
+            parts = (*parts[: buffer.rank], chunk, *parts[buffer.rank + 1 :])
         combine(parts, op, out=chunk)
 
 
-def _each_sums_all_in_the_ring(ring: Ring, tensor: Tensor, op: str, keep: bool) -> None:
+def _each_sums_all_in_the_ring(buffer: SharedBuffer, tensor: Tensor, op: str, keep: bool) -> None:
     """The same steps, for a tensor that the host cannot sum into."""
     dtype, size = tensor.dtype, _CACHED_BYTES // tensor.element_size()
 
-    def put(start: int, turn: int) -> None:
+    def put(start: int, stage: int) -> None:
         if start < tensor.numel():
-            ring.put(tensor, start, ring.slots(turn, dtype, 0, (size,))[ring.rank])
+            buffer.put(tensor, start, buffer.slots(stage, dtype, 0, (size,))[buffer.rank])
 
     put(0, CURRENT)
     for start, length in chunks(tensor.numel(), size):
-        ring.step(functools.partial(put, start + size, AHEAD))
+        buffer.step(functools.partial(put, start + size, NEXT))
         if keep:
-            total = ring.slots(ENDED, dtype, 1, (length,))[ring.rank]
-            combine(ring.slots(ENDED, dtype, 0, (length,)), op, out=total)
-            ring.take(tensor, start, total)
+            total = buffer.slots(PREVIOUS, dtype, 1, (length,))[buffer.rank]
+            combine(buffer.slots(PREVIOUS, dtype, 0, (length,)), op, out=total)
+            buffer.take(tensor, start, total)
 
 
 class _Pipeline:
@@ -71,13 +73,15 @@ class _Pipeline:
     So a chunk costs one wait for the GPU and one exchange of signals, whatever the rounds.
     """
 
-    def __init__(self, ring: Ring, schedule: Schedule, tensor: Tensor, op: str, keep: bool) -> None:
-        self._ring, self._rounds = ring, schedule.rounds
+    def __init__(
+        self, buffer: SharedBuffer, schedule: Schedule, tensor: Tensor, op: str, keep: bool
+    ) -> None:
+        self._buffer, self._rounds = buffer, schedule.rounds
         self._tensor, self._op, self._keep = tensor, op, keep
         self._place = _HOST if schedule.on_host else tensor.device
         self._in_place = self._place == tensor.device  # Then its own share need not travel.
         self._tasks = [
-            next((task for task in tasks if task.worker == ring.rank), None)
+            next((task for task in tasks if task.worker == buffer.rank), None)
             for tasks in self._rounds
         ]
         partial = [accumulator(tensor.dtype, op)] * (len(self._rounds) - 1)
@@ -91,39 +95,39 @@ class _Pipeline:
         for step in range(len(self._chunks) + rounds):
             for round_ in range(rounds):
                 self._sum(step - 1 - round_, round_)
-            self._ring.step(functools.partial(self._offer, step + 1, AHEAD))
+            self._buffer.step(functools.partial(self._offer, step + 1, NEXT))
             self._collect(step - rounds)
 
-    def _offer(self, chunk: int, turn: int) -> None:
+    def _offer(self, chunk: int, stage: int) -> None:
         if chunk not in self._chunks:
             return
         start, length = self._chunks[chunk]
         task = self._tasks[0]
         kept = task.span(length) if task and self._in_place else slice(0, 0)
-        slot = self._ring.slots(turn, self._tensor.dtype)[self._ring.rank]
+        slot = self._buffer.slots(stage, self._tensor.dtype)[self._buffer.rank]
         for first, end in ((0, kept.start), (kept.stop, length)):
             if first < end:
-                self._ring.put(self._tensor, start + first, slot[first:end])
+                self._buffer.put(self._tensor, start + first, slot[first:end])
 
     def _sum(self, chunk: int, round_: int) -> None:
-        ring, task = self._ring, self._tasks[round_]
+        buffer, task = self._buffer, self._tasks[round_]
         if task is None or chunk not in self._chunks:
             return
         start, length = self._chunks[chunk]
         span = task.span(length)
-        slots = ring.slots(ENDED, self._dtypes[round_], round_)
+        slots = buffer.slots(PREVIOUS, self._dtypes[round_], round_)
         parts = [
             self._own_part(start + span.start, span.stop - span.start)
-            if source == ring.rank and round_ == 0 and self._in_place
+            if source == buffer.rank and round_ == 0 and self._in_place
             else self._fetch(slots[source][span])
             for source in task.sources
         ]
-        slot = ring.slots(CURRENT, self._dtypes[round_ + 1], round_ + 1)[ring.rank][span]
+        slot = buffer.slots(CURRENT, self._dtypes[round_ + 1], round_ + 1)[buffer.rank][span]
         total = slot if self._place == _HOST else torch.empty_like(slot, device=self._place)
         last = round_ == len(self._rounds) - 1
-        combine(parts, self._op, out=total, ranks=ring.world_size if last else 1)
+        combine(parts, self._op, out=total, ranks=buffer.world_size if last else 1)
         if total is not slot:
-            ring.put(total, 0, slot)
+            buffer.put(total, 0, slot)
         if last and self._keep and self._in_place:
             write_chunk(self._tensor, start + span.start, total)
 
@@ -131,11 +135,11 @@ class _Pipeline:
         if not self._keep or chunk not in self._chunks:
             return
         start, length = self._chunks[chunk]
-        slots = self._ring.slots(ENDED, self._tensor.dtype, len(self._rounds))
+        slots = self._buffer.slots(PREVIOUS, self._tensor.dtype, len(self._rounds))
         for task in self._rounds[-1]:
-            if not (task.worker == self._ring.rank and self._in_place):
+            if not (task.worker == self._buffer.rank and self._in_place):
                 span = task.span(length)
-                self._ring.take(self._tensor, start + span.start, slots[task.worker][span])
+                self._buffer.take(self._tensor, start + span.start, slots[task.worker][span])
 
     def _own_part(self, start: int, length: int) -> Tensor:
         if self._tensor.is_contiguous():
@@ -146,5 +150,5 @@ class _Pipeline:
     def _fetch(self, slot: Tensor) -> Tensor:
         if self._place == _HOST:
             return slot
-        self._ring.take(part := torch.empty_like(slot, device=self._place), 0, slot)
+        self._buffer.take(part := torch.empty_like(slot, device=self._place), 0, slot)
         return part

@@ -13,9 +13,9 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 
-from anyreduce._net.invitation import new_token
-from anyreduce._net.rendezvous import Rendezvous
-from anyreduce._net.sockets import LOOPBACK, adopt, listen
+from anyreduce._rendezvous.config import new_token
+from anyreduce._rendezvous.rendezvous import Rendezvous
+from anyreduce._rendezvous.sockets import LOOPBACK, close_on_fork, listen
 
 if sys.platform == "win32":
 
@@ -25,7 +25,7 @@ if sys.platform == "win32":
             yield listener, str(listener.getsockname()[1])
 
     def local_connection(address: str) -> socket.socket:
-        return adopt(socket.create_connection((LOOPBACK, int(address))))
+        return close_on_fork(socket.create_connection((LOOPBACK, int(address))))
 
     def share_memory(
         rendezvous: Rendezvous, mesh: Mapping[int, socket.socket], size: int
@@ -42,7 +42,7 @@ else:
         # Linux has names that are not files. Elsewhere the path is limited to about 100 bytes,
         # which the user's temporary folder may exceed.
         address = f"\0anyreduce-{new_token()}" if _LINUX else f"/tmp/anyreduce-{new_token()}"
-        with adopt(socket.socket(socket.AF_UNIX)) as listener:
+        with close_on_fork(socket.socket(socket.AF_UNIX)) as listener:
             listener.bind(address)
             try:
                 listener.listen(128)
@@ -52,7 +52,7 @@ else:
                     os.unlink(address)
 
     def local_connection(address: str) -> socket.socket:
-        sock = adopt(socket.socket(socket.AF_UNIX))
+        sock = close_on_fork(socket.socket(socket.AF_UNIX))
         sock.connect(address)
         return sock
 

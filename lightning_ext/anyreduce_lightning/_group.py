@@ -1,0 +1,102 @@
+"""Finds or opens the group that this process is in.
+
+As with stock DDP, it outlives fit(): users go on to test(), save, or make another Trainer. It is
+kept here and not on the strategy, which Lightning pickles.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from anyreduce import BackendError, Group, Plan
+from anyreduce._backends.shm.backend import Shm
+from anyreduce._devices.placement import facts_of
+from anyreduce._group import backend_of, current_group, membership_of
+from anyreduce._init.opening import make_current
+from anyreduce._options import Options
+
+_opened: Group | None = None
+_request: object = None
+
+
+def join(
+    options: Options,
+    world_size: int,
+    devices: Sequence[torch.device],
+    device: torch.device,
+    open_group: Callable[[], Group],
+) -> Plan:
+    """A group is open already after an earlier run, after `anyreduce.init()`, and in Ray Train."""
+    global _opened, _request
+    request = options, world_size, tuple(devices)  # Alike on all ranks, so all reopen or none.
+    if _opened and (_opened is not current_group() or request != _request):
+        _opened.close()
+        _opened = None
+
+    if group := current_group():
+        membership_of(group).note_failure(None)
+        plan = group.plan
+    elif dist.is_available() and dist.is_initialized():
+        plan = _describe_default_group(device)
+    else:
+        _opened, _request = open_group(), request
+        return _opened.plan
+    _require_fit(plan, options, world_size)
+    return plan
+
+
+@dataclasses.dataclass
+class InfiniteBarrier:
+    """Waits however long a rank takes to download data: when called, and at the end of a block."""
+
+    wait: Callable[[], None]
+
+    def __call__(self) -> None:
+        self.wait()
+
+    def __enter__(self) -> "InfiniteBarrier":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is None:  # Or the others would go on, and fail for want of the data.
+            self.wait()
+
+
+def infinite_barrier() -> InfiniteBarrier | None:
+    if (group := current_group()) is None:
+        return None
+    if isinstance(shm := backend_of(group), Shm):
+        return InfiniteBarrier(shm.with_timeout(math.inf)(shm.barrier))
+    lifeline = membership_of(group).lifeline
+    return InfiniteBarrier(lifeline.wait_for_all) if lifeline else None
+
+
+def _describe_default_group(device: torch.device) -> Plan:
+    """Stock DDP uses a group that the program has opened itself, and so do we."""
+    own = facts_of(device)
+    make_current(device)
+    dist.all_gather_object(ranks := [own] * dist.get_world_size(), own)
+    served = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+    backend = served.get(device.type, str(dist.get_backend())).removeprefix("anyreduce_")
+    if backend == "nccl":
+        return Plan(backend, "native", tuple(ranks))
+    return Plan(backend, "cpu", tuple(ranks), {"nccl": "a process group was open already"})
+
+
+def _require_fit(plan: Plan, options: Options, world_size: int) -> None:
+    asked = options.with_environment()
+    if len(plan.ranks) != world_size:
+        problem = f"{world_size} ranks were asked for, but it has {len(plan.ranks)}"
+    elif asked.backend not in ("auto", plan.backend):
+        problem = f'backend="{asked.backend}" was asked for, but it uses {plan.backend}'
+    elif asked.reduction not in ("auto", plan.reduction):
+        problem = f'reduction="{asked.reduction}" was asked for, but it uses {plan.backend}'
+    else:
+        return
+    raise BackendError(
+        f"A process group is open already. {problem}.\n"
+        "Ask for the same in both places, or leave it to the strategy to open the group."
+    )

@@ -1,0 +1,77 @@
+"""When one rank of a Trainer stops, all do. After SIGTERM in training, on the same batch.
+
+Stock heeds only rank 0, and runs a collective inside the signal handler, which may have
+interrupted another collective.
+"""
+
+from typing import Any
+
+from typing_extensions import override
+
+from anyreduce._group import current_group, membership_of
+from anyreduce._log import log
+from anyreduce_lightning._upstream.hooks import TrainerHooks
+
+
+class SigtermHandling(TrainerHooks):
+    _terminated = False  # This process has had the signal.
+    _agreed = False  # Every rank knows.
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._vote():
+            self._stop_after_this_batch()
+
+    @override
+    def on_train_end(self) -> None:
+        if self._vote():
+            self._stop_now()
+
+    # Outside training, ranks may have different numbers of batches, and so cannot vote.
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._stop_if_terminated()
+        return super().validation_step(*args, **kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._stop_if_terminated()
+        return super().test_step(*args, **kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._stop_if_terminated()
+        return super().predict_step(*args, **kwargs)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        # Lightning turns signals into a plain exit, and Hydra any exception.
+        if not (self._agreed or self._is_single_device) and (group := current_group()):
+            membership_of(group).note_failure(exception)
+
+    @override
+    def teardown(self) -> None:
+        self._terminated = self._agreed = False
+        super().teardown()
+
+    @override
+    def _on_sigterm(self, number: int) -> None:
+        log.warning("anyreduce: rank %d received SIGTERM.", self.global_rank)
+        if self.launcher and not self._terminated:
+            self.launcher.kill(number)
+        self._terminated = True
+
+    def _vote(self) -> bool:
+        if not self._is_single_device and self.reduce_boolean_decision(self._terminated, all=False):
+            self._terminated = self._agreed = True
+        return self._agreed
+
+    def _stop_if_terminated(self) -> None:
+        if self._terminated:
+            self._stop_now()
+
+    def _stop_now(self) -> None:
+        self._stop_after_this_batch()
+        raise self._package.module("utilities.exceptions").SIGTERMException

@@ -1,0 +1,85 @@
+"""What a Trainer's strategy has, and Fabric's has not."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from typing_extensions import override
+
+from anyreduce import BackendError
+from anyreduce._ddp.replica import Replica, synchronize_state
+from anyreduce._group import backend_of
+from anyreduce_lightning._sigterm import SigtermHandling
+from anyreduce_lightning._strategy import AnyReduce
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+class TrainerStrategy(AnyReduce, SigtermHandling):
+    @override
+    def setup_distributed(self) -> None:
+        if not self._is_single_device:  # setup_environment() has done the rest.
+            self._package.fabric.module("utilities.seed").reset_seed()
+
+    @override
+    def setup(self, trainer: "Trainer") -> None:
+        if self._uses_ddp:
+            super().setup(trainer)
+            return
+        if not self._is_single_device and (self._syncs_batch_norm or self._has_comm_hook):
+            option = "sync_batchnorm=True" if self._syncs_batch_norm else "ddp_comm_hook"
+            raise BackendError(
+                f"{option} needs torch.distributed, which this torch was built without. "
+                "Leave it out."
+            )
+        self._package.module("strategies").Strategy.setup(self, trainer)
+
+    @override
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        assert self.lightning_module
+        if isinstance(self.model, Replica) and not self.lightning_module.automatic_optimization:
+            self.model.prepare_for_backward(closure_loss)
+        super().pre_backward(closure_loss)
+
+    @override
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        replica = self.model if isinstance(self.model, Replica) else None
+        with replica.no_sync() if replica else super().block_backward_sync():
+            yield
+
+    @override
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if self._uses_ddp:
+            return super().reduce(tensor, group, reduce_op)
+        return self._reduce_without_ddp(tensor, reduce_op)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        if isinstance(exception, RuntimeError) and "ddp_find_unused_parameters" in str(exception):
+            exception.args = (
+                "Some parameters had no part in the loss of training_step.\n"
+                "If that is meant, use strategy=AnyReduceStrategy(find_unused_parameters=True).",
+            )
+
+    @override
+    def teardown(self) -> None:
+        if isinstance(self.model, Replica):
+            self.model = self.lightning_module
+        if self._is_single_device:
+            self._package.module("strategies").Strategy.teardown(self)
+        else:
+            super().teardown()
+
+    @override
+    def _wrap_without_ddp(self, model: nn.Module) -> nn.Module | None:
+        if (group := self._own_group) is None:
+            return model if self._is_single_device else None
+        assert self.lightning_module
+        if self.lightning_module.trainer.state.fn == "fit":
+            return group.wrap(model, **self._ddp_options)
+        synchronize_state(model, backend_of(group))
+        return model

@@ -1,0 +1,137 @@
+"""Starts the ranks once, and has them open a group for each setting in turn."""
+
+import contextlib
+import dataclasses
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from time import perf_counter
+
+import torch
+
+from anyreduce._cli.bench.results import Model, Results, Setting, Timing, typical, with_bandwidth
+from anyreduce._cli.bench.workloads import AllReduceWorkload, StepWorkload, Training, across_ranks
+from anyreduce._devices.discovery import this_machine
+from anyreduce._devices.placement import parse_device, resolve
+from anyreduce._errors import AnyReduceError, OptionError
+from anyreduce._group import Group
+from anyreduce._init.api import init
+from anyreduce._launch.api import launch
+from anyreduce._log import log
+from anyreduce._options import REDUCTIONS
+from anyreduce._rendezvous.environment import usable_cores
+
+SIZES = (4 << 10, 64 << 10, 1 << 20, 25 << 20)
+SMALL, SMALL_SHARE = (64, 256, 256, 8), 128
+_LARGE, _LARGE_SHARES = (2048,) * 3, [32 << power for power in range(9)]
+# The large model's batch grows until a rank's step takes this long, as a real job's would.
+_LARGE_SECONDS = 0.04
+# Enough rounds for a median, and more where they are cheap.
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 3, 25, 0.25
+_TIMEOUT = 120.0
+_SETTINGS = [
+    ("nccl", "native"),
+    *(("shm", reduction) for reduction in REDUCTIONS if reduction != "auto"),
+    ("gloo", "cpu"),
+]
+
+
+def measure(ranks: int | None, device: str) -> Results:
+    """Without `ranks`: one for each GPU, and two where there are fewer."""
+    device, machine = parse_device(device), this_machine()
+    if ranks == 1:
+        raise OptionError("-n=1 leaves nothing to compare one device with. Use 2 or more.")
+    kind = resolve(device, machine).type
+    if ranks is None:
+        gpus = {"cuda": machine.gpu_count, "xpu": machine.xpu_count}.get(kind, 0)
+        ranks = 2 if ":" in device else max(gpus, 2)
+    print(f"Starting {ranks} ranks...", file=sys.stderr, flush=True)
+    with contextlib.redirect_stdout(sys.stderr):  # NCCL and Gloo print, and stdout may be JSON.
+        return launch(_measure_as_a_rank, ranks, args=(device,))[0]
+
+
+def _measure_as_a_rank(device: str) -> Results:
+    log.setLevel(logging.WARNING)  # Or each group would log its plan.
+    with init(device=device, timeout=_TIMEOUT) as group:
+        auto, say = group.plan, _say if group.rank == 0 else lambda _: None
+        say("Timing one device")
+        trainings = {
+            "small": Training(SMALL, SMALL_SHARE * group.world_size, group.device),
+            "large": Training(_LARGE, _large_share(group) * group.world_size, group.device),
+        }
+        models = [_on_one_device(name, training, group) for name, training in trainings.items()]
+
+    settings = []
+    for number, (backend, reduction) in enumerate(_SETTINGS, start=1):
+        is_auto = (backend, reduction) == (auto.backend, auto.reduction)
+        setting = Setting(backend, reduction, is_auto)
+        say(f"Timing {setting.name} ({number} of {len(_SETTINGS)})")
+        try:
+            with init(backend, device, reduction.replace("native", "auto"), _TIMEOUT) as group:
+                settings.append(_measured(setting, trainings, group))
+        except AnyReduceError as error:
+            cause = (
+                str(error).splitlines()[0].removeprefix(f'backend="{backend}" was asked for, but ')
+            )
+            settings.append(dataclasses.replace(setting, failure=cause))
+    devices, names = [rank.device for rank in auto.ranks], [rank.gpu_name for rank in auto.ranks]
+    return Results(devices, names, models, settings)
+
+
+def _measured(setting: Setting, trainings: dict[str, Training], group: Group) -> Setting:
+    all_reduces = [
+        with_bandwidth(size, _time_sums(size, group), group.world_size) for size in SIZES
+    ]
+    steps = {
+        name: _repeat(StepWorkload(training, group, group.wrap).time, group)
+        for name, training in trainings.items()
+    }
+    return dataclasses.replace(setting, all_reduces=all_reduces, steps=steps)
+
+
+def _time_sums(size: int, group: Group) -> Timing:
+    sums = AllReduceWorkload(size, group)
+    return _repeat(lambda: sums.time(group.all_reduce), group)
+
+
+def _on_one_device(name: str, training: Training, group: Group) -> Model:
+    with _threads_of_all_ranks(group):
+        time = StepWorkload(training).time if group.rank == 0 else lambda: Timing(0.0)
+        return Model(name, training.parameters, len(training.inputs), _repeat(time, group).seconds)
+
+
+@contextlib.contextmanager
+def _threads_of_all_ranks(group: Group) -> Iterator[None]:
+    """Without other ranks, one process would have their cores too."""
+    own = torch.get_num_threads()
+    if group.device.type == "cpu":
+        torch.set_num_threads(max(min(own * group.world_size, usable_cores()), own))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(own)
+
+
+def _large_share(group: Group) -> int:
+    for share in _LARGE_SHARES:
+        steps = StepWorkload(Training(_LARGE, share, group.device))
+        if min(across_ranks(steps.time(), group).seconds for _ in range(2)) >= _LARGE_SECONDS:
+            break
+    return share
+
+
+def _repeat(time: Callable[[], Timing], group: Group) -> Timing:
+    """Each rank stops after the same round, since all go by the slowest one's clock."""
+    timings = [across_ranks(time(), group)]
+    started = perf_counter()
+    while len(timings) <= _MOST_ROUNDS:
+        timings.append(across_ranks(time(), group))
+        elapsed = across_ranks(Timing(perf_counter() - started), group).seconds
+        if len(timings) > _FEWEST_ROUNDS and elapsed > _SECONDS_EACH:
+            break
+    # The first round warms up.
+    return Timing(typical(timings[1:]).seconds, typical(timings).wrong_values)
+
+
+def _say(step: str) -> None:
+    print(f"{step}...", file=sys.stderr, flush=True)

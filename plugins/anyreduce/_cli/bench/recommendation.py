@@ -1,0 +1,52 @@
+"""Whether more devices help, and which setting is fastest. Pure."""
+
+from dataclasses import dataclass
+
+from anyreduce._cli.bench.results import Results, Setting
+
+# Closer than this, two times differ by noise.
+MARGIN = 1.1
+
+
+@dataclass(frozen=True)
+class Gain:
+    speed_up: float
+    helps: bool
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    backend: str
+    reduction: str
+    auto_is_as_fast: bool
+    gains: dict[str, Gain]  # By the model's name, with that backend and reduction.
+    # What a step on one device must take, for each million parameters, for all devices to pay.
+    break_even_seconds: float
+
+
+def recommend(results: Results) -> Recommendation | None:
+    """None if no setting gave right answers."""
+    sound = [each for each in results.settings if not (each.failure or each.wrong_values)]
+    if not sound:
+        return None
+
+    def step(setting: Setting) -> float:
+        return setting.steps[results.models[-1].name].seconds
+
+    def all_reduce(setting: Setting) -> float:
+        return setting.all_reduces[-1].seconds
+
+    # Steps come first, since NCCL overlaps with them. Being mostly arithmetic, they often tie.
+    tied = [each for each in sound if step(each) <= MARGIN * min(map(step, sound))]
+    best = min(tied, key=all_reduce)
+    auto_is_as_fast = any(
+        each.is_auto and all_reduce(each) <= MARGIN * all_reduce(best) for each in tied
+    )
+    gains = {}
+    for model in results.models:
+        speed_up = model.seconds_on_one_device / best.steps[model.name].seconds
+        gains[model.name] = Gain(speed_up, speed_up > MARGIN)
+    ranks = len(results.devices)
+    for_a_million = all_reduce(best) / best.all_reduces[-1].bytes * 4e6
+    break_even = for_a_million * ranks / (ranks - 1)
+    return Recommendation(best.backend, best.reduction, auto_is_as_fast, gains, break_even)

@@ -1,0 +1,106 @@
+"""The results as JSON, and as ASCII text for people."""
+
+import json
+import textwrap
+from collections.abc import Sequence
+
+import msgspec
+from tabulate import tabulate
+
+from anyreduce._cli.bench.recommendation import Recommendation
+from anyreduce._cli.bench.results import FORMAT, Results, Setting
+from anyreduce._log import count
+
+_WRAPPER = textwrap.TextWrapper(79, break_long_words=False, break_on_hyphens=False)
+
+
+def dump(results: Results, verdict: Recommendation | None) -> str:
+    report = {"format": FORMAT, **msgspec.to_builtins(results), "verdict": verdict}
+    return json.dumps(msgspec.to_builtins(report), indent=1)
+
+
+def render(results: Results, verdict: Recommendation | None) -> str:
+    ranks = zip(results.devices, results.gpu_names, strict=True)
+    lines = (f"rank {i}: {d}{f' ({name})' if name else ''}" for i, (d, name) in enumerate(ranks))
+    sections = ["\n".join(lines)]
+    if working := [setting for setting in results.settings if not setting.failure]:
+        sections += [_all_reduces(working), _steps(results, working)]
+    notes = [f"Not {each.name}: {each.failure}" for each in results.settings if each.failure]
+    notes += (
+        f"WRONG VALUES: {each.name} gave {each.wrong_values:,}. Do not train with it."
+        for each in results.settings
+        if each.wrong_values
+    )
+    advice = _advice(results, verdict) if verdict else ["Nothing worked. Run `anyreduce doctor`."]
+    sections += ("\n".join(map(_WRAPPER.fill, part)) for part in (notes, advice) if part)
+    return "\n\n".join(sections)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.{0 if seconds >= 1e-5 else 1}f} us"
+    return f"{seconds * 1e3:,.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f} ms"
+
+
+def size(nbytes: int) -> str:
+    return f"{nbytes >> 20} MiB" if nbytes >> 20 else f"{nbytes >> 10} KiB"
+
+
+def _all_reduces(settings: list[Setting]) -> str:
+    rows = [
+        (
+            size(each.bytes),
+            setting.name,
+            duration(each.seconds),
+            f"{each.bus_bytes_per_second / 1e9:.3f}",
+            each.wrong_values,
+        )
+        for alike in zip(*(setting.all_reduces for setting in settings), strict=True)
+        for setting, each in zip(settings, alike, strict=True)
+    ]
+    return _table(rows, "All-reduce", "Bus GB/s")
+
+
+def _steps(results: Results, settings: list[Setting]) -> str:
+    rows: list[tuple[object, ...]] = []
+    for model in results.models:
+        alone = model.seconds_on_one_device
+        rows.append((model.name, "one device", duration(alone), "1.00", ""))
+        for setting in settings:
+            step = setting.steps[model.name]
+            speed_up = f"{alone / step.seconds:.2f}"
+            rows.append(
+                (model.name, setting.name, duration(step.seconds), speed_up, step.wrong_values)
+            )
+    legend = (
+        f"{model.name}: an MLP of {model.parameters:,} parameters, on {model.batch:,} samples"
+        for model in results.models
+    )
+    return "\n".join([_table(rows, "Training step", "Speed-up"), *legend])
+
+
+def _table(rows: Sequence[Sequence[object]], work: str, rate: str) -> str:
+    headers = [work, "Setting", "Time", rate, "Wrong values"]
+    return tabulate(rows, headers, disable_numparse=True, colalign=["left"] * 2 + ["right"] * 3)
+
+
+def _advice(results: Results, verdict: Recommendation) -> list[str]:
+    ranks, devices = len(results.devices), len(set(results.devices))
+    more = "A second GPU" if ranks == 2 else f"Using {ranks} GPUs"
+    if devices < ranks:
+        where = "the CPU" if results.devices[0] == "cpu" else count(devices, "GPU")
+        more = f"Using {ranks} ranks on {where}"
+    lines = [
+        f"{more} {'helps' if gain.helps else 'does not help'} the {name} model: "
+        f"{gain.speed_up:.2f} times the speed."
+        for name, gain in verdict.gains.items()
+    ]
+    if devices == ranks:
+        lines.append(
+            f"For your own model, expect a gain only if a step on one GPU takes well over "
+            f"{duration(verdict.break_even_seconds)} for each million parameters."
+        )
+    options = f'backend="{verdict.backend}"'
+    options += f', reduction="{verdict.reduction}"' if verdict.backend == "shm" else ""
+    action = "The default is as fast, so set nothing" if verdict.auto_is_as_fast else "Set that"
+    return [*lines, f"Fastest: {options}. {action}."]

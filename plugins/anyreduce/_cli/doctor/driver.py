@@ -1,0 +1,42 @@
+"""Asks the driver's own tools for the GPUs. They ignore masks, and need no torch."""
+
+import csv
+import os
+import re
+import shutil
+
+from anyreduce._cli.doctor.bounded import run_bounded
+from anyreduce._cli.doctor.findings import Driver, DriverGpu, System
+
+# Where WSL and ROCm put the tools, which is often not on PATH.
+_MORE_FOLDERS = ("/usr/lib/wsl/lib", "/opt/rocm/bin")
+_NVIDIA_QUERY = ("--query-gpu=index,uuid,driver_version,name", "--format=csv,noheader")
+
+
+def ask_driver(system: System, timeout: float) -> Driver | None:
+    """None where there is no sign of a driver."""
+    if system.jetson:  # It has one GPU, and nvidia-smi only since JetPack 6.
+        return Driver("NVIDIA", gpus=(DriverGpu("0", system.jetson),))
+    path = os.pathsep.join([os.environ.get("PATH", ""), *_MORE_FOLDERS])
+    tools = {"nvidia-smi": _ask_nvidia, "rocm-smi": _ask_amd}
+    found = ((shutil.which(name, path=path), ask) for name, ask in tools.items())
+    drivers = [ask(tool, timeout) for tool, ask in found if tool]
+    return max(drivers, key=lambda driver: bool(driver.gpus), default=None)
+
+
+def _ask_nvidia(tool: str, timeout: float) -> Driver:
+    lines, failure = run_bounded([tool, *_NVIDIA_QUERY], timeout)
+    rows = [match for line in lines if (match := re.fullmatch(r"(\d+), (.*?), (.*?), (.*)", line))]
+    remarks = " ".join(line for line in lines if not line[0].isdigit())[:300]
+    error = None
+    if failure and "No devices were found" not in remarks:
+        error = f"nvidia-smi {failure}{f': {remarks}' if remarks else ''}"
+    gpus = tuple(DriverGpu(id=row[1], name=row[4], uuid=row[2]) for row in rows)
+    return Driver("NVIDIA", rows[0][3] if rows else None, gpus, error)
+
+
+def _ask_amd(tool: str, timeout: float) -> Driver:
+    lines, failure = run_bounded([tool, "--showproductname", "--csv"], timeout)
+    rows = csv.reader(line for line in lines if re.match(r"card\d+,", line))
+    gpus = tuple(DriverGpu(id=row[0].removeprefix("card"), name=row[1]) for row in rows)
+    return Driver("AMD", gpus=gpus, error=failure and f"rocm-smi {failure}")

@@ -1,0 +1,114 @@
+"""The report for people. ASCII and no colour, so that it reads alike in any console or pipe."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from tabulate import tabulate
+
+from anyreduce._cli.doctor.diagnosis import Diagnosis
+from anyreduce._cli.doctor.findings import Findings, System, Torch
+from anyreduce._cli.doctor.gpus import USABLE
+from anyreduce._log import count
+
+_WIDTH = 79
+
+
+def render(findings: Findings, diagnosis: Diagnosis) -> str:
+    sections = [_machine(findings), _gpus(findings, diagnosis)]
+    if diagnosis.backends:
+        sections.append(_backends(diagnosis))
+    sections += (
+        _pairs([("PROBLEM", problem.cause), ("Fix", problem.fix)]) for problem in diagnosis.problems
+    )
+    if findings.torch:
+        sections.append(_advice(findings.torch, diagnosis))
+    return "\n\n".join(sections)
+
+
+def _machine(findings: Findings) -> str:
+    driver, torch = findings.driver, findings.torch
+    rows = [
+        ("anyreduce", f"{findings.anyreduce}, on Python {findings.system.python}"),
+        ("Platform", _platform(findings.system)),
+        ("torch", _build(torch) if torch else "cannot be imported"),
+    ]
+    if driver:
+        rows.append(("Driver", driver.error or f"{driver.vendor} {driver.version or ''}"))
+    rows += (("Variable", f"{name}={value}") for name, value in findings.variables.items())
+    return _pairs(rows)
+
+
+def _platform(system: System) -> str:
+    parts = [f"{system.os} {system.release}", system.architecture, system.jetson]
+    parts.append(f"WSL{system.wsl}" if system.wsl else None)
+    parts.append(system.container and f"in a container ({system.container})")
+    if system.dev_shm_bytes is not None:
+        parts.append(f"/dev/shm {system.dev_shm_bytes >> 20} MiB")
+    return ", ".join(filter(None, parts))
+
+
+def _build(torch: Torch) -> str:
+    kind = f"ROCm {torch.rocm}" if torch.rocm else f"CUDA {torch.cuda}" if torch.cuda else "no CUDA"
+    parts = {"distributed": "torch.distributed", "nccl": "NCCL", "gloo": "Gloo"}
+    has = (name if part in torch.built_with else f"no {name}" for part, name in parts.items())
+    return ", ".join([torch.version, kind, *has])
+
+
+def _gpus(findings: Findings, diagnosis: Diagnosis) -> str:
+    if not diagnosis.gpus:
+        hint = "If there is one, install its driver."
+        if findings.system.container:
+            hint = "A container has none unless it is given them, as by Docker's --gpus all."
+        elif findings.system.wsl:
+            hint = "WSL2 gets them from the driver on Windows. WSL1 cannot use them."
+        return f"No GPU was found.\n{hint}"
+    rows = [(g.physical_gpu, g.device or "-", g.name, g.reason or g.state) for g in diagnosis.gpus]
+    return tabulate(rows, ["Physical GPU", "Here", "Name", "State"], disable_numparse=True)
+
+
+def _backends(diagnosis: Diagnosis) -> str:
+    rows = []
+    for verdict in diagnosis.backends:
+        rows.append((verdict.backend, ": ".join(filter(None, [verdict.state, verdict.cause]))))
+        rows += [("", f"Fix: {verdict.fix}")] if verdict.fix else []
+    return f"Backends, for {describe_ranks(diagnosis.tried_on)}:\n{_pairs(rows)}"
+
+
+def _advice(torch: Torch, diagnosis: Diagnosis) -> str:
+    usable = [gpu.device for gpu in diagnosis.gpus if gpu.state == USABLE]
+    devices = list(dict.fromkeys(diagnosis.tried_on))
+    kind, ranks = devices[0].partition(":")[0], len(devices)
+    lines = [f"For {describe_ranks(diagnosis.tried_on)}, auto picks {diagnosis.auto or 'nothing'}."]
+    if diagnosis.problems:
+        meanwhile = "" if usable else " Until then, there is only the CPU."
+        lines.insert(0, f"Fix that, and run doctor again.{meanwhile}")
+    elif ranks == 1:
+        lines.insert(0, f"One rank runs on {devices[0]}, and needs no backend.")
+
+    config = f'config, device="{kind}"'
+    if kind == "cuda":
+        learners = ranks if ranks > 1 else 0
+        config = f"config.learners(num_learners={learners}, num_gpus_per_learner=1)"
+    indices = [int(device.partition(":")[2] or 0) for device in devices]
+    choice = ranks if indices == list(range(ranks)) else indices
+    lines += ["", "RLlib:", "  import anyreduce_rllib"]
+    lines.append(f"  config = anyreduce_rllib.configure({config})")
+    if kind != "xpu":  # Lightning has no such accelerator.
+        lines += ["Lightning:", "  import anyreduce_lightning"]
+        lines.append(f'  Trainer(accelerator="{kind}", devices={choice}, strategy="anyreduce")')
+    if ranks > 1 and "distributed" in torch.built_with:
+        lines += ["A script written for torchrun:", f"  anyreduce run -n {ranks} script.py"]
+    return "\n".join(lines)
+
+
+def describe_ranks(devices: Sequence[str]) -> str:
+    return f"{count(len(devices), 'rank')} on {', '.join(dict.fromkeys(devices))}"
+
+
+def _pairs(rows: Iterable[tuple[str, str]]) -> str:
+    """Lines break at spaces alone, so that an address or a setting can still be copied."""
+    rows = list(rows)
+    width = _WIDTH - max(len(label) for label, _ in rows) - 2
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    wrapped = [(label, wrapper.fill(text)) for label, text in rows]
+    return tabulate(wrapped, tablefmt="plain", disable_numparse=True)

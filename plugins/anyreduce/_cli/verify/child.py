@@ -1,0 +1,56 @@
+"""One check: `python -m anyreduce._cli.verify.child FRAMEWORK DEVICE...`, in an empty folder."""
+
+import faulthandler
+import importlib
+import math
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+import msgspec
+
+from anyreduce._cli.verify.frameworks import FRAMEWORKS, NotApplicable
+from anyreduce._cli.verify.results import FAIL, PASS, SKIP, Check
+from anyreduce._ddp import parity
+from anyreduce._errors import DependencyError
+from anyreduce._process.child import report_to_parent
+
+_LONGEST_CAUSE = 600
+
+
+def _check(name: str, devices: Sequence[str]) -> Check:
+    os.environ.update(FRAMEWORKS[name].variables)
+    kind = devices[0].partition(":")[0]
+    device = devices[0] if len(set(devices)) == 1 else kind
+    plan, ranks = importlib.import_module(FRAMEWORKS[name].module).train(device, len(devices))
+
+    error, cause = parity.compare_with_one_process(ranks)
+    if (found := [rank.device_type for rank in ranks]) != [kind] * len(devices):
+        cause = f"The ranks trained on {', '.join(found)}."
+    return Check(
+        name,
+        FAIL if cause else PASS,
+        cause,
+        backend=plan.backend,
+        passed_over=tuple(f"{backend}: {why}" for backend, why in plan.passed_over.items()),
+        weight_error=error if math.isfinite(error) else None,
+    )
+
+
+def _explain(name: str, error: Exception) -> Check:
+    lacks_a_package = isinstance(error, DependencyError) and "needs the extra" in str(error)
+    if lacks_a_package or isinstance(error, NotApplicable):
+        return Check(name, SKIP, str(error))
+    traceback.print_exc()
+    error = getattr(error, "cause", None) or error  # Ray's error holds a whole traceback.
+    return Check(name, FAIL, f"{type(error).__name__}: {str(error)[:_LONGEST_CAUSE]}")
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    try:
+        check = _check(sys.argv[1], sys.argv[2:])
+    except Exception as error:
+        check = _explain(sys.argv[1], error)
+    report_to_parent(msgspec.to_builtins(check))

@@ -1,0 +1,83 @@
+"""Finds the devices, and runs each check in a process of its own, which may hang or crash."""
+
+import dataclasses
+import importlib.util
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+
+import click
+import msgspec
+
+from anyreduce._cli.doctor.bounded import run_bounded
+from anyreduce._cli.doctor.collect import Progress, survey
+from anyreduce._cli.doctor.gpus import USABLE, account_for_gpus
+from anyreduce._cli.doctor.privacy import anonymize
+from anyreduce._cli.doctor.system import installed_version
+from anyreduce._cli.doctor.text import describe_ranks
+from anyreduce._cli.verify.frameworks import FRAMEWORKS
+from anyreduce._cli.verify.results import FAIL, PASS, SKIP, Check, Results
+from anyreduce._init.probe.runner import TIMEOUT_VARIABLE, probe_timeout
+from anyreduce._options import Options, parse_choice
+from anyreduce._process.child import read_report
+
+# A check imports a framework in every rank, and may probe two backends.
+_TIMEOUT_FACTOR = 15
+_LINES_KEPT = 200
+_DISTRIBUTIONS = ("anyreduce", "torch", "lightning", "pytorch-lightning", "ray")
+
+
+def verify(names: Sequence[str], progress: Progress) -> Results:
+    """Without `names`, checks every framework."""
+    names = [parse_choice("FRAMEWORK", name, FRAMEWORKS) for name in names]
+    names = list(dict.fromkeys(names or FRAMEWORKS))
+    Options().with_environment()  # A mistyped variable is refused once, and not by each check.
+    findings = survey(progress)
+    gpus, problems = account_for_gpus(findings)
+    usable = [gpu for gpu in gpus if gpu.state == USABLE]
+
+    checks = [Check("devices", FAIL, f"{each.cause}\n{each.fix}") for each in problems]
+    devices = [each.device for each in findings.torch.devices] if findings.torch else []
+    for name in () if problems else names:
+        if not any(map(importlib.util.find_spec, FRAMEWORKS[name].packages)):
+            checks.append(Check(name, SKIP, "It is not installed."))
+            continue
+        for ranks in _placements(devices):
+            progress(f"Training through {name}, {describe_ranks(ranks)}")
+            checks.append(_run(name, ranks))
+
+    versions = {name: version for name in _DISTRIBUTIONS if (version := installed_version(name))}
+    gpu_names = tuple(gpu.name for gpu in usable)
+    results = Results(versions, findings.system, findings.variables, gpu_names, tuple(checks))
+    return anonymize(results)
+
+
+def _placements(devices: Sequence[str]) -> list[tuple[str, ...]]:
+    """A rank on each GPU. One CUDA GPU is tried alone, and then shared, which takes a backend."""
+    if list(devices) == ["cuda:0"]:
+        return [("cuda:0",), ("cuda:0", "cuda:0")]
+    return [tuple(devices) or ("cpu", "cpu")]
+
+
+def _run(name: str, devices: tuple[str, ...]) -> Check:
+    # With -m, since Lightning starts its other ranks by running the main module again.
+    command = [sys.executable, "-m", "anyreduce._cli.verify.child", name, *devices]
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="anyreduce-", ignore_cleanup_errors=True) as folder:
+        lines, failure = run_bounded(command, _TIMEOUT_FACTOR * probe_timeout(), cwd=folder)
+    reports = [msgspec.convert(report, Check) for line in lines if (report := read_report(line))]
+    output = [click.unstyle(line) for line in lines if not read_report(line)]
+
+    check = reports[0] if reports else Check(name, PASS)
+    if check.state == PASS and (failure or not reports):
+        cause = f"The process {failure or 'exited'}{' after it had trained' if reports else ''}"
+        if failure and failure.startswith("hung"):
+            cause += f" ({_TIMEOUT_FACTOR} times {TIMEOUT_VARIABLE})"
+        check = dataclasses.replace(check, state=FAIL, cause=f"{cause}.")
+    return dataclasses.replace(
+        check,
+        devices=devices,
+        seconds=round(time.monotonic() - started, 1),
+        output=tuple(output[-_LINES_KEPT:]) if check.state == FAIL else (),
+    )

@@ -1,0 +1,1 @@
+"""Data parallelism that needs no torch.distributed."""

@@ -1,0 +1,71 @@
+"""Many tensors in one collective for each dtype, through a flat buffer."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from anyreduce._backends.base import Backend
+from anyreduce._backends.descriptions import describe_dtype
+
+
+@torch.no_grad()
+def broadcast_all(backend: Backend, tensors: Sequence[Tensor]) -> None:
+    """Overwrite `tensors` with those of rank 0."""
+    for positions in _by_dtype(tensors):
+        alike = [tensors[position] for position in positions]
+        flat = _flatten(alike)
+        backend.broadcast(flat, 0)
+        if backend.rank != 0:
+            for tensor, values in zip(alike, _unflatten(flat, alike), strict=True):
+                # Through .data, since autograd may hold a buffer from an earlier forward pass.
+                tensor.data.copy_(values)
+
+
+@torch.no_grad()
+def average_gradients(
+    backend: Backend, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """The mean of each gradient over the ranks, as DDP defines it.
+
+    A gradient that some ranks lack counts as zero there. One that all lack stays None, so that
+    momentum and weight decay leave its parameter alone. The others are updated in place.
+    """
+    means = list(gradients)
+    for positions in _by_dtype(parameters):
+        own = [gradients[position] for position in positions]
+        filled = [
+            torch.zeros_like(parameters[position]) if gradient is None else gradient
+            for position, gradient in zip(positions, own, strict=True)
+        ]
+        # Made on the device, and read only where one is missing: either would wait for the GPU.
+        present = torch.ones(len(own), dtype=filled[0].dtype, device=filled[0].device)
+        if missing := [i for i, gradient in enumerate(own) if gradient is None]:
+            present[missing] = 0
+        flat = _flatten([*filled, present])
+        backend.all_reduce(flat, "mean")
+        *values, present = _unflatten(flat, [*filled, present])
+        anywhere = present.tolist() if missing else [True] * len(own)
+        for position, gradient, mean, used in zip(positions, filled, values, anywhere, strict=True):
+            if used:
+                means[position] = gradient.copy_(mean)
+    return means
+
+
+def _by_dtype(tensors: Sequence[Tensor]) -> list[list[int]]:
+    positions = defaultdict(list)
+    for position, tensor in enumerate(tensors):
+        positions[tensor.dtype].append(position)
+    return list(positions.values())
+
+
+def _flatten(tensors: Sequence[Tensor]) -> Tensor:
+    for tensor in tensors:
+        describe_dtype(tensor)  # Refuses a sparse one.
+    return torch.cat([tensor.reshape(-1).to(tensors[0].device) for tensor in tensors])
+
+
+def _unflatten(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    parts = flat.split([tensor.numel() for tensor in like])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]

@@ -1,0 +1,61 @@
+"""Without torch.distributed, torchmetrics reports each rank's own value, and says nothing."""
+
+import contextlib
+import functools
+import importlib.util
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyreduce._backends.base import Backend
+from anyreduce._backends.objects import gather_objects
+
+
+@contextlib.contextmanager
+def redirect_torchmetrics(backend: Backend) -> Iterator[None]:
+    """Have metrics sync over `backend`, as they would over a default process group.
+
+    The class is changed and not its instances, so none is missed and none is pickled with ours.
+    """
+    if importlib.util.find_spec("torchmetrics") is None:
+        yield
+        return
+    from torchmetrics.metric import Metric, jit_distributed_available
+
+    stock = Metric.sync
+
+    @functools.wraps(stock)
+    def sync(
+        self: Metric,
+        dist_sync_fn: Callable[..., Any] | None = None,
+        process_group: object = None,
+        should_sync: bool = True,
+        distributed_available: Callable[[], bool] | None = None,
+    ) -> None:
+        if (distributed_available or self.distributed_available_fn) is jit_distributed_available:
+            dist_sync_fn = dist_sync_fn or functools.partial(_gather_uneven, backend)
+            distributed_available = lambda: True  # noqa: E731
+        stock(self, dist_sync_fn, process_group, should_sync, distributed_available)
+
+    Metric.sync = sync  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Metric.sync = stock  # type: ignore[method-assign]
+
+
+def _gather_uneven(backend: Backend, tensor: Tensor, group: object = None) -> list[Tensor]:
+    layouts = gather_objects(backend, (tuple(tensor.shape), tensor.dtype))
+    # A rank that saw no data offers a flat, empty float tensor, whatever the others hold.
+    filled = [layout for layout in layouts if math.prod(layout[0])]
+    gathered = []
+    for rank, (shape, dtype) in enumerate(layouts):
+        if filled and not math.prod(shape):
+            shape, dtype = (0, *filled[0][0][1:]), filled[0][1]
+        own = rank == backend.rank and tensor.numel()
+        gathered.append(tensor if own else torch.empty(shape, dtype=dtype, device=tensor.device))
+        backend.broadcast(gathered[-1], rank)
+    return gathered

@@ -1,0 +1,1 @@
+"""Finds the devices that are present, and decides which one a rank gets."""

@@ -1,0 +1,1 @@
+"""Turns a request into a Group: `api` exchanges facts, `choose` plans, and `opening` tries."""

@@ -1,0 +1,153 @@
+"""From a request to an open Group: place, meet, compare facts, choose, try, open."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from anyreduce._backends.base import SingleRank
+from anyreduce._devices.discovery import this_machine
+from anyreduce._devices.placement import (
+    DeviceLike,
+    locate,
+    parse_device,
+    require_distinct_gpus,
+    resolve,
+)
+from anyreduce._errors import AnyReduceError, BackendError, CollectiveError
+from anyreduce._facts import RankFacts
+from anyreduce._group import Group, membership_of
+from anyreduce._init.choose import choose
+from anyreduce._init.opening import make_current, try_to_open
+from anyreduce._options import (
+    DEFAULT_TIMEOUT,
+    Options,
+    TimeoutLike,
+    refuse_unknown,
+    require_same_options,
+)
+from anyreduce._plan import announce_once
+from anyreduce._rendezvous.config import RendezvousConfig
+from anyreduce._rendezvous.environment import config_from_environment, read_ranks
+from anyreduce._rendezvous.lifeline import Lifeline
+from anyreduce._rendezvous.rendezvous import join_rendezvous
+
+# How long a rank that cannot start waits for the others, only to tell them why.
+_BAD_NEWS_TIMEOUT = 10.0
+
+
+def init(
+    backend: str = "auto",
+    device: DeviceLike = "auto",
+    reduction: str = "auto",
+    timeout: TimeoutLike = DEFAULT_TIMEOUT,
+    **unknown: object,
+) -> Group:
+    """Place this process on a device, and join the job's other ranks.
+
+    Reads RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, as torchrun sets them.
+    Without them, this is a group of one.
+
+    Args:
+        backend: "auto", "nccl", "shm" or "gloo". Only "auto" falls back.
+        device: "auto" for the best one present, "cpu", "cuda" for one GPU each, one GPU such as
+            "cuda:1", "mps" or "xpu".
+        reduction: Where sums are made: "auto", "cpu", "first_gpu", "sharded" or "hierarchical".
+        timeout: How long to wait for another rank, in seconds or as a timedelta.
+    """
+    refuse_unknown(unknown, ("backend", "device", "reduction", "timeout"), "anyreduce.init()")
+    options, asked = Options.parse(backend, reduction, timeout), parse_device(device)
+    rank, local_rank, world_size = read_ranks()
+
+    def place() -> RankFacts:
+        machine = this_machine()
+        return locate(resolve(asked, machine, local_rank), machine, asked)
+
+    if world_size == 1:
+        group = init_single_rank(options, place())
+    else:
+        config = config_from_environment(rank, world_size, options.timeout)
+        group = init_group(options, place, config, one_gpu_each=asked in ("cuda", "gpu"))
+    if group.rank == 0:
+        announce_once(group.plan)
+    return group
+
+
+def init_single_rank(options: Options, facts: RankFacts) -> Group:
+    """No port, no probe, and nothing from torch.distributed."""
+    plan = choose(options.with_environment(), [facts], failures={})
+    make_current(torch.device(facts.device))
+    return Group(plan, SingleRank(), contextlib.ExitStack())
+
+
+def init_group(
+    options: Options,
+    place: Callable[[], RankFacts],
+    config: RendezvousConfig,
+    *,
+    one_gpu_each: bool = False,
+    roll_call: bool = False,
+    lifeline: bool = False,
+) -> Group:
+    """Every rank calls this, and all return with the same Plan or raise the same error.
+
+    With `roll_call`, a rank that dies or fails is noticed and named over any backend, as over shm.
+    With `lifeline`, the group has a Lifeline instead.
+    """
+    try:
+        _require_no_default_group()
+        options = options.with_environment()
+        own = {
+            "facts": dataclasses.asdict(place()),
+            "asked": str(options),
+            "one_gpu_each": one_gpu_each,
+        }
+    except AnyReduceError as error:
+        _spread_bad_news(error, config, min(options.timeout, _BAD_NEWS_TIMEOUT))
+        raise
+
+    with contextlib.ExitStack() as meeting:
+        rendezvous = meeting.enter_context(join_rendezvous(config, options.timeout))
+        reports = rendezvous.gather_results(lambda: own)
+        require_same_options([report["asked"] for report in reports])
+        ranks = [msgspec.convert(report["facts"], RankFacts) for report in reports]
+        if any(report["one_gpu_each"] for report in reports):
+            require_distinct_gpus(ranks)
+        failures: dict[str, str] = {}
+        while True:
+            plan = choose(options, ranks, failures)
+            opened = try_to_open(plan, rendezvous, named=options.backend != "auto")
+            if isinstance(opened, Group):
+                membership = membership_of(opened)
+                if roll_call and plan.backend != "shm":
+                    membership.cleanup.enter_context(meeting.pop_all())
+                    membership.collectives.roll_call = rendezvous
+                elif lifeline:
+                    membership.cleanup.enter_context(meeting.pop_all())
+                    membership.lifeline = Lifeline(rendezvous)
+                    membership.cleanup.callback(membership.lifeline.close)
+                return opened
+            failures[plan.backend] = opened
+
+
+def _spread_bad_news(error: AnyReduceError, config: RendezvousConfig, timeout: float) -> None:
+    def fail() -> None:
+        raise error
+
+    with (
+        contextlib.suppress(CollectiveError, type(error)),
+        join_rendezvous(config, timeout) as rendezvous,
+    ):
+        rendezvous.gather_results(fail)
+
+
+def _require_no_default_group() -> None:
+    if dist.is_available() and dist.is_initialized():
+        raise BackendError(
+            f"torch.distributed has a default group already, over {dist.get_backend()}, and "
+            "anyreduce opens its own.\nRemove the call to init_process_group(), or close the "
+            "earlier group first."
+        )

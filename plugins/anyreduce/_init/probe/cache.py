@@ -1,0 +1,105 @@
+"""Remembers verdicts for each user. Anything wrong with the cache is a miss."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+import platformdirs
+import psutil
+
+from anyreduce._init.probe.runner import ProbeResult
+
+FAILURE_LIFETIME = 3600.0
+_LONGEST_ENTRY = 1 << 16
+_SETTINGS = ("NCCL_", "TORCH_NCCL_", "GLOO_", "LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_DEVICE_ORDER")
+
+
+@dataclasses.dataclass
+class _Entry:
+    failure: str | None
+    time: float
+
+
+def folder() -> Path:
+    chosen = os.environ.get("ANYREDUCE_CACHE_DIR", "").strip()
+    return Path(chosen or platformdirs.user_cache_dir("anyreduce", appauthor=False)) / "probes"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def fingerprint() -> str:
+    """Changes with anything on this host that can cure or break a backend."""
+    import torch  # Not at the top: doctor uses this module, and never imports torch itself.
+
+    return digest(
+        torch.__version__,
+        torch.__file__,
+        _driver_version(),
+        {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)},
+        psutil.boot_time() // 60,  # Windows reports it with a jitter of a second.
+        dev_shm_bytes(),
+    )
+
+
+def dev_shm_bytes() -> int | None:
+    with contextlib.suppress(OSError):
+        return shutil.disk_usage("/dev/shm").total if sys.platform == "linux" else None
+    return None
+
+
+def recall(key: str) -> ProbeResult | None:
+    try:
+        with _path(key).open("rb") as file:
+            entry = msgspec.json.decode(file.read(_LONGEST_ENTRY), type=_Entry)
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
+        return None
+    is_fresh = 0 <= time.time() - entry.time < FAILURE_LIFETIME
+    return (
+        ProbeResult(entry.failure)
+        if entry.failure is None or (entry.failure and is_fresh)
+        else None
+    )
+
+
+def remember(key: str, verdict: ProbeResult) -> None:
+    # Not atomic, and it need not be: a torn entry is a miss, and ranks write the same verdict.
+    with contextlib.suppress(OSError):
+        folder().mkdir(parents=True, exist_ok=True)
+        _path(key).write_text(json.dumps(vars(_Entry(verdict.failure, time.time()))))
+
+
+def forget(key: str) -> None:
+    with contextlib.suppress(OSError):
+        _path(key).unlink()
+
+
+def forget_all() -> None:
+    with contextlib.suppress(OSError):
+        for entry in folder().glob("*.json"):
+            forget(entry.stem)
+
+
+def _path(key: str) -> Path:
+    return folder() / f"{key}.json"
+
+
+def _driver_version() -> str | None:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            return str(pynvml.nvmlSystemGetDriverVersion())
+        finally:
+            pynvml.nvmlShutdown()
+    except (pynvml.NVMLError, OSError):
+        return None

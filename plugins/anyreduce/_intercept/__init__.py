@@ -1,0 +1,1 @@
+"""Serves a script's own calls to torch.distributed, under `anyreduce run`."""

@@ -1,0 +1,121 @@
+"""Stands in for four functions of torch.distributed. Each is given the stock one first.
+
+Nothing here starts CUDA: a script may go on to set CUDA_VISIBLE_DEVICES, or to fork.
+"""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlparse
+
+import torch
+import torch.distributed as dist
+
+from anyreduce._backends.nccl import opening_stock_group
+from anyreduce._devices.discovery import count_gpus
+from anyreduce._intercept.fallback import open_substitute
+from anyreduce._intercept.init_methods import config_from_store, config_from_url, open_store
+from anyreduce._log import announce
+from anyreduce._options import Options
+from anyreduce._rendezvous.rendezvous import join_rendezvous
+from anyreduce._rendezvous.store import HAS_OLDER_STORE
+
+_LIBRARIES = {"nccl", "gloo"}
+_OURS = "anyreduce_"
+
+_substituted = False
+_found_working: set[str] = set()
+# Once torch has made a store, it may go on listening on the port, and shares it only with itself.
+_torch_has_the_port = False
+
+
+def init_process_group(stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    global _substituted
+    call = _bind(stock, args, kwargs)
+    asked = _name(call.get("backend"))
+    library = _library_behind(asked)
+    store, url = call.get("store"), call.get("init_method")
+    misused = dist.is_initialized() or (store is not None and url is not None)
+    if library is None or library in _found_working or opening_stock_group.get() or misused:
+        return stock(**call)
+
+    options = Options.parse("auto", "auto", call.get("timeout")).with_environment()
+    rank, world_size = call.get("rank", -1), call.get("world_size", -1)
+    url = url or "env://"
+    if store is None and _names_a_port(url) and not _torch_has_the_port:
+        config = config_from_url(url, rank, world_size, options.timeout)
+    else:
+        if store is None:
+            store, rank, world_size = open_store(url, rank, world_size, options.timeout)
+            call.update(init_method=None, store=store, rank=rank, world_size=world_size)
+        config = config_from_store(store, rank, world_size, options.timeout)
+    with join_rendezvous(config, options.timeout) as meeting:
+        substitute = open_substitute(library, options, call.get("device_id"), meeting)
+
+    if substitute is None:
+        _found_working.add(library)
+        if sys.platform == "win32" and HAS_OLDER_STORE:
+            os.environ.setdefault("USE_LIBUV", "0")
+        return stock(**call)
+    _substituted = True
+    if config.rank == 0:
+        request = f'"{asked}"' if asked else ""
+        backend, reason = substitute
+        announce(f"anyreduce: init_process_group({request}) is served by {backend}: {reason}")
+    return None
+
+
+def new_group(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    call = _bind(stock, args, kwargs)
+    asked = _name(call.get("backend"))
+    default = dist.get_backend_config() if dist.is_initialized() else ""
+    library = _library_behind(asked) if asked else None
+    served = _substituted and _OURS in default and bool(library or not asked)
+    unbuilt = library == "nccl" and "cuda:gloo" in default and not dist.is_nccl_available()
+    if unbuilt and dist.get_rank() == 0:
+        announce(f'anyreduce: new_group("{asked}") is served by gloo: torch was built without NCCL')
+    if served or unbuilt:
+        for for_the_library in ("backend", "pg_options", "device_id"):
+            call.pop(for_the_library, None)
+    return stock(**call)
+
+
+def rendezvous(stock: Callable[..., Any], /, url: str, *args: Any, **kwargs: Any) -> Any:
+    global _torch_has_the_port
+    _torch_has_the_port |= _names_a_port(str(url))
+    return stock(url, *args, **kwargs)
+
+
+def get_backend(stock: Callable[..., str], /, group: dist.ProcessGroup | None = None) -> str:
+    """Scripts insist on a name that they know. Told "nccl", torch's profiler would look for it."""
+    name = stock(group)
+    return "gloo" if _substituted and name.startswith(_OURS) else name
+
+
+def _names_a_port(url: str) -> bool:
+    return urlparse(url).scheme in ("env", "tcp")
+
+
+def _bind(stock: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(inspect.signature(stock).bind(*args, **kwargs).arguments)
+
+
+def _name(backend: object) -> str:
+    return str(backend).lower() if backend and backend != "undefined" else ""
+
+
+def _library_behind(asked: str) -> str | None:
+    """Of "nccl" and "gloo", the one that decides whether a request works. None for any other."""
+    if not asked:
+        if count_gpus():
+            return "nccl"
+        if torch.xpu.device_count():
+            return None
+        # A CUDA build defaults to NCCL even with no GPU.
+        return "nccl" if torch.backends.cuda.is_built() else "gloo"
+    named = {part.rpartition(":")[2] for part in asked.split(",")}  # As in "cpu:gloo,cuda:nccl".
+    if not named <= _LIBRARIES:
+        return None
+    return "nccl" if "nccl" in named else "gloo"

@@ -1,1 +1,0 @@
-"""Sockets between ranks. Standard library only, so it works without torch.distributed."""

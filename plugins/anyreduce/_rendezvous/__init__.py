@@ -1,0 +1,1 @@
+"""The sockets between ranks, and the monitor that detects a lost rank over them."""

@@ -1,0 +1,65 @@
+"""What a rank must know to find the others."""
+
+import dataclasses
+import secrets
+import socket
+import time
+from typing import TYPE_CHECKING
+
+from anyreduce._errors import CollectiveError
+from anyreduce._rendezvous.deadline import POLL_INTERVAL, Deadline
+from anyreduce._rendezvous.sockets import LOOPBACK, listen
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+
+@dataclasses.dataclass(frozen=True)
+class RendezvousConfig:
+    rank: int
+    world_size: int
+    address: str  # Of rank 0. LOOPBACK says that every rank is on its host.
+    port: int
+    token: str = dataclasses.field(repr=False)
+    listener: socket.socket | None = None  # Rank 0's, where it is open already.
+    starter: int | None = None  # The process id of rank 0, where that has started the others.
+
+    @classmethod
+    def issue(cls, world_size: int, address: str) -> "RendezvousConfig":
+        """Rank 0's own, with a fresh token and a port that no one else can take meanwhile."""
+        listener = listen(0, local=address == LOOPBACK)
+        return cls(0, world_size, address, listener.getsockname()[1], new_token(), listener)
+
+    @classmethod
+    def through_store(
+        cls, store: "Store", rank: int, world_size: int, address: str, secret: str, timeout: float
+    ) -> "RendezvousConfig":
+        """Rank 0 posts its config in a store, which anyone can read: hence `secret`."""
+        # A store can outlive a group, so each meeting has a key of its own.
+        key = f"anyreduce/config/{store.add(f'anyreduce/meetings/{rank}', 1)}"
+        if rank == 0:
+            own = cls.issue(world_size, address)
+            store.set(key, f"{own.port} {own.token}")
+            return dataclasses.replace(own, token=own.token + secret)
+        deadline = Deadline(timeout, "to join")
+        while not store.check([key]):
+            deadline.check([0])
+            time.sleep(POLL_INTERVAL / 10)
+        port, token = store.get(key).decode().split()
+        return cls(rank, world_size, address, int(port), token + secret)
+
+    def for_rank(self, rank: int) -> "RendezvousConfig":
+        return dataclasses.replace(self, rank=rank, listener=None)
+
+    def open_listener(self) -> socket.socket:
+        try:
+            return self.listener or listen(self.port, local=self.address == LOOPBACK)
+        except OSError as error:
+            raise CollectiveError(
+                f"Rank 0 cannot listen on port {self.port}: {error.strerror}.\n"
+                "Another job may be using it. Give this one a MASTER_PORT of its own."
+            ) from error
+
+
+def new_token() -> str:
+    return secrets.token_hex(16)

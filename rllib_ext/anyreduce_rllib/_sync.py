@@ -1,0 +1,178 @@
+"""One learner's part in keeping all learners one model."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from anyreduce import Group
+from anyreduce._ddp.coalesced import broadcast_all
+from anyreduce._ddp.replica import shared_buffers, synchronize_state
+from anyreduce._devices.discovery import this_machine
+from anyreduce._group import backend_of
+from anyreduce._init.api import init_group, init_single_rank
+from anyreduce_rllib import _coefficients
+from anyreduce_rllib._background import BackgroundUpdates
+from anyreduce_rllib._devices import place_learner
+from anyreduce_rllib._divergence import require_one_model
+from anyreduce_rllib._gradients import Gradients, average, parameters_of
+from anyreduce_rllib._modules import require_trainable, torch_modules
+from anyreduce_rllib._rendezvous import own_rendezvous_config
+from anyreduce_rllib._settings import Settings
+from anyreduce_rllib._uneven_shards import UnevenShards
+from anyreduce_rllib._upstream import impala
+from anyreduce_rllib._upstream.learner import AGREES_ON_UPDATES, optimizers_in_order
+
+_UPDATES_BETWEEN_CHECKS = 10
+
+
+class LearnerSync:
+    """Kept apart from the Learner, whose subclasses may use any of these names for their own.
+
+    Attributes:
+        averaged: Whether this minibatch's gradients have been averaged.
+        removed_modules: Batches in a queue, and replay buffers, can still have their data.
+    """
+
+    def __init__(self, learner: Any) -> None:
+        self._learner = learner
+        self.group = _open_group(learner.config)
+        self.has_peers = self.group.world_size > 1
+        self.averaged = False
+        self.removed_modules: set[str] = set()
+        self._backend = backend_of(self.group)
+        self._lockstep = UnevenShards(
+            self._backend, needed=self.has_peers and not AGREES_ON_UPDATES
+        )
+        self._background: BackgroundUpdates | None = None
+        self._updates_so_far = 0
+        self._timings = (0.0, 0.0)
+
+    def build(self, stock_build: Callable[[], None]) -> None:
+        with self.failing_together():
+            if impala.trains_on_a_thread(self._learner):
+                with impala.no_process_group_needed():
+                    stock_build()
+                self._background = updates = BackgroundUpdates(self._backend, self._one_update)
+                impala.take_over_thread(
+                    self._learner, self.group.rank, updates.run, updates.progress
+                )
+            else:
+                stock_build()
+            self._check_modules()
+
+    def share_modules(self, only: str | None = None) -> None:
+        self._check_modules()
+        if not self.has_peers:
+            return
+        for module_id, module in torch_modules(self._learner):
+            if only in (None, module_id):
+                synchronize_state(module, self._backend)
+                # RLlib calls this on what it takes to be a DDP wrapper.
+                vars(module)["no_sync"] = contextlib.nullcontext
+        broadcast_all(self._backend, self._outside_modules())
+
+    def on_update_request(self, method: str, update: Callable[[], Any]) -> Any:
+        if self._background and impala.hands_to_the_thread(method):
+            return self._background.submit(update)
+        with self._one_update():
+            return update()
+
+    def on_minibatch(self, train: Callable[[], Any], module_ids: Collection[str]) -> Any:
+        if not self.has_peers:
+            return train()
+        if not self._lockstep.may_train(has_data=bool(module_ids)):
+            return None
+        learner = self._learner
+        # SAC would leave last time's gradients there, to be averaged with another learner's.
+        for idle in () if AGREES_ON_UPDATES else set(learner.module.keys()).difference(module_ids):
+            for _, optimizer in learner.get_optimizers_for_module(idle):
+                optimizer.zero_grad()
+        self.averaged = False
+        outcome = train()
+        buffers = [each for _, module in torch_modules(learner) for each in shared_buffers(module)]
+        broadcast_all(self._backend, buffers)
+        _coefficients.average_running_means(learner, self._backend)
+        return outcome
+
+    def average(self, gradients: Gradients) -> Gradients:
+        if not self.has_peers:
+            return gradients
+        self.averaged = True
+        return gradients | average(self._backend, self._trained(), gradients)
+
+    def average_if_skipped(self, optimizer: Optimizer, *_: object) -> None:
+        """A custom update may step without postprocess_gradients(), and rely on DDP to average."""
+        if not self.averaged:
+            average(self._backend, parameters_of([optimizer]), {})
+
+    def adapt_coefficients(self, adapt: Callable[[], None]) -> None:
+        if not self.has_peers:
+            adapt()
+        elif self._lockstep.may_finish():
+            _coefficients.average_kl(self._learner, self._backend)
+            adapt()
+            _coefficients.share_kl_coefficients(self._learner, self._backend)
+
+    def take_timings(self) -> tuple[float, float]:
+        """Of the updates since the last call: their seconds in collectives, and in all."""
+        timings, self._timings = self._timings, (0.0, 0.0)
+        return timings
+
+    def failing_together(self) -> AbstractContextManager[None]:
+        """Tells the other learners of an error, since they may be waiting for this one."""
+        return self._backend.guarded() if self.has_peers else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def between_updates(self) -> Iterator[None]:
+        if self._background is None:
+            yield
+            return
+        with self._background.paused(), impala.hold_back_reports(self._learner):
+            yield
+
+    @contextlib.contextmanager
+    def _one_update(self) -> Iterator[None]:
+        before = self._backend.seconds, time.perf_counter()
+        with self.failing_together():
+            yield
+            self._lockstep.end_update()
+            if self.has_peers and self._updates_so_far % _UPDATES_BETWEEN_CHECKS == 0:
+                require_one_model(self.group, self._named_parameters())
+        self._updates_so_far += 1
+        talking, busy = self._backend.seconds - before[0], time.perf_counter() - before[1]
+        self._timings = self._timings[0] + talking, self._timings[1] + busy
+
+    def _check_modules(self) -> None:
+        for module_id, module in torch_modules(self._learner):
+            require_trainable(module_id, module, self.group)
+
+    def _trained(self) -> list[Tensor]:
+        return parameters_of(optimizers_in_order(self._learner))
+
+    def _outside_modules(self) -> list[Tensor]:
+        modules = torch_modules(self._learner)
+        inside = {each for _, module in modules for each in module.parameters()}
+        return [parameter for parameter in self._trained() if parameter not in inside]
+
+    def _named_parameters(self) -> dict[str, Tensor]:
+        named: dict[str, Tensor] = {
+            f"parameter {name!r} of RLModule {module_id!r}": parameter
+            for module_id, module in torch_modules(self._learner)
+            for name, parameter in module.named_parameters()
+        }
+        own = enumerate(self._outside_modules())
+        return named | {f"the Learner's own parameter {number}": each for number, each in own}
+
+
+def _open_group(config: Any) -> Group:
+    options = Settings.of(config).options
+    place = functools.partial(place_learner, config, this_machine())
+    if config.num_learners > 1:
+        return init_group(options, place, own_rendezvous_config(), roll_call=True)
+    return init_single_rank(options, place())

@@ -1,0 +1,55 @@
+"""Keeps learners with uneven shards in step, on Rays that do not agree on an update beforehand."""
+
+import enum
+
+import torch
+
+from anyreduce._backends.base import Backend
+from anyreduce._log import log
+
+
+class _Next(enum.IntEnum):
+    """What a learner is about to do. The least of them goes for all."""
+
+    RETURN = 0
+    FINISH = 1
+    TRAIN = 2
+
+
+class UnevenShards:
+    def __init__(self, backend: Backend, *, needed: bool) -> None:
+        self._backend, self._needed = backend, needed
+        self._agreed = _Next.TRAIN
+        self._warned = False
+
+    def may_train(self, has_data: bool) -> bool:
+        """Before each minibatch."""
+        if not self._needed or self._vote(_Next.TRAIN if has_data else _Next.FINISH) == _Next.TRAIN:
+            return True
+        if has_data and not self._warned:
+            self._warned = True
+            log.warning(
+                "Another learner has run out of minibatches, so this one leaves out the rest of "
+                "its own. Newer releases of Ray even them out."
+            )
+        return False
+
+    def may_finish(self) -> bool:
+        """After the last minibatch. False if some learner has skipped the update altogether."""
+        if self._needed and self._vote(_Next.FINISH) == _Next.RETURN:
+            return False
+        self._agreed = _Next.TRAIN
+        return True
+
+    def end_update(self) -> None:
+        if self._needed:
+            self._vote(_Next.RETURN)
+            self._agreed = _Next.TRAIN
+
+    def _vote(self, own: _Next) -> _Next:
+        # A learner that has voted for less is not there for another vote.
+        if self._agreed == _Next.TRAIN:
+            votes = torch.tensor(int(own), device="cpu")
+            self._backend.all_reduce(votes, "min")
+            self._agreed = _Next(int(votes))
+        return self._agreed

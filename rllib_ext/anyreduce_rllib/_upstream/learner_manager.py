@@ -1,0 +1,215 @@
+"""The driver's calls to remote learners, and what becomes of them when one is lost.
+
+Stock takes any learner that raises out of service, and with it the weights that it holds.
+"""
+
+import collections
+import functools
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.core.learner.learner_group import LearnerGroup
+from ray.rllib.utils.actor_manager import (
+    FaultTolerantActorManager,
+    RemoteCallResults,
+    ResultOrError,
+)
+from typing_extensions import override
+
+from anyreduce import CollectiveError
+from anyreduce._log import summarize
+from anyreduce._versions import replace_attribute, require_attributes
+
+require_attributes(FaultTolerantActorManager, "_fetch_result")
+
+# How long a learner's own error may take to arrive, after another has complained of it.
+_FIRST_CAUSE_LAG = 3.0
+_RESUME = "then call stop(), and resume with anyreduce_rllib.restore()."
+
+
+class _LearnerManager(FaultTolerantActorManager):
+    """Raises the first cause of any failure, and keeps the living in service."""
+
+    def __init__(self, actors: list[Any], most_in_flight: int, timeout: float) -> None:
+        super().__init__(actors, max_remote_requests_in_flight_per_actor=most_in_flight)
+        self.lost: dict[int, RayError] = {}
+        self._most_in_flight, self._timeout = most_in_flight, timeout
+        self._last_sent = math.inf
+
+    @override
+    def healthy_actor_ids(self) -> list[int]:
+        if len(self.lost) == self.num_actors():
+            raise self._loss()
+        return super().healthy_actor_ids()
+
+    @override
+    def num_healthy_actors(self) -> int:
+        return self.num_actors()  # get_state() insists on it, yet needs only one.
+
+    @override
+    def foreach_actor(self, *args: Any, **kwargs: Any) -> RemoteCallResults:
+        if self.lost and not kwargs.get("remote_actor_ids"):
+            raise self._loss()
+        return super().foreach_actor(*args, **kwargs)
+
+    @override
+    def foreach_actor_async(self, *args: Any, **kwargs: Any) -> int:
+        """To all or to none, since an update needs every learner."""
+        if self.lost:
+            raise self._loss()
+        calls: Any = self._in_flight_req_to_actor_id
+        in_flight = collections.Counter(learner for _, learner in calls.values())
+        for learner, requests in in_flight.items():
+            if requests < self._most_in_flight:
+                continue
+            if time.monotonic() - self._last_sent > self._timeout:
+                raise _silence(learner, self._timeout)
+            return 0
+        self._last_sent = time.monotonic()
+        return super().foreach_actor_async(*args, **kwargs)
+
+    @override
+    def _fetch_result(
+        self,
+        *,
+        remote_actor_ids: list[int],
+        remote_calls: list[Any],
+        tags: list[str],
+        timeout_seconds: float | None = None,
+        return_obj_refs: bool = False,
+        mark_healthy: bool = False,
+    ) -> tuple[list[Any], RemoteCallResults]:
+        pending = dict(zip(remote_calls, remote_actor_ids, strict=True))
+        deadline = None if timeout_seconds is None else time.monotonic() + timeout_seconds
+        answers = {}
+        # One by one: the others may be waiting for a learner that has failed.
+        while (call := _next_ready(pending, deadline)) is not None:
+            learner = pending.pop(call)
+            try:
+                answers[call] = call if return_obj_refs else ray.get(call)
+            except RayError as error:
+                raise self._first_cause(learner, error, pending) from error
+        results = RemoteCallResults()
+        for call, learner, tag in zip(remote_calls, remote_actor_ids, tags, strict=True):
+            if call in answers:
+                results.add_result(learner, ResultOrError(result=answers[call]), tag)
+        return [call for call in remote_calls if call in answers], results
+
+    def _first_cause(self, learner: int, error: RayError, pending: dict[Any, int]) -> BaseException:
+        deadline = time.monotonic() + _FIRST_CAUSE_LAG
+        while _is_hearsay(error) and (call := _next_ready(pending, deadline)) is not None:
+            other = pending.pop(call)
+            try:
+                ray.get(call)
+            except RayError as its_error:
+                if not _is_hearsay(its_error):
+                    learner, error = other, its_error
+        if isinstance(error, RayActorError):
+            self.lost[learner] = error
+            self.set_actor_state(learner, healthy=False)
+            return self._loss()
+        return error.as_instanceof_cause() if isinstance(error, RayTaskError) else error
+
+    def _loss(self) -> CollectiveError:
+        causes = (f"Lost learner {id_}: {summarize(error)}\n" for id_, error in self.lost.items())
+        if len(self.lost) < self.num_actors():
+            advice = "The others still hold the model: call save_to_path(),"
+        else:
+            advice = "No learner is left to save the model. Find your last checkpoint,"
+        return CollectiveError(f"{''.join(causes)}{advice} {_RESUME}")
+
+
+def install_manager(learners: LearnerGroup, timeout: float) -> None:
+    if learners.is_remote:
+        most_in_flight = learners.config.max_requests_in_flight_per_learner
+        manager = _LearnerManager(list(learners._workers or ()), most_in_flight, timeout)
+        replace_attribute(learners, "_worker_manager", manager)
+
+
+def ask_each(learners: LearnerGroup, question: Callable[[Any], Any], timeout: float) -> list[Any]:
+    results: Any = learners.foreach_learner(question, timeout_seconds=timeout)
+    answers = {result.actor_id: result.get() for result in results}
+    for learner in range(learners.config.num_learners or 0):
+        if learner not in answers:
+            raise _silence(learner, timeout)
+    return list(answers.values())
+
+
+def look_for_a_loss_behind_errors() -> None:
+    """A death can first show elsewhere, such as in the weights that the learner had published."""
+    stock = Algorithm.step
+
+    @functools.wraps(stock)
+    def step(algorithm: Algorithm) -> Any:
+        try:
+            return stock(algorithm)
+        except RayError:
+            manager = getattr(algorithm.learner_group, "_worker_manager", None)
+            if isinstance(manager, _LearnerManager):
+                manager.foreach_actor(lambda _: None, timeout_seconds=_FIRST_CAUSE_LAG)
+            raise
+
+    replace_attribute(Algorithm, "step", step)
+
+
+def read_state_from_survivors() -> None:
+    """These ask the first learner, whose death may be news to the driver."""
+    for name in ("get_state", "save_to_path"):
+        replace_attribute(LearnerGroup, name, _again_after_a_loss(getattr(LearnerGroup, name)))
+
+
+def shut_down_quietly_after_ray() -> None:
+    """Stock's __del__ would start a new cluster, to end learners that are gone already."""
+    stock: Callable[[LearnerGroup], None] = LearnerGroup.shutdown
+
+    @functools.wraps(stock)
+    def shutdown(learners: LearnerGroup) -> None:
+        if (
+            isinstance(vars(learners).get("_worker_manager"), _LearnerManager)
+            and not ray.is_initialized()
+        ):
+            learners._is_shut_down = True
+        else:
+            stock(learners)
+
+    replace_attribute(LearnerGroup, "shutdown", shutdown)
+
+
+def _again_after_a_loss(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def method(learners: LearnerGroup, *args: Any, **kwargs: Any) -> Any:
+        manager = learners._worker_manager
+        while isinstance(manager, _LearnerManager):
+            known = len(manager.lost)
+            # Saving takes the state apart, and with none left would skip the learner in silence.
+            fresh = {"state": dict(kwargs["state"])} if kwargs.get("state") else {}
+            try:
+                return stock(learners, *args, **kwargs | fresh)
+            except CollectiveError:
+                if len(manager.lost) == known:
+                    raise
+        return stock(learners, *args, **kwargs)
+
+    return method
+
+
+def _silence(learner: int, timeout: float) -> CollectiveError:
+    return CollectiveError(
+        f"Learner {learner} has not answered for {timeout:g} s.\n"
+        "See what that process is doing. If it is only slow, give a longer timeout."
+    )
+
+
+def _next_ready(pending: Mapping[Any, int], deadline: float | None) -> Any:
+    timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
+    ready = ray.wait(list(pending), timeout=timeout)[0] if pending else []
+    return ready[0] if ready else None
+
+
+def _is_hearsay(error: RayError) -> bool:
+    return isinstance(error, RayTaskError) and isinstance(error.cause, CollectiveError)
