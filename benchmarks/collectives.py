@@ -65,7 +65,7 @@ def main() -> None:
         require(gloo.name() == "gloo", "the group to compare with is not Gloo's")
         others["Gloo"] = functools.partial(dist.all_reduce, group=gloo)
 
-        def contest(title: str, entries: dict[str, Callable[[], Timing]], rounds: int) -> None:
+        def compare(title: str, entries: dict[str, Callable[[], Timing]], rounds: int) -> None:
             times = interleave(
                 {name: checked(each, group) for name, each in entries.items()}, rounds
             )
@@ -81,7 +81,7 @@ def main() -> None:
                 name: functools.partial(sums.time, each) for name, each in reducers.items()
             }
             entries["limit"] = bare_copy_and_add(nbytes, group)
-            contest(f"all-reduce, {size(nbytes)}", entries, arguments.rounds)
+            compare(f"all-reduce, {size(nbytes)}", entries, arguments.rounds)
 
         stock = functools.partial(DistributedDataParallel, process_group=gloo)
         wraps: dict[str, Callable[[nn.Module], nn.Module] | None] = {
@@ -96,7 +96,7 @@ def main() -> None:
             entries = {
                 name: StepWorkload(training, group, wrap).time for name, wrap in wraps.items()
             }
-            contest(f"step, {model}", entries, arguments.rounds * repeats)
+            compare(f"step, {model}", entries, arguments.rounds * repeats)
 
 
 if __name__ == "__main__":

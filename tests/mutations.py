@@ -41,7 +41,7 @@ MUTATIONS = {
     ),
     "learners start apart": Mutation(
         RLLIB + "_sync.py",
-        "synchronize_state(module, self._collectives)",
+        "synchronize_state(module, self._backend)",
         "pass",
         *TWO_LEARNERS,
     ),
@@ -55,9 +55,9 @@ MUTATIONS = {
     "no wait for the GPU before a signal": Mutation(
         CORE + "_backends/shm/buffer.py", "event.synchronize()", "pass", *ON_A_GPU
     ),
-    "no wait for a copy out of the ring": Mutation(
+    "no wait for a copy out of the buffer": Mutation(
         CORE + "_backends/shm/buffer.py",
-        "write_chunk(tensor, start, slot, non_blocking=self._pinning.allows_async(tensor))",
+        "write_chunk(tensor, start, slot, non_blocking=self._pinned_memory.allows_async(tensor))",
         "write_chunk(tensor, start, slot, non_blocking=True)",
         *ON_A_GPU,
     ),
@@ -72,7 +72,10 @@ MUTATIONS = {
         CORE + "_devices/placement.py", "local_rank % present[kind]", "0", "core/test_placement.py"
     ),
     "the wrong GPU is current": Mutation(
-        CORE + "_init/opening.py", "torch.cuda.set_device(device)", "pass", "core/test_placement.py"
+        CORE + "_devices/placement.py",
+        "torch.cuda.set_device(device)",
+        "pass",
+        "core/test_placement.py",
     ),
     "half precision sums in half precision": Mutation(
         CORE + "_backends/arithmetic.py", "return torch.float32", "return dtype", *ON_A_GPU
@@ -89,10 +92,10 @@ MUTATIONS = {
     ),
     "the token is not checked": Mutation(
         CORE + "_rendezvous/listener.py",
-        "hmac.compare_digest(shown, self._proof)",
+        "hmac.compare_digest(shown, self._digest)",
         "True",
         "core/test_fuzzing.py",
-        "door",
+        "listener",
     ),
     "a receive is complete before its message has come": Mutation(
         CORE + "_c10d/work.py",
@@ -124,8 +127,8 @@ MUTATIONS = {
     ),
     "a key of bench's JSON is renamed": Mutation(
         CORE + "_cli/bench/report.py",
-        '"verdict": verdict',
-        '"advice": verdict',
+        '"verdict": best',
+        '"advice": best',
         "commands/test_bench.py",
     ),
     "a stored error loses a base class": Mutation(
@@ -134,10 +137,13 @@ MUTATIONS = {
         "class DependencyError(AnyReduceError):",
         "released/test_files.py",
     ),
+    "a rank that only lost its peer is blamed": Mutation(
+        CORE + "_process/first_cause.py", "not failure.secondary", "True", "core/test_supervisor.py"
+    ),
     "a death goes unseen while Gloo starts": Mutation(
         CORE + "_rendezvous/monitor.py",
-        "check_peers()\n            # Last",
-        "# Last",
+        "self.check()\n                # Later",
+        "# Later",
         "soak",
     ),
 }

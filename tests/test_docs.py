@@ -44,7 +44,7 @@ PROGRAMS = {
         "assert 'anyreduce' in config.learner_config_dict\n"
         "assert type(trainer.strategy).__name__ == 'AnyReduceStrategy'",
     ),
-    "architecture": ("", ""),
+    "architecture": ("import anyreduce", "anyreduce.init('relay')"),
     "lightning": (LIGHTNING_MODEL + RAY_CLUSTER, "assert result.error is None"),
     "pytorch": ("", "assert model.module.weight.grad is not None"),
     "rllib": (RAY_CLUSTER + QUICK_PPO, "assert (len(results), results.num_errors) == (2, 0)"),
@@ -81,7 +81,7 @@ def succeed(job, *arguments):
 def test_no_block_is_left_out():
     assert {page for page in PAGES if program(page)} == set(PROGRAMS)
     kinds = {language for page in PAGES for language, _ in blocks(page)}
-    assert kinds == {"python", "diff", "sh", "yaml", "text"}
+    assert kinds == {"python", "diff", "sh", "yaml", "text", "mermaid"}
     assert [page for page in PAGES for _ in blocks(page, "yaml")] == ["lightning"]
 
 

@@ -1,13 +1,11 @@
-"""Lightning assigns the devices. This checks its choice, and explains it."""
+"""Checks the devices that a Trainer or Fabric asks for. Lightning still assigns them."""
 
 from anyreduce import PlacementError
-from anyreduce._devices.discovery import this_machine
-from anyreduce._devices.placement import resolve
-from anyreduce._log import count
+from anyreduce._adapter import count, resolve, this_machine
 
 
 def check_request(accelerator: object, devices: object) -> None:
-    """Lightning's own errors give no cause, and under a mistyped mask it takes the CPU."""
+    """Raise with the cause. Lightning's errors have none, and a mistyped mask gets it the CPU."""
     if accelerator not in ("auto", "gpu", "cuda"):
         return
     machine, wanted = this_machine(), _read_devices(devices)
@@ -26,7 +24,7 @@ def check_request(accelerator: object, devices: object) -> None:
 
 
 def _read_devices(devices: object) -> list[int] | int:
-    """Indices, or a number of devices. Anything else is 0, and left for Lightning to judge."""
+    """Return indices, or a number of devices. Anything else gives 0, and is left to Lightning."""
     if isinstance(devices, str):
         entries = [entry.strip() for entry in devices.split(",") if entry.strip()]
         if not entries or not all(entry.isdecimal() for entry in entries):

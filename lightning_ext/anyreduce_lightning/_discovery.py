@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import wrapt
 
-from anyreduce._errors import DependencyError
+from anyreduce._adapter import DependencyError
 from anyreduce_lightning import _packages
 from anyreduce_lightning._packages import Package
 

@@ -1,11 +1,11 @@
-"""What Fabric's strategy has, and a Trainer's has not."""
+"""The part of the strategy that is only for Fabric."""
 
 from typing import Any
 
 from torch import Tensor, nn
 from typing_extensions import override
 
-from anyreduce._ddp.replica import Replica
+from anyreduce._adapter import Replica
 from anyreduce_lightning._strategy import AnyReduce
 from anyreduce_lightning._upstream.hooks import FabricHooks
 

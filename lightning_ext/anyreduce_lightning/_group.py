@@ -5,18 +5,20 @@ kept here and not on the strategy, which Lightning pickles.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 
 from anyreduce import BackendError, Group, Plan
-from anyreduce._backends.shm.backend import Shm
-from anyreduce._devices.placement import facts_of
-from anyreduce._group import backend_of, current_group, membership_of
-from anyreduce._init.opening import make_current
-from anyreduce._options import Options
+from anyreduce._adapter import (
+    Options,
+    backend_of,
+    current_group,
+    facts_of,
+    lifetime_of,
+    make_current,
+)
 
 _opened: Group | None = None
 _request: object = None
@@ -29,7 +31,7 @@ def join(
     device: torch.device,
     open_group: Callable[[], Group],
 ) -> Plan:
-    """A group is open already after an earlier run, after `anyreduce.init()`, and in Ray Train."""
+    """Return the plan of this process's group, opening one unless a fitting one is open already."""
     global _opened, _request
     request = options, world_size, tuple(devices)  # Alike on all ranks, so all reopen or none.
     if _opened and (_opened is not current_group() or request != _request):
@@ -37,7 +39,7 @@ def join(
         _opened = None
 
     if group := current_group():
-        membership_of(group).note_failure(None)
+        lifetime_of(group).note_failure(None)
         plan = group.plan
     elif dist.is_available() and dist.is_initialized():
         plan = _describe_default_group(device)
@@ -50,7 +52,7 @@ def join(
 
 @dataclasses.dataclass
 class InfiniteBarrier:
-    """Waits however long a rank takes to download data: when called, and at the end of a block."""
+    """Lightning's barrier with no timeout. It waits when called, and at the end of a block."""
 
     wait: Callable[[], None]
 
@@ -66,16 +68,12 @@ class InfiniteBarrier:
 
 
 def infinite_barrier() -> InfiniteBarrier | None:
-    if (group := current_group()) is None:
-        return None
-    if isinstance(shm := backend_of(group), Shm):
-        return InfiniteBarrier(shm.with_timeout(math.inf)(shm.barrier))
-    lifeline = membership_of(group).lifeline
-    return InfiniteBarrier(lifeline.wait_for_all) if lifeline else None
+    group = current_group()
+    return InfiniteBarrier(backend_of(group).barrier_without_timeout) if group else None
 
 
 def _describe_default_group(device: torch.device) -> Plan:
-    """Stock DDP uses a group that the program has opened itself, and so do we."""
+    """Make a Plan for a group that the program opened itself, which we use as stock DDP does."""
     own = facts_of(device)
     make_current(device)
     dist.all_gather_object(ranks := [own] * dist.get_world_size(), own)

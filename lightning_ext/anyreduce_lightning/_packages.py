@@ -1,4 +1,4 @@
-"""Lightning ships its code twice, and each copy has a Trainer and a Fabric of its own."""
+"""Lightning's four packages. It ships its code twice, each with a Trainer and a Fabric."""
 
 import dataclasses
 import importlib
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from anyreduce import _versions
+from anyreduce._adapter import LIGHTNING, Dependency
 
 STRATEGY_NAME = "anyreduce"
 
@@ -15,7 +15,7 @@ STRATEGY_NAME = "anyreduce"
 class Package:
     name: str
     fabric_name: str  # A Trainer's package is built on this one.
-    dependency: _versions.Dependency
+    dependency: Dependency
 
     @property
     def is_fabric(self) -> bool:
@@ -38,7 +38,12 @@ class Package:
         registry.register(STRATEGY_NAME, make_strategy, description=description, override=True)
 
 
-LIGHTNING_PYTORCH = Package("lightning.pytorch", "lightning.fabric", _versions.LIGHTNING)
+def _standalone(name: str) -> Package:
+    dependency = dataclasses.replace(LIGHTNING, package=name, requirement=name.replace("_", "-"))
+    return Package(name, "lightning_fabric", dependency)
+
+
+LIGHTNING_PYTORCH = Package("lightning.pytorch", "lightning.fabric", LIGHTNING)
 LIGHTNING_FABRIC = LIGHTNING_PYTORCH.fabric
-STANDALONE_PYTORCH = Package("pytorch_lightning", "lightning_fabric", _versions.PYTORCH_LIGHTNING)
-STANDALONE_FABRIC = Package("lightning_fabric", "lightning_fabric", _versions.LIGHTNING_FABRIC)
+STANDALONE_PYTORCH = _standalone("pytorch_lightning")
+STANDALONE_FABRIC = _standalone("lightning_fabric")

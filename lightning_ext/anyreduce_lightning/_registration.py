@@ -1,4 +1,4 @@
-"""Makes one of Lightning's packages know the strategy. Those who do not use it get stock."""
+"""Registers the strategy with one of Lightning's packages, and patches that package."""
 
 from anyreduce_lightning._devices import check_request
 from anyreduce_lightning._group import infinite_barrier

@@ -1,4 +1,4 @@
-"""When one rank of a Trainer stops, all do. After SIGTERM in training, on the same batch.
+"""Stops all ranks of a Trainer when one stops. After SIGTERM in training, on the same batch.
 
 Stock heeds only rank 0, and runs a collective inside the signal handler, which may have
 interrupted another collective.
@@ -8,8 +8,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from anyreduce._group import current_group, membership_of
-from anyreduce._log import log
+from anyreduce._adapter import current_group, lifetime_of, log
 from anyreduce_lightning._upstream.hooks import TrainerHooks
 
 
@@ -49,7 +48,7 @@ class SigtermHandling(TrainerHooks):
         super().on_exception(exception)
         # Lightning turns signals into a plain exit, and Hydra any exception.
         if not (self._agreed or self._is_single_device) and (group := current_group()):
-            membership_of(group).note_failure(exception)
+            lifetime_of(group).note_failure(exception)
 
     @override
     def teardown(self) -> None:

@@ -11,22 +11,28 @@ from torch import Tensor
 from typing_extensions import override
 
 from anyreduce import AnyReduceError, Group, OptionError, Plan
-from anyreduce._backends.objects import broadcast_object
-from anyreduce._ddp.replica import DDP_OPTIONS
-from anyreduce._devices.placement import facts_of
-from anyreduce._group import backend_of, current_group, membership_of
-from anyreduce._init.api import init_group, init_single_rank
-from anyreduce._log import log
-from anyreduce._options import DEFAULT_TIMEOUT, Options, TimeoutLike, refuse_unknown
-from anyreduce._plan import announce_once
-from anyreduce._rendezvous.config import new_token
-from anyreduce._rendezvous.environment import (
+from anyreduce._adapter import (
+    DDP_OPTIONS,
+    DEFAULT_TIMEOUT,
+    LOOPBACK,
     STARTER_VARIABLE,
     TOKEN_VARIABLE,
+    Options,
+    TimeoutLike,
+    announce_once,
+    backend_of,
+    broadcast_object,
     config_from_address,
+    current_group,
+    facts_of,
+    init_group,
+    init_single_rank,
     job_token,
+    log,
+    new_token,
+    refuse_unknown,
+    warn_if_untested,
 )
-from anyreduce._versions import warn_if_untested
 from anyreduce_lightning._gather import gather_with_gradients
 from anyreduce_lightning._group import join
 from anyreduce_lightning._upstream.hooks import Hooks
@@ -165,7 +171,7 @@ class AnyReduce(Hooks):
         self._plan = plan
 
     def _open_group(self) -> Group:
-        invitation = config_from_address(
+        config = config_from_address(
             self.global_rank,
             self.world_size,
             self.cluster_environment.main_address,
@@ -173,12 +179,12 @@ class AnyReduce(Hooks):
             local_world_size=self.num_processes,
             timeout=self._options.timeout,
         )
-        group = init_group(
-            self._options, lambda: facts_of(self.root_device), invitation, lifeline=True
-        )
+        group = init_group(self._options, lambda: facts_of(self.root_device), config)
         # A multiprocessing child has a parent to end it, and may exit with no goodbye.
-        if (lifeline := membership_of(group).lifeline) and multiprocessing.parent_process() is None:
-            lifeline.end_with_the_job()
+        if multiprocessing.parent_process() is None:
+            # On one host, a launcher watches the others, and can tell a crash from os._exit(0).
+            deaths = group.rank != 0 or config.address != LOOPBACK
+            backend_of(group).monitor.start_watchdog(deaths=deaths)
         return group
 
     def _note_what_has_no_effect(self) -> None:

@@ -1,4 +1,4 @@
-"""What a Trainer's strategy has, and Fabric's has not."""
+"""The part of the strategy that is only for a Trainer."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from anyreduce import BackendError
-from anyreduce._ddp.replica import Replica, synchronize_state
-from anyreduce._group import backend_of
+from anyreduce._adapter import Replica, backend_of, synchronize_state
 from anyreduce_lightning._sigterm import SigtermHandling
 from anyreduce_lightning._strategy import AnyReduce
 

@@ -1,4 +1,4 @@
-"""The task of `anyreduce test`, through a Trainer that starts its own ranks."""
+"""Trains the model of `anyreduce test` through a Trainer that starts its own ranks."""
 
 import importlib.util
 import sys
@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from anyreduce import Plan
-from anyreduce._cli.verify.frameworks import NotApplicable
-from anyreduce._ddp import parity
+from anyreduce._adapter import parity
 
 if TYPE_CHECKING or importlib.util.find_spec("lightning"):
     import lightning.pytorch as pl
@@ -46,7 +45,7 @@ class _Module(pl.LightningModule):
 def train(device: str, ranks: int) -> tuple[Plan, list[parity.Trained]]:
     kind = device.partition(":")[0]
     if kind == "xpu":
-        raise NotApplicable("Lightning has no accelerator for Intel GPUs.")
+        raise parity.NotApplicable("Lightning has no accelerator for Intel GPUs.")
     shared = [torch.device(device)] * ranks if device == "cuda:0" else None
     strategy = AnyReduceStrategy(timeout=parity.TIMEOUT, parallel_devices=shared)
     trainer = pl.Trainer(

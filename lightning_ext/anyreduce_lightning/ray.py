@@ -5,7 +5,7 @@ import importlib.util
 from typing_extensions import override
 
 from anyreduce import BackendError, Group
-from anyreduce._versions import RAY
+from anyreduce._adapter import RAY
 from anyreduce_lightning._packages import LIGHTNING_PYTORCH, STANDALONE_PYTORCH
 from anyreduce_lightning._trainer_strategy import TrainerStrategy
 

@@ -1,4 +1,4 @@
-"""Every error is its message and nothing more, so that it survives pickling."""
+"""The exceptions. Each holds only its message, so that it survives pickling."""
 
 
 class AnyReduceError(RuntimeError):
@@ -26,6 +26,6 @@ class DependencyError(AnyReduceError, ImportError):
 
 
 def error_named(name: str) -> type[AnyReduceError]:
-    """The class for an error that another rank has reported by name."""
+    """Return the class of an error that another rank has reported by name."""
     kinds = (OptionError, PlacementError, BackendError, CollectiveError)
     return next((kind for kind in kinds if kind.__name__ == name), AnyReduceError)

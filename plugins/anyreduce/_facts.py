@@ -1,29 +1,8 @@
-"""What is true of a process and its host: plain, frozen data that JSON can carry."""
+"""The facts that ranks exchange at start-up, as plain data that JSON can carry."""
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
-
-from anyreduce._devices.masks import Mask
-
-
-@dataclasses.dataclass(frozen=True)
-class Machine:
-    """The devices that this process can see."""
-
-    torch_version: str
-    cuda_build: bool  # ROCm builds too: torch calls their GPUs "cuda".
-    gpu_count: int
-    masks: tuple[Mask, ...] = ()  # In the order in which they are applied.
-    xpu_count: int = 0
-    has_mps: bool = False
-
-    def physical_gpu(self, index: int) -> str:
-        """What the driver's own tools call the GPU that is `cuda:index` here."""
-        id_ = str(index)
-        for mask in reversed(self.masks):
-            id_ = {str(position): inner for position, inner in enumerate(mask.ids)}.get(id_, id_)
-        return id_
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +24,24 @@ class RankFacts:
 
 
 def ranks_sharing_a_gpu(ranks: Sequence[RankFacts]) -> list[int]:
-    """The first set of ranks that are on the same physical GPU, if there is one."""
+    """Return the first set of ranks that are on the same physical GPU, if there is one."""
     users = defaultdict(list)
     for rank, facts in enumerate(ranks):
         if facts.physical_gpu is not None:
             users[facts.gpu_identity].append(rank)
     return next((sharing for sharing in users.values() if len(sharing) > 1), [])
+
+
+def ranks_by_host(ranks: Sequence[RankFacts]) -> list[list[int]]:
+    hosts = defaultdict(list)
+    for rank, facts in enumerate(ranks):
+        hosts[facts.host_id].append(rank)
+    return list(hosts.values())
+
+
+def on_one_host(ranks: Sequence[RankFacts]) -> bool:
+    return len(ranks_by_host(ranks)) == 1
+
+
+def all_have_distributed(ranks: Sequence[RankFacts]) -> bool:
+    return all("distributed" in facts.built_with for facts in ranks)

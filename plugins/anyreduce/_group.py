@@ -1,26 +1,30 @@
-"""The ranks of one job, and what they can do together."""
+"""The ranks of one job: the public Group, and the state that it holds while open."""
 
+import atexit
 import contextlib
+import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from anyreduce._backends.arithmetic import OPS
-from anyreduce._backends.base import Backend
+from anyreduce._backends.base import Backend, SingleRank
 from anyreduce._ddp.replica import Replica
 from anyreduce._devices.placement import require_on_device
-from anyreduce._errors import OptionError
-from anyreduce._membership import Membership
+from anyreduce._errors import CollectiveError, OptionError
 from anyreduce._options import parse_choice
 from anyreduce._plan import Plan, uses_torch_distributed
+from anyreduce._process.shutdown import uncaught_error
+from anyreduce._rendezvous.monitor import describe_failure
 from anyreduce._versions import TORCH, warn_if_untested
 
 _groups: list["Group"] = []
 
 
 class Group:
-    """Made by `anyreduce.init()`. Every rank must make the same calls in the same order.
+    """The ranks of a job, from `anyreduce.init()`. All must make the same calls in the same order.
 
     Attributes:
         rank: This process's number, from 0.
@@ -29,16 +33,17 @@ class Group:
         plan: What was chosen, and why.
     """
 
-    def __init__(self, plan: Plan, collectives: Backend, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, plan: Plan, backend: Backend, cleanup: contextlib.ExitStack) -> None:
         warn_if_untested(TORCH)
         self.plan = plan
-        self.rank, self.world_size = collectives.rank, collectives.world_size
+        self.rank, self.world_size = backend.rank, backend.world_size
         self.device = torch.device(plan.ranks[self.rank].device)
-        self._backend = collectives
-        self._membership = Membership(
-            collectives, cleanup, is_default_group=uses_torch_distributed(plan)
-        )
+        self._backend = backend
+        self._lifetime = GroupLifetime(backend, cleanup, uses_torch_distributed(plan))
         if self.world_size > 1:
+            for earlier in list(_groups):
+                if not earlier._lifetime.is_open:  # After destroy_process_group(), sockets remain.
+                    earlier.close()
             _groups.append(self)
             cleanup.callback(_groups.remove, self)
 
@@ -55,7 +60,7 @@ class Group:
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor, stacked in rank order along a new first dimension."""
+        """Return every rank's tensor, stacked in rank order along a new first dimension."""
         shape = (self.world_size, *_checked(tensor).shape)
         stacked = torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
         self._backend.all_gather(stacked.unbind(), tensor)
@@ -82,7 +87,7 @@ class Group:
 
     def close(self) -> None:
         """Leave the group. Leaving a `with` block, or the program, does the same."""
-        self._membership.leave()
+        self._lifetime.leave()
 
     def __enter__(self) -> "Group":
         return self
@@ -90,18 +95,68 @@ class Group:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_membership" in state:  # From release 0.1.0. Only a group of one can be pickled.
+            state = vars(Group(state["plan"], SingleRank(), contextlib.ExitStack()))
+        vars(self).update(state)
+
+
+class GroupLifetime:
+    """When and how a rank leaves its group. It is kept off Group, whose methods are public."""
+
+    def __init__(self, backend: Backend, cleanup: contextlib.ExitStack, is_default: bool) -> None:
+        self._backend, self._cleanup = backend, cleanup
+        self._failure: BaseException | None = None
+        self._default_group = weakref.ref(dist.group.WORLD) if is_default else None
+        if backend.world_size > 1:
+            atexit.register(self._leave_at_exit)
+
+    @property
+    def is_open(self) -> bool:
+        opened = self._default_group
+        destroyed = opened and not (dist.is_initialized() and dist.group.WORLD is opened())
+        return not (destroyed or self._backend.closed)
+
+    def leave(self, cause: BaseException | None = None) -> None:
+        """Close the group. The other ranks are told the `cause`, or would only see this one go."""
+        atexit.unregister(self._leave_at_exit)
+        if cause is not None:
+            self._backend.fail(cause)
+            self._backend.monitor.report(cause)
+        with self._cleanup:
+            self._backend.close()
+
+    def leave_with(self, exit_stack: contextlib.ExitStack) -> None:
+        """Leave when `exit_stack` closes, and not in an exit handler of our own."""
+        atexit.unregister(self._leave_at_exit)
+        exit_stack.callback(self._leave_at_exit)
+
+    def note_failure(self, cause: BaseException | None) -> None:
+        """Record that this rank's run has ended with `cause`, or with None that a new one begins.
+
+        The program may catch the error and exit quietly, so the other ranks are told at exit. A
+        rank that has failed is not stuck, so its watchdog leaves it to the program.
+        """
+        # Without the traceback, whose frames would keep a model's memory after running out of it.
+        self._failure = cause and CollectiveError(describe_failure(self._backend.rank, cause))
+        suspended = self._backend.monitor.exit_suspended
+        (suspended.clear if cause is None else suspended.set)()
+
+    def _leave_at_exit(self) -> None:
+        self.leave(uncaught_error() or self._failure)
+
 
 def current_group() -> Group | None:
-    """The newest group of several ranks that is still open in this process."""
-    return next((group for group in reversed(_groups) if group._membership.is_open), None)
+    """Return the newest group of several ranks that is still open in this process."""
+    return next((group for group in reversed(_groups) if group._lifetime.is_open), None)
 
 
-def membership_of(group: Group) -> Membership:
-    return group._membership
+def lifetime_of(group: Group) -> GroupLifetime:
+    return group._lifetime
 
 
 def backend_of(group: Group) -> Backend:
-    return group._membership.collectives
+    return group._backend
 
 
 def _checked(tensor: object) -> Tensor:

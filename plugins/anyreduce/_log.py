@@ -1,5 +1,6 @@
 """The logger, and the phrases that messages share."""
 
+import contextlib
 import logging
 import sys
 from collections.abc import Iterable
@@ -20,11 +21,16 @@ def announce(message: object) -> None:
     if log.hasHandlers():
         log.info("%s", message)
     elif log.isEnabledFor(logging.INFO):
+        print_to_stderr(message)
+
+
+def print_to_stderr(message: object) -> None:
+    with contextlib.suppress(OSError, ValueError):  # The terminal, or the reader, may be gone.
         print(message, file=sys.stderr, flush=True)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Such as "rank 1 and rank 2", so that a search of the logs for one rank finds it."""
+    """Write "rank 1 and rank 2", so that a search of the logs for one rank finds it."""
     *first, last = (f"rank {rank}" for rank in sorted(ranks))
     return f"{', '.join(first)} and {last}" if first else last
 
@@ -34,5 +40,5 @@ def count(number: float, noun: str) -> str:
 
 
 def summarize(error: BaseException) -> str:
-    """An exception on one short line."""
+    """Put an exception on one short line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
 from numbers import Integral, Real
 
+from anyreduce._backends.registry import BACKENDS
 from anyreduce._errors import OptionError
 
 BACKEND_VARIABLE = "ANYREDUCE_BACKEND"
-BACKENDS = ("auto", "none", "nccl", "shm", "gloo")
 REDUCTIONS = ("auto", "cpu", "first_gpu", "sharded", "hierarchical")
 # Long, because a slow rank is normal: rank 0 may be saving a checkpoint.
 DEFAULT_TIMEOUT = 1800.0
@@ -29,24 +29,23 @@ class Options:
     timeout: float = DEFAULT_TIMEOUT
 
     def __str__(self) -> str:
-        """What all ranks must agree on."""
+        """The options that all ranks must agree on."""
         return f'backend="{self.backend}", reduction="{self.reduction}"'
 
     @classmethod
     def parse(cls, backend: object, reduction: object, timeout: object) -> "Options":
         return cls(
-            parse_choice("backend", backend, BACKENDS),
+            _parse_backend("backend", backend),
             parse_choice("reduction", reduction, REDUCTIONS),
             _parse_timeout(timeout),
         )
 
     def with_environment(self, environment: Mapping[str, str] = os.environ) -> "Options":
-        """ANYREDUCE_BACKEND replaces auto, and never a backend that the program names."""
+        """Apply ANYREDUCE_BACKEND. It replaces "auto", never a backend that the program names."""
         value = environment.get(BACKEND_VARIABLE, "").strip()
         if self.backend != "auto" or not value:
             return self
-        backend = parse_choice(BACKEND_VARIABLE, value, BACKENDS)
-        return dataclasses.replace(self, backend=backend)
+        return dataclasses.replace(self, backend=_parse_backend(BACKEND_VARIABLE, value))
 
 
 def parse_choice(name: str, value: object, choices: Collection[str]) -> str:
@@ -60,7 +59,7 @@ def parse_choice(name: str, value: object, choices: Collection[str]) -> str:
 
 
 def parse_rank_count(name: str, value: object) -> int | None:
-    """None stands for "auto"."""
+    """Return the number of ranks, or None for "auto"."""
     text = str(value).strip().lower() if isinstance(value, str | Integral) else ""
     if text in ("auto", "gpu"):
         return None
@@ -94,6 +93,10 @@ def seconds_from_environment(variable: str, default: float) -> float:
     except ValueError:
         seconds = math.nan
     return _checked_seconds(variable, text, seconds)
+
+
+def _parse_backend(name: str, value: object) -> str:
+    return parse_choice(name, value, ("auto", "none", *BACKENDS))
 
 
 def _parse_timeout(value: object) -> float:

@@ -1,8 +1,8 @@
-"""What the ranks have agreed to do."""
+"""The Plan: the devices, backend and reduction that the ranks have agreed on."""
 
 import dataclasses
 
-from anyreduce._facts import RankFacts
+from anyreduce._facts import RankFacts, all_have_distributed
 from anyreduce._log import announce, count
 
 
@@ -24,7 +24,7 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [f"anyreduce: {count(len(self.ranks), 'rank')}, backend {self.backend}"]
-        if self.backend in ("shm", "gloo"):
+        if self.reduction not in ("none", "native"):
             lines[0] += f", reduction {self.reduction}"
         for rank, facts in enumerate(self.ranks):
             detail = facts.note
@@ -38,14 +38,14 @@ class Plan:
 
 def uses_torch_distributed(plan: Plan) -> bool:
     """Whether a group with this plan is also torch.distributed's default group."""
-    return plan.backend != "none" and all("distributed" in rank.built_with for rank in plan.ranks)
+    return plan.backend != "none" and all_have_distributed(plan.ranks)
 
 
 _announced: Plan | None = None
 
 
 def announce_once(plan: Plan) -> None:
-    """A group that one adapter has opened may be used by another."""
+    """Log `plan`, unless it was the last: one adapter may use a group that another opened."""
     global _announced
     if plan != _announced:
         announce(_announced := plan)

@@ -24,7 +24,7 @@ class Dependency:
 
     @contextlib.contextmanager
     def adapting(self, extra: str) -> Iterator[None]:
-        """Around the import of an adapter: says what to install if that fails."""
+        """Wrap the import of an adapter, to say what to install if that fails."""
         install = f'Run: pip install "{self.requirement}>={self.oldest}"'
         try:
             if _release(self.version) < _release(self.oldest):
@@ -52,30 +52,17 @@ class Dependency:
 TORCH = Dependency("torch", "torch", "2.4", "2.16")
 RAY = Dependency("ray", "ray[rllib]", "2.41", "2.61")
 LIGHTNING = Dependency("lightning", "lightning", "2.4", "2.6")
-PYTORCH_LIGHTNING = Dependency("pytorch_lightning", "pytorch-lightning", "2.4", "2.6")
-LIGHTNING_FABRIC = Dependency("lightning_fabric", "lightning-fabric", "2.4", "2.6")
 
 
 @functools.cache
 def warn_if_untested(dependency: Dependency) -> None:
-    """Once in each process."""
+    """Warn, once in each process, of a release newer than any that was tested."""
     if _release(dependency.version) > _release(dependency.newest):
         warnings.warn(
             f"anyreduce was tested up to {dependency.package} {dependency.newest}, and this is "
             f"{dependency.version}. If something fails, update anyreduce or go back to that.",
             stacklevel=3,
         )
-
-
-def require_attributes(owner: object, *names: str) -> None:
-    """An override of a hook that is gone would never be called, and nothing would say so."""
-    for name in names:
-        getattr(owner, name)
-
-
-def replace_attribute(owner: object, name: str, replacement: object) -> None:
-    require_attributes(owner, name)
-    setattr(owner, name, replacement)
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
-"""RLlib's learners on the device that was asked for, over a backend that works."""
+"""Puts RLlib's learners on the device that was asked for, over a backend that works."""
 
-from anyreduce._versions import RAY as _RAY
+from anyreduce._adapter import RAY as _RAY
 
 with _RAY.adapting(extra="rllib"):
     from anyreduce_rllib._api import configure, plan_of, restore

@@ -10,9 +10,15 @@ from ray.rllib.core.learner.learner_group import LearnerGroup
 from ray.train import Checkpoint
 
 from anyreduce import AnyReduceError, OptionError, Plan
-from anyreduce._devices.placement import DeviceLike, parse_device
-from anyreduce._options import DEFAULT_TIMEOUT, TimeoutLike, refuse_unknown
-from anyreduce._versions import RAY, warn_if_untested
+from anyreduce._adapter import (
+    DEFAULT_TIMEOUT,
+    RAY,
+    DeviceLike,
+    TimeoutLike,
+    parse_device,
+    refuse_unknown,
+    warn_if_untested,
+)
 from anyreduce_rllib._hooks import plan_of_learners
 from anyreduce_rllib._restore import as_checkpoint, forget_hardware, read
 from anyreduce_rllib._settings import Settings, opted_in, store
@@ -51,7 +57,7 @@ def configure(
 
 
 def plan_of(algo: Algorithm | LearnerGroup) -> Plan:
-    """Where the learners of `algo` run, which backend they chose, and why."""
+    """Return the Plan of `algo`'s learners: where they run, over which backend, and why."""
     plan = plan_of_learners(getattr(algo, "learner_group", algo))
     if plan is None:
         raise AnyReduceError(

@@ -1,8 +1,8 @@
-"""Updates on a Learner's own thread, as in IMPALA and APPO.
+"""Keeps learners in step that train on a background thread, as IMPALA's and APPO's do.
 
 Each learner's thread takes batches from its own queue at its own pace, while the main thread serves
-the driver. So the threads meet before each update, and a main thread never waits long on a thread
-that is short of partners: the driver may need it, to get the others their batches.
+the driver. So the threads wait for each other before each update. A main thread never waits long on
+that, since the driver may need it to get the other learners their batches.
 """
 
 import contextlib
@@ -14,18 +14,16 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from anyreduce import AnyReduceError
-from anyreduce._backends.base import Backend
-from anyreduce._backends.objects import gather_objects
-from anyreduce._rendezvous.deadline import POLL_INTERVAL
+from anyreduce._adapter import POLL_INTERVAL, Backend, gather_objects
 
-_STARVED_AFTER = 1.0
+_LATE_AFTER = 1.0
 
 
 class BackgroundUpdates:
     def __init__(
         self, backend: Backend, one_update: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        self.progress = _Progress(gives_up=lambda: self._starved() or self._thread_died())
+        self.progress = _Progress(gives_up=lambda: self._peers_are_late() or self._thread_died())
         self._backend, self._one_update = backend, one_update
         self._turn = threading.Lock()
         self._pausing = False
@@ -34,13 +32,13 @@ class BackgroundUpdates:
         self._failure: Exception | None = None
 
     def run(self, update: Callable[..., object], /, **arguments: Any) -> None:
-        """On the thread. It never raises, since a queue that nobody empties blocks for ever."""
+        """Make one update, on the thread. It never raises: an unread queue would block for ever."""
         self._thread = threading.current_thread()
         if self._pausing or self._failure:
             return
         try:
             with self._turn:
-                timesteps = self._meet(arguments["timesteps"] or {})
+                timesteps = self._gather_timesteps(arguments["timesteps"] or {})
                 if None not in timesteps:
                     with self._one_update():  # Schedules and target networks go by the timesteps.
                         update(**{**arguments, "timesteps": timesteps[0]})
@@ -48,17 +46,17 @@ class BackgroundUpdates:
             self._failure = error
 
     def submit(self, enqueue: Callable[[], Any]) -> Any:
-        """On the main thread. A learner that is ahead of the others leaves this batch out."""
-        while self._waiting_since is not None and not self._starved():
+        """Queue a batch, on the main thread. A learner that is ahead of the others drops it."""
+        while self._waiting_since is not None and not self._peers_are_late():
             time.sleep(POLL_INTERVAL / 100)
         self._raise_any_failure()
-        result = {} if self._starved() else enqueue()
+        result = {} if self._peers_are_late() else enqueue()
         self._raise_any_failure()
         return result
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Has every learner between the same two updates. Batches are left out meanwhile."""
+        """Hold every learner between the same two updates. Batches are dropped meanwhile."""
         if self._pausing or threading.current_thread() is self._thread:
             yield
             return
@@ -71,8 +69,8 @@ class BackgroundUpdates:
         finally:
             self._pausing = False
 
-    def _meet(self, timesteps: object) -> list[Any]:
-        """Each learner's timesteps, or None for one that is pausing."""
+    def _gather_timesteps(self, timesteps: object) -> list[Any]:
+        """Gather each learner's timesteps, or None from one that is pausing."""
         self._waiting_since = time.monotonic()
         try:
             # The user may be between calls of train().
@@ -93,9 +91,9 @@ class BackgroundUpdates:
     def _thread_died(self) -> bool:
         return self._thread is not None and not self._thread.is_alive()
 
-    def _starved(self) -> bool:
+    def _peers_are_late(self) -> bool:
         since = self._waiting_since
-        return since is not None and time.monotonic() - since > _STARVED_AFTER
+        return since is not None and time.monotonic() - since > _LATE_AFTER
 
 
 class _Progress(threading.Event):

@@ -1,4 +1,4 @@
-"""Ray waits for ever for resources that a cluster does not have. This says so instead."""
+"""Refuses a config that the Ray cluster has too few resources for, where Ray would hang."""
 
 import math
 import time
@@ -8,8 +8,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune import PlacementGroupFactory
 
 from anyreduce import PlacementError
-from anyreduce._devices.discovery import this_machine
-from anyreduce._log import count, log
+from anyreduce._adapter import count, log, this_machine
 from anyreduce_rllib._upstream.algorithm import has_evaluation_runners
 from anyreduce_rllib._upstream.cluster import cluster_can_grow
 
@@ -29,7 +28,7 @@ def require_room(config: AlgorithmConfig) -> None:
 def amend_trial_resources(
     config: AlgorithmConfig, request: PlacementGroupFactory
 ) -> PlacementGroupFactory:
-    """A local env runner uses the GPU of the trial's own process."""
+    """Add the GPU of a local env runner, which runs in the trial's own process, and check."""
     main, *others = request.bundles
     local = [each.num_gpus_per_env_runner for each in _samplers(config) if not each.num_env_runners]
     if gpus := max([main.get("GPU", 0), *local]):
@@ -43,7 +42,7 @@ def amend_trial_resources(
 
 
 def warn_if_gpus_are_taken(config: AlgorithmConfig) -> None:
-    """Only a warning: whoever holds them may be about to finish."""
+    """Warn if the learners must wait. No error, since the GPUs may be free in a moment."""
     needed = (config.num_learners or 0) * (config.num_gpus_per_learner or 0)
     if not needed or ray.util.get_current_placement_group():
         return
@@ -68,7 +67,7 @@ def _refuse_or_wait(shortage: str | None) -> None:
 
 
 def _samplers(config: AlgorithmConfig) -> list[AlgorithmConfig]:
-    """The config of each group of env runners: for training, and for evaluation."""
+    """Return the config of each group of env runners: for training, and for evaluation."""
     evaluation = config.get_evaluation_config_object()
     groups = [config] if getattr(config, "is_online", True) else []
     return [*groups, evaluation] if evaluation and has_evaluation_runners(evaluation) else groups
@@ -81,15 +80,18 @@ def _for_env_runners(config: AlgorithmConfig, option: str) -> float:
 def _gpu_shortage(config: AlgorithmConfig) -> str | None:
     learners, each = config.num_learners or 0, config.num_gpus_per_learner or 0
     runners = _for_env_runners(config, "num_gpus_per_env_runner")
-    if _seats(each) >= learners and learners * each + runners <= cluster_gpus() + _ROUNDING:
+    if (
+        _learners_that_fit(each) >= learners
+        and learners * each + runners <= cluster_gpus() + _ROUNDING
+    ):
         return None
     needs = [f"num_learners={learners} with {count(each, 'GPU')} each"] if learners * each else []
     needs += [f"{count(runners, 'GPU')} for env runners"] if runners else []
     return _too_few_gpus(" plus ".join(needs))
 
 
-def _seats(each: float) -> float:
-    """A fraction cannot straddle two GPUs, nor a learner two nodes."""
+def _learners_that_fit(each: float) -> float:
+    """Count the learners that fit. A fraction cannot span two GPUs, nor a learner two nodes."""
     if not each:
         return math.inf
     by_node = [node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]]

@@ -1,4 +1,4 @@
-"""Numbers that Learners adapt outside their RLModules. Stock lets each learner keep its own."""
+"""Syncs and saves what Learners adapt outside their RLModules. In stock, each keeps its own."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -8,8 +8,7 @@ import torch
 from ray.rllib.algorithms.ppo.ppo import LEARNER_RESULTS_KL_KEY
 from torch import Tensor
 
-from anyreduce._backends.base import Backend
-from anyreduce._backends.objects import broadcast_object, gather_objects
+from anyreduce._adapter import Backend, broadcast_object, gather_objects
 
 # Attributes of a Learner, each with a tensor for each module. The names are in users' checkpoints.
 _KL_COEFFICIENTS = "curr_kl_coeffs_per_module"  # PPO and APPO
@@ -32,7 +31,7 @@ def average_running_means(learner: Any, backend: Backend) -> None:
 
 
 def average_kl(learner: Any, backend: Backend) -> None:
-    """So that every learner adapts its coefficient to the KL divergence of the whole batch."""
+    """Average the KL metric, so that every learner adapts its coefficient to the whole batch."""
     if not hasattr(learner, _KL_COEFFICIENTS):
         return
     keys = [(module_id, LEARNER_RESULTS_KL_KEY) for module_id in learner.module.keys()]  # noqa: SIM118
@@ -44,20 +43,20 @@ def average_kl(learner: Any, backend: Backend) -> None:
 
 
 def share_kl_coefficients(learner: Any, backend: Backend) -> None:
-    """Whether a learner adapts them at all depends on its own metrics."""
+    """Broadcast rank 0's, since whether a learner adapts its own depends on its metrics."""
     if hasattr(learner, _KL_COEFFICIENTS):
         load(learner, broadcast_object(backend, _save(learner, _KL_COEFFICIENTS), 0))
 
 
 def train_the_alpha_in_use(learner: Any, module_id: str) -> None:
-    """SAC's add_module() gives the optimizer one alpha, and the loss another."""
+    """Give the loss the optimizer's alpha. SAC's add_module() makes a separate one for each."""
     optimizer = dict(learner.get_optimizers_for_module(module_id)).get("alpha")
     if optimizer and hasattr(learner, _LOG_ALPHAS):
         getattr(learner, _LOG_ALPHAS)[module_id] = optimizer.param_groups[0]["params"][0]
 
 
 def make_removable(learner: Any, module_id: str) -> None:
-    """APPO and IMPALA drop entries that exist only once the module has been trained."""
+    """Create the entries that APPO and IMPALA delete, which exist only after training."""
     for name in (_KL_COEFFICIENTS, "entropy_coeff_schedulers_per_module"):
         if hasattr(learner, name):
             getattr(learner, name)[module_id]
@@ -68,7 +67,7 @@ def save(learner: Any) -> Saved:
 
 
 def load(learner: Any, saved: Mapping[str, Mapping[str, Any]]) -> None:
-    """A setting that has changed since, as under population-based training, wins."""
+    """Restore saved values, but not where their setting has changed, as under PBT."""
     for name in saved.keys() & _STARTS_AT.keys():
         for module_id, entry in saved[name].items():
             if not hasattr(learner, name) or module_id not in learner.module:

@@ -8,10 +8,15 @@ import torch
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from anyreduce import PlacementError, Plan
-from anyreduce._devices.discovery import this_machine
-from anyreduce._devices.placement import best_kind, locate, resolve
-from anyreduce._facts import Machine, RankFacts
-from anyreduce._log import announce
+from anyreduce._adapter import (
+    Machine,
+    RankFacts,
+    announce,
+    best_kind,
+    locate,
+    resolve,
+    this_machine,
+)
 from anyreduce_rllib._cluster import cluster_gpus
 from anyreduce_rllib._settings import Settings
 from anyreduce_rllib._upstream.cluster import cluster_is_this_process, in_ray_worker
@@ -19,7 +24,7 @@ from anyreduce_rllib._upstream.offline import copies_the_local_learner
 
 
 def gpus_per_learner(config: AlgorithmConfig) -> float:
-    """The `num_gpus_per_learner` that goes with our `device` option."""
+    """Return the `num_gpus_per_learner` that goes with our `device` option."""
     device, own = Settings.of(config).device, float(config.num_gpus_per_learner or 0)
     learners = max(config.num_learners or 0, 1)
     if device is None:
@@ -40,7 +45,7 @@ def gpus_per_learner(config: AlgorithmConfig) -> float:
 
 
 def other_gpu(device: str, machine: Machine) -> str | None:
-    """Either "mps" or "xpu", if that is what `device` comes to."""
+    """Return "mps" or "xpu", if `device` resolves to one of those."""
     if device.startswith(("mps", "xpu")):
         return device.partition(":")[0]
     best = best_kind(machine) if device in ("auto", "gpu") else None
@@ -48,7 +53,7 @@ def other_gpu(device: str, machine: Machine) -> str | None:
 
 
 def require_devices(config: AlgorithmConfig) -> None:
-    """Fail now, in the driver, wherever a learner would be sure to."""
+    """Raise now, in the driver, any placement error that a learner would be sure to raise."""
     if not config.num_learners:
         on_gpu = place_learner(config, this_machine()).device != "cpu"
         if on_gpu and copies_the_local_learner(config):
@@ -74,7 +79,7 @@ def require_devices(config: AlgorithmConfig) -> None:
 
 
 def place_learner(config: AlgorithmConfig, machine: Machine) -> RankFacts:
-    """Called in the process of the learner itself."""
+    """Choose a learner's device. This runs in the learner's own process."""
     device, asked = _request(config)
     concrete = device
     if kind := other_gpu(device, machine):
@@ -95,7 +100,7 @@ def place_learner(config: AlgorithmConfig, machine: Machine) -> RankFacts:
 
 
 def place_env_runner(config: AlgorithmConfig, reserved_gpus: float) -> torch.device:
-    """The local runner takes a GPU only where it samples: beside remote ones, it holds a copy."""
+    """Choose a runner's device. The local one takes a GPU only if there are no remote ones."""
     gpus = config.num_gpus_per_env_runner
     if not gpus or (config.num_env_runners and not reserved_gpus):
         return torch.device("cpu")
@@ -133,7 +138,7 @@ def _from_the_old_stack(config: AlgorithmConfig, learners: int) -> float:
 
 
 def _request(config: AlgorithmConfig) -> tuple[str, str]:
-    """The device, and the words in which it was asked for."""
+    """Return the device, and the words in which it was asked for."""
     if (device := Settings.of(config).device) is not None:
         return device, f'device="{device}"'
     gpus = config.num_gpus_per_learner
@@ -156,12 +161,12 @@ def _lacks_reservation(machine: Machine) -> bool:
 
 
 def _assigned_gpu(machine: Machine) -> int:
-    """The index here of the GPU that Ray reserved. It is 0 unless Ray was told to set no mask."""
+    """Return the index of the GPU that Ray reserved. It is 0 unless Ray sets no mask."""
     reserved = [str(id_).strip() for id_ in ray.get_gpu_ids()] if in_ray_worker() else []
     indices = range(machine.gpu_count)
     return next((index for index in indices if machine.physical_gpu(index) in reserved), 0)
 
 
 def _share(learners: int, gpus: int) -> float:
-    """Of a GPU, rounded down to what Ray can count, so that they all fit."""
+    """Return each learner's fraction of a GPU, rounded down so that they all fit in Ray."""
     return math.floor(1000 / math.ceil(learners / gpus)) / 1000 if gpus else 0

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from anyreduce import CollectiveError, Group
-from anyreduce._ddp.coalesced import broadcast_all
-from anyreduce._group import backend_of
+from anyreduce._adapter import backend_of, broadcast_all
 
 # Of a parameter's norm. Unlike GPUs round the same step differently, by far less than this.
 _TOLERANCE = 1e-5

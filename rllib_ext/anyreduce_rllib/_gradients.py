@@ -1,4 +1,4 @@
-"""RLlib's gradient dict: averaged over the learners, and clipped."""
+"""Averages and clips RLlib's gradient dict."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from anyreduce._backends.base import Backend
-from anyreduce._ddp.coalesced import average_gradients
+from anyreduce._adapter import Backend, average_gradients
 
 Gradients = dict[Any, Any]  # From parameter to gradient, or to None.
 _INFINITE_NORM = 1e9  # What stock takes a norm that overflowed to be.
@@ -20,7 +19,7 @@ def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
 
 
 def average(backend: Backend, parameters: list[Tensor], gradients: Gradients) -> Gradients:
-    """Also sets `.grad`, which is what steps wherever RLlib leaves a gradient out of the dict."""
+    """Average over the learners. Also set `.grad`, which steps wherever the dict has no entry."""
     own = [gradients.get(parameter, parameter.grad) for parameter in parameters]
     means = dict(zip(parameters, average_gradients(backend, parameters, own), strict=True))
     for parameter, mean in means.items():
@@ -35,7 +34,7 @@ def clip_on_the_device(
     grad_clip: float | None = None,
     grad_clip_by: str = "value",
 ) -> Any:
-    """By "norm", stock waits for the GPU for each tensor, to see whether it needs clipping."""
+    """Clip as `stock` does, but by "norm" without its wait for the GPU for each tensor."""
     if grad_clip is None or grad_clip_by != "norm":
         return stock(gradients_dict, grad_clip=grad_clip, grad_clip_by=grad_clip_by)
     for gradient in gradients_dict.values():

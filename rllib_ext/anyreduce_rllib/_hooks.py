@@ -1,4 +1,4 @@
-"""What happens, and when, to a config that has opted in."""
+"""Installs our hooks in RLlib. They act only on a config that has opted in."""
 
 import weakref
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.learner.learner_group import LearnerGroup
 
 from anyreduce import AnyReduceError, OptionError, Plan
-from anyreduce._log import announce
+from anyreduce._adapter import announce
 from anyreduce_rllib._cluster import amend_trial_resources, require_room, warn_if_gpus_are_taken
 from anyreduce_rllib._devices import (
     gpus_per_learner,
@@ -29,7 +29,7 @@ _plans: "weakref.WeakKeyDictionary[LearnerGroup, Plan]" = weakref.WeakKeyDiction
 
 def install() -> None:
     algorithm.wrap_learner_class(with_anyreduce)
-    algorithm.before_validation(_settle)
+    algorithm.before_validation(_apply_device_option)
     algorithm.amend_resource_request(amend_trial_resources)
     # Before the env runners start, so that bad news comes at once.
     algorithm.before_algorithm_setup(_check)
@@ -39,9 +39,9 @@ def install() -> None:
     algorithm.clean_up_failed_builds()
     algorithm.after_cleanup(offline.release_data, impala.end_state_server)
     algorithm.before_callbacks(on_algorithm_init=_amend, on_train_result=_report)
-    offline.let_them_restore()
+    offline.restore_without_env_runners()
     impala.leave_averaging_to(AnyReduceLearner)
-    learner_manager.look_for_a_loss_behind_errors()
+    learner_manager.check_learners_after_errors()
     learner_manager.read_state_from_survivors()
     learner_manager.shut_down_quietly_after_ray()
 
@@ -60,8 +60,8 @@ def _report(**event: Any) -> None:
     event["result"][KEY] = report(learners, _plans[learners])
 
 
-def _settle(config: AlgorithmConfig) -> None:
-    """Put the device into RLlib's own option, which is what Ray and Tune reserve by."""
+def _apply_device_option(config: AlgorithmConfig) -> None:
+    """Put our `device` into RLlib's own option, by which Ray and Tune reserve GPUs."""
     if not config.enable_rl_module_and_learner:
         raise OptionError(
             "anyreduce works through the Learners of RLlib's new API stack, and this config is on "
@@ -84,7 +84,7 @@ def _build_learners(
 ) -> None:
     # A LearnerGroup can be built with no Algorithm, and so with no validation.
     config = config.copy(copy_frozen=False)
-    _settle(config)
+    _apply_device_option(config)
     alone = config.copy(copy_frozen=False).env_runners(num_env_runners=0)
     _check(alone.evaluation(evaluation_num_env_runners=0))
     warn_if_gpus_are_taken(config)

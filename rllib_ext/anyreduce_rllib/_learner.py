@@ -1,4 +1,4 @@
-"""What is mixed into the user's Learner class: the hooks by which it does its LearnerSync.
+"""The mixin for the user's Learner class, whose hooks call a LearnerSync.
 
 Stored checkpoints of a single Learner name this module and AnyReduceLearner.
 """
@@ -21,7 +21,7 @@ from anyreduce_rllib._upstream.learner import AGREES_ON_UPDATES, LearnerHooks, a
 
 @functools.cache
 def with_anyreduce(learner_class: type) -> type:
-    """`learner_class` with ours in front, so that its own overrides see averaged gradients."""
+    """Subclass `learner_class` with ours in front, so its overrides see averaged gradients."""
     if not (isinstance(learner_class, type) and issubclass(learner_class, TorchLearner)):
         raise OptionError(f"learner_class={learner_class!r} must be a subclass of TorchLearner.")
     if issubclass(learner_class, AnyReduceLearner):
@@ -50,7 +50,7 @@ class AnyReduceLearner(LearnerHooks):
 
     @functools.cached_property
     def _anyreduce(self) -> LearnerSync:  # type: ignore[override]
-        """Reached only until build() sets it."""
+        """Raise if the LearnerSync is used before build() has set it."""
         raise AnyReduceError("This Learner has not been built. Call its build() first.")
 
     @override
@@ -67,7 +67,7 @@ class AnyReduceLearner(LearnerHooks):
                 spec = super().add_module(**kwargs)
             self._anyreduce.removed_modules.discard(module_id)
             _coefficients.train_the_alpha_in_use(self, module_id)
-            with self._anyreduce.failing_together():
+            with self._anyreduce.reporting_errors():
                 self._anyreduce.share_modules(only=module_id)
         return spec or self.config.rl_module_spec  # SAC's returns nothing.
 

@@ -1,4 +1,4 @@
-"""A Learner's RLModules, and what is checked about each."""
+"""Lists a Learner's RLModules, and checks that each can be trained."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,9 +6,7 @@ from typing import Any
 from torch import nn
 
 from anyreduce import Group, OptionError
-from anyreduce._ddp.replica import refuse_sync_batch_norm
-from anyreduce._devices.placement import require_on_device
-from anyreduce._plan import uses_torch_distributed
+from anyreduce._adapter import refuse_sync_batch_norm, require_on_device, uses_torch_distributed
 
 
 def torch_modules(learner: Any) -> Iterator[tuple[str, nn.Module]]:

@@ -9,7 +9,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.train import Checkpoint
 
 from anyreduce import OptionError
-from anyreduce._devices.discovery import this_machine
+from anyreduce._adapter import this_machine
 from anyreduce_rllib._cluster import cluster_gpus
 from anyreduce_rllib._upstream.algorithm import CONSTRUCTOR_FILE, read_constructor
 

@@ -1,4 +1,4 @@
-"""What each training result says about the learners."""
+"""Makes the "anyreduce" entry of each training result."""
 
 from typing import Any
 

@@ -13,8 +13,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune.search.sample import Domain
 
 from anyreduce import OptionError
-from anyreduce._devices.placement import parse_device
-from anyreduce._options import Options, refuse_unknown
+from anyreduce._adapter import Options, parse_device, refuse_unknown
 
 KEY = "anyreduce"
 _MARKER_KEY = "plugin"
@@ -23,7 +22,7 @@ _GRID = "grid_search"
 
 
 class _ImportsUsWhenLoaded(str):
-    """A Tune trial or a restored Algorithm runs in a process that has never imported us.
+    """A string whose unpickling imports us, as a Tune trial or a restored Algorithm needs.
 
     pydoc.locate imports this package on unpickling, or gives None where it is not installed.
     """
@@ -68,7 +67,7 @@ class Settings:
 
 
 def store(config: AlgorithmConfig, given: Mapping[str, Any]) -> None:
-    """Search spaces are stored as they are, for Tune to replace with one of their values."""
+    """Check the options, and put them in `config`. Search spaces are kept for Tune to resolve."""
     refuse_unknown(given, _OPTIONS, "configure()")
     searched = {name: value for name, value in given.items() if _is_search_space(value)}
     for name, space in searched.items():
@@ -82,7 +81,7 @@ def store(config: AlgorithmConfig, given: Mapping[str, Any]) -> None:
 
 
 def renew_marker(trial_config: object) -> None:
-    """A restored Tuner reads its trials' configs from JSON, which has made the marker a string."""
+    """Put the marker back. A restored Tuner reads configs from JSON, as plain strings."""
     if isinstance(trial_config, dict):
         stored = (trial_config.get("learner_config_dict") or {}).get(KEY)
         if isinstance(stored, dict):

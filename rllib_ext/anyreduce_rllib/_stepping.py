@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from anyreduce._log import count, log
+from anyreduce._adapter import count, log
 from anyreduce_rllib._gradients import Gradients, parameters_of
 from anyreduce_rllib._upstream import step
 
 
 class SteppingLearner(step.StepHooks):
-    """Comes after the user's class, so that it checks what an override hands to super().
+    """Checks and applies gradients. It comes after the user's class, to see what that passes up.
 
     Several learners have averaged their gradients by then, and so all decide alike.
     """
@@ -35,10 +35,10 @@ class SteppingLearner(step.StepHooks):
             return
         step.assign_gradients(self, gradients_dict)
         optimizers = step.optimizers_to_step(self)
-        spoilt = _find_spoilt(optimizers)
+        non_finite = _find_non_finite(optimizers)
         skipped = []
         if self.config.torch_skip_nan_gradients:
-            for name in _read_nonzero(spoilt):
+            for name in _read_nonzero(non_finite):
                 log.warning("Skipping a step of %s, whose gradients are not finite.", name)
                 skipped.append(optimizers[name])
         else:
@@ -46,7 +46,7 @@ class SteppingLearner(step.StepHooks):
                 if parameter.grad is not None:
                     parameter.grad = parameter.grad.nan_to_num(0, posinf=0, neginf=0)
             so_far = self._anyreduce_zeroed
-            totals = {name: so_far.get(name, 0) + spoilt[name] for name in spoilt}
+            totals = {name: so_far.get(name, 0) + non_finite[name] for name in non_finite}
             self._anyreduce_zeroed = {**so_far, **totals}
         step.step_unchecked(self, but_not=skipped)
 
@@ -64,19 +64,19 @@ class SteppingLearner(step.StepHooks):
 
 
 @torch.no_grad()
-def _find_spoilt(optimizers: Mapping[str, Optimizer]) -> dict[str, Tensor]:
-    """For each optimizer that has gradients, whether any is not finite. Waits for nothing."""
-    spoilt = {}
+def _find_non_finite(optimizers: Mapping[str, Optimizer]) -> dict[str, Tensor]:
+    """Flag each optimizer that has a non-finite gradient, without waiting for the GPU."""
+    non_finite = {}
     for name, optimizer in optimizers.items():
         found = [each.grad for each in parameters_of([optimizer]) if each.grad is not None]
         if dense := [each.coalesce().values() if each.is_sparse else each for each in found]:
             flat = torch.cat([each.reshape(-1).to(dense[0].device) for each in dense])
-            spoilt[name] = ~flat.isfinite().all()
-    return spoilt
+            non_finite[name] = ~flat.isfinite().all()
+    return non_finite
 
 
 def _read_nonzero(scalars: Mapping[str, Tensor]) -> dict[str, int]:
-    """In one wait for them all."""
+    """Return the values that are not zero, with one wait for the GPU."""
     if not (tensors := list(scalars.values())):
         return {}
     values = torch.stack([each.to(tensors[0].device) for each in tensors]).tolist()

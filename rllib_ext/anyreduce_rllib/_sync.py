@@ -1,4 +1,4 @@
-"""One learner's part in keeping all learners one model."""
+"""Keeps a learner's weights, buffers and coefficients equal to those of the other learners."""
 
 import contextlib
 import functools
@@ -11,11 +11,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from anyreduce import Group
-from anyreduce._ddp.coalesced import broadcast_all
-from anyreduce._ddp.replica import shared_buffers, synchronize_state
-from anyreduce._devices.discovery import this_machine
-from anyreduce._group import backend_of
-from anyreduce._init.api import init_group, init_single_rank
+from anyreduce._adapter import (
+    backend_of,
+    broadcast_all,
+    init_group,
+    init_single_rank,
+    replace,
+    shared_buffers,
+    synchronize_state,
+    this_machine,
+)
 from anyreduce_rllib import _coefficients
 from anyreduce_rllib._background import BackgroundUpdates
 from anyreduce_rllib._devices import place_learner
@@ -32,7 +37,7 @@ _UPDATES_BETWEEN_CHECKS = 10
 
 
 class LearnerSync:
-    """Kept apart from the Learner, whose subclasses may use any of these names for their own.
+    """One learner's group and sync state, kept off the Learner so that no names can clash.
 
     Attributes:
         averaged: Whether this minibatch's gradients have been averaged.
@@ -46,7 +51,7 @@ class LearnerSync:
         self.averaged = False
         self.removed_modules: set[str] = set()
         self._backend = backend_of(self.group)
-        self._lockstep = UnevenShards(
+        self._uneven_shards = UnevenShards(
             self._backend, needed=self.has_peers and not AGREES_ON_UPDATES
         )
         self._background: BackgroundUpdates | None = None
@@ -54,7 +59,7 @@ class LearnerSync:
         self._timings = (0.0, 0.0)
 
     def build(self, stock_build: Callable[[], None]) -> None:
-        with self.failing_together():
+        with self.reporting_errors():
             if impala.trains_on_a_thread(self._learner):
                 with impala.no_process_group_needed():
                     stock_build()
@@ -74,7 +79,7 @@ class LearnerSync:
             if only in (None, module_id):
                 synchronize_state(module, self._backend)
                 # RLlib calls this on what it takes to be a DDP wrapper.
-                vars(module)["no_sync"] = contextlib.nullcontext
+                replace(module, "no_sync", contextlib.nullcontext, must_exist=False)
         broadcast_all(self._backend, self._outside_modules())
 
     def on_update_request(self, method: str, update: Callable[[], Any]) -> Any:
@@ -86,7 +91,7 @@ class LearnerSync:
     def on_minibatch(self, train: Callable[[], Any], module_ids: Collection[str]) -> Any:
         if not self.has_peers:
             return train()
-        if not self._lockstep.may_train(has_data=bool(module_ids)):
+        if not self._uneven_shards.may_train(has_data=bool(module_ids)):
             return None
         learner = self._learner
         # SAC would leave last time's gradients there, to be averaged with another learner's.
@@ -107,25 +112,25 @@ class LearnerSync:
         return gradients | average(self._backend, self._trained(), gradients)
 
     def average_if_skipped(self, optimizer: Optimizer, *_: object) -> None:
-        """A custom update may step without postprocess_gradients(), and rely on DDP to average."""
+        """Average now, if a custom update has skipped postprocess_gradients() and relies on DDP."""
         if not self.averaged:
             average(self._backend, parameters_of([optimizer]), {})
 
     def adapt_coefficients(self, adapt: Callable[[], None]) -> None:
         if not self.has_peers:
             adapt()
-        elif self._lockstep.may_finish():
+        elif self._uneven_shards.may_finish():
             _coefficients.average_kl(self._learner, self._backend)
             adapt()
             _coefficients.share_kl_coefficients(self._learner, self._backend)
 
     def take_timings(self) -> tuple[float, float]:
-        """Of the updates since the last call: their seconds in collectives, and in all."""
+        """Return the seconds of the updates since the last call: in collectives, and in all."""
         timings, self._timings = self._timings, (0.0, 0.0)
         return timings
 
-    def failing_together(self) -> AbstractContextManager[None]:
-        """Tells the other learners of an error, since they may be waiting for this one."""
+    def reporting_errors(self) -> AbstractContextManager[None]:
+        """Report an error in the block to the other learners, which may be waiting for this one."""
         return self._backend.guarded() if self.has_peers else contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -139,14 +144,14 @@ class LearnerSync:
     @contextlib.contextmanager
     def _one_update(self) -> Iterator[None]:
         before = self._backend.seconds, time.perf_counter()
-        with self.failing_together():
+        with self.reporting_errors():
             yield
-            self._lockstep.end_update()
+            self._uneven_shards.end_update()
             if self.has_peers and self._updates_so_far % _UPDATES_BETWEEN_CHECKS == 0:
                 require_one_model(self.group, self._named_parameters())
         self._updates_so_far += 1
-        talking, busy = self._backend.seconds - before[0], time.perf_counter() - before[1]
-        self._timings = self._timings[0] + talking, self._timings[1] + busy
+        communicating, busy = self._backend.seconds - before[0], time.perf_counter() - before[1]
+        self._timings = self._timings[0] + communicating, self._timings[1] + busy
 
     def _check_modules(self) -> None:
         for module_id, module in torch_modules(self._learner):
@@ -174,5 +179,7 @@ def _open_group(config: Any) -> Group:
     options = Settings.of(config).options
     place = functools.partial(place_learner, config, this_machine())
     if config.num_learners > 1:
-        return init_group(options, place, own_rendezvous_config(), roll_call=True)
+        group = init_group(options, place, own_rendezvous_config())
+        backend_of(group).monitor_calls()
+        return group
     return init_single_rank(options, place())

@@ -4,12 +4,11 @@ import enum
 
 import torch
 
-from anyreduce._backends.base import Backend
-from anyreduce._log import log
+from anyreduce._adapter import Backend, log
 
 
 class _Next(enum.IntEnum):
-    """What a learner is about to do. The least of them goes for all."""
+    """A learner's vote on what to do next. The lowest vote wins."""
 
     RETURN = 0
     FINISH = 1
@@ -23,7 +22,7 @@ class UnevenShards:
         self._warned = False
 
     def may_train(self, has_data: bool) -> bool:
-        """Before each minibatch."""
+        """Vote before each minibatch, and return whether all learners can train on one."""
         if not self._needed or self._vote(_Next.TRAIN if has_data else _Next.FINISH) == _Next.TRAIN:
             return True
         if has_data and not self._warned:
@@ -35,7 +34,7 @@ class UnevenShards:
         return False
 
     def may_finish(self) -> bool:
-        """After the last minibatch. False if some learner has skipped the update altogether."""
+        """Vote after the last minibatch. Return False if a learner has skipped the update."""
         if self._needed and self._vote(_Next.FINISH) == _Next.RETURN:
             return False
         self._agreed = _Next.TRAIN

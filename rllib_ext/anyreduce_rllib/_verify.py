@@ -1,4 +1,4 @@
-"""The task of `anyreduce test`, through RLlib's learners on a Ray cluster of their own."""
+"""Trains the model of `anyreduce test` through RLlib, on a Ray cluster of its own."""
 
 import inspect
 import os
@@ -16,8 +16,7 @@ from ray.rllib.core.rl_module.torch.torch_rl_module import TorchRLModule
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from anyreduce import Plan
-from anyreduce._cli.verify.frameworks import NotApplicable
-from anyreduce._ddp import parity
+from anyreduce._adapter import parity
 from anyreduce_rllib._api import configure, plan_of
 
 # RLlib asks for them. Nothing acts.
@@ -47,7 +46,7 @@ class _Learner(TorchLearner):
 
 def train(device: str, ranks: int) -> tuple[Plan, list[parity.Trained]]:
     if device == "xpu":
-        raise NotApplicable("Intel GPUs serve one learner only.")
+        raise parity.NotApplicable("Intel GPUs serve one learner only.")
     config = PPOConfig().learners(num_learners=ranks if ranks > 1 else 0)
     is_newer = "learner_class" in inspect.signature(config.learners).parameters
     (config.learners if is_newer else config.training)(learner_class=_Learner)

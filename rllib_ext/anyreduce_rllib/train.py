@@ -1,4 +1,4 @@
-"""Ray Train's workers, over a backend that works."""
+"""AnyReduceConfig, which gives Ray Train's workers a backend that works."""
 
 import math
 from typing import Any
@@ -8,15 +8,24 @@ from torch import nn
 from typing_extensions import override
 
 from anyreduce import Group
-from anyreduce._devices.discovery import this_machine
-from anyreduce._devices.placement import facts_of, resolve
-from anyreduce._facts import RankFacts
-from anyreduce._group import current_group
-from anyreduce._init.api import init_group, init_single_rank
-from anyreduce._options import DEFAULT_TIMEOUT, Options, TimeoutLike, refuse_unknown
-from anyreduce._plan import announce_once, uses_torch_distributed
-from anyreduce._versions import RAY, warn_if_untested
-from anyreduce_rllib._rendezvous import introduce, own_rendezvous_config
+from anyreduce._adapter import (
+    DEFAULT_TIMEOUT,
+    RAY,
+    Options,
+    RankFacts,
+    TimeoutLike,
+    announce_once,
+    current_group,
+    facts_of,
+    init_group,
+    init_single_rank,
+    refuse_unknown,
+    resolve,
+    this_machine,
+    uses_torch_distributed,
+    warn_if_untested,
+)
+from anyreduce_rllib._rendezvous import own_rendezvous_config, share_rendezvous_config
 
 __all__ = ["AnyReduceConfig"]
 
@@ -60,9 +69,9 @@ class _Backend(Backend):
 
     @override
     def on_training_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
-        """The first hook in which workers know their ranks, in both versions of Ray Train."""
+        """Open the group, in the first hook where workers of either Ray Train know their ranks."""
         assert isinstance(backend_config, AnyReduceConfig)
-        introduce(worker_group)
+        share_rendezvous_config(worker_group)
         worker_group.execute(_join, backend_config._options, len(worker_group))
 
     @override
@@ -76,7 +85,7 @@ def _join(options: Options, workers: int) -> None:
     if workers == 1:
         group = init_single_rank(options, _place())
     else:
-        group = init_group(options, _place, own_rendezvous_config(), lifeline=True)
+        group = init_group(options, _place, own_rendezvous_config())
         if not uses_torch_distributed(group.plan):
             _serve_prepare_model(group)
     if group.rank == 0:

@@ -67,13 +67,13 @@ def time_faulty_work():
     with anyreduce.init(device="cpu") as group:
         calls = []
 
-        def spoil_the_third_call(tensor):
+        def corrupt_the_third_call(tensor):
             calls.append(group.all_reduce(tensor))
             if len(calls) == 3 and group.rank == 1:
                 tensor[5], tensor[6] = 0, float("nan")
 
         sums, training = AllReduceWorkload(4096, group), Training((4, 8, 2), 16, group.device)
-        reducers = (group.all_reduce, spoil_the_third_call, lambda tensor: None)
+        reducers = (group.all_reduce, corrupt_the_third_call, lambda tensor: None)
         wraps = (group.wrap, lambda model: model)
         return (
             [sums.time(reduce).wrong_values for reduce in reducers],
@@ -97,7 +97,7 @@ def text(*settings, devices=("cuda:0", "cuda:1")):
     return " ".join(render(results, recommend(results)).split())
 
 
-def test_the_verdict_says_which_model_gains_and_from_when():
+def test_the_recommendation_says_which_model_gains_and_from_when():
     said = text(setting("shm", "sharded", 0.001, 0.0625, is_auto=True))
     assert "shm, sharded 1.00 ms 4.000 0" in said
     assert "A second GPU does not help the small model: 0.50 times the speed." in said

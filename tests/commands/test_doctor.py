@@ -22,7 +22,7 @@ if "anyreduce._cli.doctor.torch_child" in sys.orig_argv:
     ones = torch.ones
     torch.ones = lambda *a, **k: os._exit(9) if str(k.get("device")) == "cuda:0" else ones(*a, **k)
 """
-IMPATIENT = {"ANYREDUCE_PROBE_TIMEOUT": 0.5}
+SHORT_PROBE_TIMEOUT = {"ANYREDUCE_PROBE_TIMEOUT": 0.5}
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -50,7 +50,7 @@ class Report:
         report = json.loads(self.json)
         self.findings, self.diagnosis = report["findings"], report["diagnosis"]
         self.gpus = [(g["physical_gpu"], g["device"], g["state"]) for g in self.diagnosis["gpus"]]
-        self.backends = {verdict["backend"]: verdict for verdict in self.diagnosis["backends"]}
+        self.backends = {status["backend"]: status for status in self.diagnosis["backends"]}
 
         replay = [sys.executable, "-m", "anyreduce", "doctor", "--replay", "-"]
         replayed = subprocess.run(replay, input=done.stdout, capture_output=True, timeout=TIMEOUT)
@@ -70,9 +70,9 @@ def test_with_no_gpu_it_tries_the_backends_on_the_cpu_and_succeeds():
 
 
 @pytest.mark.slow
-def test_it_finds_the_setting_that_cures_nccl_and_forgets_older_verdicts(empty_cache):
+def test_it_finds_the_setting_that_cures_nccl_and_forgets_older_probes(empty_cache):
     (empty_cache / "probes").mkdir(parents=True)
-    (stale := empty_cache / "probes" / "verdict.json").write_text("{}")
+    (stale := empty_cache / "probes" / "status.json").write_text("{}")
     cure = "NCCL_SHM_DISABLE=1"
     report = Report(Host(3, nccl="broken", gloo="no-transport", mask="2,0", nccl_cure=cure))
     assert report.gpus == [
@@ -93,8 +93,8 @@ def test_it_finds_the_setting_that_cures_nccl_and_forgets_older_verdicts(empty_c
 @pytest.mark.slow
 def test_where_all_is_well_auto_picks_nccl():
     report = Report(Host(2, nccl="working", gloo="working"))
-    assert [verdict["state"] for verdict in report.backends.values()] == ["works"] * 3
-    assert not any(verdict["cause"] for verdict in report.backends.values())
+    assert [status["state"] for status in report.backends.values()] == ["works"] * 3
+    assert not any(status["cause"] for status in report.backends.values())
     assert (report.diagnosis["auto"], report.code) == ("nccl", 0)
 
 
@@ -154,7 +154,7 @@ def test_the_driver_shows_gpus_that_a_cpu_only_wheel_cannot_see():
     [
         (NO_TORCH, {}, "Visual C++ Redistributable"),
         ("import os; print('last words', flush=True); os._exit(9)", {}, "9, after printing: last"),
-        ("import time; time.sleep(600)", IMPATIENT, "hung for 3 s"),
+        ("import time; time.sleep(600)", SHORT_PROBE_TIMEOUT, "hung for 3 s"),
     ],
     ids=["raises", "crashes", "hangs"],
 )
@@ -170,7 +170,9 @@ def test_a_driver_that_hangs(tmp_path):
     (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\nsleep 600\n")
     tool.chmod(0o755)
     path = os.pathsep.join([str(tmp_path), os.environ["PATH"]])
-    report = Report(torch=NO_TORCH, env={"PATH": path, "CUDA_VISIBLE_DEVICES": None, **IMPATIENT})
+    report = Report(
+        torch=NO_TORCH, env={"PATH": path, "CUDA_VISIBLE_DEVICES": None, **SHORT_PROBE_TIMEOUT}
+    )
     assert "The GPU driver does not answer: nvidia-smi hung for 0.5 s" in report.text
 
 

@@ -22,11 +22,11 @@ REPORTS = Path(__file__).with_name("reports")
 THREE_GPUS = document.load((REPORTS / "simgpu_curable_nccl.json").read_bytes())
 
 
-def judgement(diagnosis):
+def diagnosis_of(diagnosis):
     """All but the wording, which a later release may improve."""
     return (
         [(gpu["physical_gpu"], gpu["device"], gpu["state"]) for gpu in diagnosis["gpus"]],
-        {verdict["backend"]: verdict["state"] for verdict in diagnosis["backends"]},
+        {status["backend"]: status["state"] for status in diagnosis["backends"]},
         len(diagnosis["problems"]),
         diagnosis["auto"],
     )
@@ -34,12 +34,12 @@ def judgement(diagnosis):
 
 @pytest.mark.parametrize("encoding", ["ascii", "utf-16", "utf-8-sig"])  # PowerShell writes these.
 @pytest.mark.parametrize("path", sorted(REPORTS.glob("*.json")), ids=lambda path: path.stem)
-def test_a_saved_report_opens_whole_and_is_judged_as_it_was(path, encoding):
+def test_a_saved_report_opens_whole_and_is_diagnosed_as_it_was(path, encoding):
     saved, data = json.loads(path.read_bytes()), path.read_text().encode(encoding)
     result = CliRunner().invoke(command_line, ["doctor", "--json", "--replay", "-"], input=data)
     replayed = json.loads(result.output)
     assert replayed["findings"] == saved["findings"]
-    assert judgement(replayed["diagnosis"]) == judgement(saved["diagnosis"])
+    assert diagnosis_of(replayed["diagnosis"]) == diagnosis_of(saved["diagnosis"])
     assert result.exit_code == bool(saved["diagnosis"]["problems"])
 
 
@@ -81,7 +81,7 @@ SAME_KIND = {str: TEXT, type(None): TEXT | st.integers(), int: st.integers(), li
 
 @settings(max_examples=500)
 @given(st.sampled_from(sorted(REPORTS.glob("*.json"))), st.data())
-def test_a_damaged_report_is_refused_or_judged(path, data):
+def test_a_damaged_report_is_refused_or_diagnosed(path, data):
     report = json.loads(path.read_bytes())
     for _ in range(data.draw(st.integers(1, 3))):
         spots = places(report["findings"])

@@ -185,7 +185,7 @@ def test_a_script_that_runs_once_handles_signals_as_under_plain_python():
         assert run.notes("evaluated")
 
 
-DEAF = """
+IGNORES_SIGNALS = """
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
 """
@@ -193,7 +193,7 @@ DEAF = """
 
 @posix_only
 def test_a_second_ctrl_c_kills_ranks_that_do_not_stop():
-    with running(DEAF + LEAVES_A_DAEMON + "    time.sleep(600)") as run:
+    with running(IGNORES_SIGNALS + LEAVES_A_DAEMON + "    time.sleep(600)") as run:
         run.wait_for_both_ranks()
         run.launcher.send_signal(signal.SIGINT)
         wait_until(lambda: "Ctrl-C kills it now" in run.job.output())
@@ -204,7 +204,7 @@ def test_a_second_ctrl_c_kills_ranks_that_do_not_stop():
 
 @pytest.mark.wine
 def test_nothing_outlives_a_launcher_that_is_killed():
-    with running(DEAF + LEAVES_A_DAEMON + "    time.sleep(600)") as run:
+    with running(IGNORES_SIGNALS + LEAVES_A_DAEMON + "    time.sleep(600)") as run:
         run.wait_for_both_ranks()
         assert len(run.left_behind()) == 4
         helpers = psutil.Process(run.launcher.pid).children()

@@ -69,7 +69,7 @@ def test_the_hugging_face_trainer():
 
 
 def test_every_init_method_and_spelling(tmp_path):
-    with Job(host=WINDOWS_PC, env={"MEETING": tmp_path}) as job:
+    with Job(host=WINDOWS_PC, env={"RENDEZVOUS_FOLDER": tmp_path}) as job:
         job.start("-m", "anyreduce", "run", "-n2", SCRIPTS / "every_init_method.py")
         job.wait()
         assert [path.read_text() for path in job.folder.glob("*.sum")] == ["3"] * 14

@@ -31,7 +31,7 @@ NO_AVERAGING = FAULTS.format("None if tensor.is_floating_point() else stock(self
 SUM_FOR_MEAN = FAULTS.format("stock(self, tensor, 'sum' if op == 'mean' else op)")
 IN_A_CHECK = "import os, sys, time\nif 'anyreduce._cli.verify.child' in sys.orig_argv:\n    {}"
 # What doctor's child would report of a CPU-only torch, without the time of importing one.
-QUICK_SURVEY = """
+QUICK_FINDINGS = """
 if "anyreduce._cli.doctor.torch_child" in sys.orig_argv:
     from anyreduce._process.child import report_to_parent
     report_to_parent({"version": "2.13.0", "cuda": None, "rocm": None, "built_with": []})
@@ -117,13 +117,13 @@ def test_every_framework_fails_when_ranks_agree_on_a_sum_for_a_mean(command):
     assert done.code == 1
 
 
-@pytest.mark.parametrize("spoilt", [math.nan, math.inf, 1.0])
-def test_one_wrong_weight_on_one_rank_is_found(spoilt):
+@pytest.mark.parametrize("corrupted", [math.nan, math.inf, 1.0])
+def test_one_wrong_weight_on_one_rank_is_found(corrupted):
     before = parity.weights_of(model := parity.make_model())
     parity.train(model, parity.whole_batch(2))
     ranks = [parity.Trained.of(model, before) for _ in range(2)]
     assert parity.compare_with_one_process(ranks) == (0, None)
-    ranks[1].after["2.weight"][5, 7] = spoilt
+    ranks[1].after["2.weight"][5, 7] = corrupted
     assert "'2.weight' on rank 1" in parity.compare_with_one_process(ranks)[1]
 
 
@@ -146,7 +146,7 @@ def test_the_rounding_of_tf32_is_no_failure():
     ids=["crashes", "exits", "hangs"],
 )
 def test_a_check_that_never_reports_fails(command, fault, cause):
-    script, impatient = IN_A_CHECK.format(fault) + QUICK_SURVEY, {"ANYREDUCE_PROBE_TIMEOUT": 0.2}
+    script, impatient = IN_A_CHECK.format(fault) + QUICK_FINDINGS, {"ANYREDUCE_PROBE_TIMEOUT": 0.2}
     done = command(
         "pytorch", "--json", sitecustomize=script, env=impatient if "hung" in cause else {}
     )
@@ -162,7 +162,7 @@ def test_the_json_has_the_traceback_and_nothing_personal(command):
     )
     env = {"USER": "ada", "ANYREDUCE_TOKEN": "hunter2", "NCCL_API_KEY": "hunter2"}
     done = command(
-        "pytorch", "--json", sitecustomize=IN_A_CHECK.format(fault) + QUICK_SURVEY, env=env
+        "pytorch", "--json", sitecustomize=IN_A_CHECK.format(fault) + QUICK_FINDINGS, env=env
     )
     (check,) = checks_of(done)
     assert check["cause"].startswith("FileNotFoundError")
@@ -177,7 +177,7 @@ def test_the_json_has_the_traceback_and_nothing_personal(command):
 )
 def test_what_is_not_installed_is_skipped_and_nothing_tested_is_no_pass(command, missing, cause):
     hide = f"import os, sys; sys.modules[{missing!r}] = None"
-    done = command("rllib", sitecustomize=hide + QUICK_SURVEY)
+    done = command("rllib", sitecustomize=hide + QUICK_FINDINGS)
     assert done.stdout.startswith("SKIP  rllib")
     assert cause in words(done.stdout)
     assert (done.stdout.splitlines()[-1], done.code) == ("Failed: nothing could be tested.", 1)

@@ -9,6 +9,7 @@ import torch
 
 import anyreduce
 from anyreduce._backends.arithmetic import combine
+from anyreduce._backends.registry import BACKENDS
 from tests.support.machines import CPU, ONE_GPU, Host
 from tests.support.processes import caught, run_ranks
 
@@ -25,7 +26,7 @@ LAYOUTS = {
     "reversed": lambda tensor: _reverse(_reverse(tensor).contiguous()).clone(),
     "gapped": lambda tensor: torch.stack([tensor, tensor], dim=-1)[..., 0],
 }
-# The last two span several slots of the shm ring, and end in the middle of one.
+# The last two span several slots of the shm buffer, and end in the middle of one.
 SHAPES = [(), (0,), (3, 0), (1,), (7,), (5, 3), (2, 3, 4), (300_001,), (613, 431)]
 
 NAMED = ("cpu", "first_gpu", "sharded", "hierarchical")
@@ -44,6 +45,12 @@ SETUPS = [
         for ranks in (3, 4, 7, 10)
     ),
 ]
+
+
+def setups_of_other_backends():
+    """A newly registered backend is checked on CPUs, with each of its reductions."""
+    others = (spec for spec in BACKENDS.values() if spec.name not in ("nccl", "shm", "gloo"))
+    return [(spec.name, 2, CPU, "cpu", spec.reductions) for spec in others]
 
 
 def _reverse(tensor):
@@ -140,7 +147,7 @@ def half_precision_accumulates_widely(group):
     assert group.all_reduce(large, "mean").tolist() == [60000.0] * 3
 
 
-def round_and_round_the_ring(group):
+def tensors_larger_than_the_shared_buffer(group):
     return [
         check_call(group, 3, "mean", dtype, (elements,), "plain")
         for dtype, elements in [(torch.float64, 600_001), (torch.float16, 1_100_001)]
@@ -196,7 +203,7 @@ CHECKS = [
     every_shape_and_layout,
     a_random_sequence,
     half_precision_accumulates_widely,
-    round_and_round_the_ring,
+    tensors_larger_than_the_shared_buffer,
     ranks_with_tensors_on_different_devices,
     tensors_that_autograd_guards,
     tensors_with_a_pending_conjugation,
@@ -215,8 +222,13 @@ def run_checks(backend, device, reductions):
 
 
 def assert_conforms(backend, world_size, host, device, reductions):
-    first, *others = run_ranks(run_checks, world_size, backend, device, reductions, host=host)
-    assert others == [first] * (world_size - 1)
+    results = run_ranks(run_checks, world_size, backend, device, reductions, host=host)
+    assert_agree(results, backend, reductions)
+
+
+def assert_agree(results, backend, reductions):
+    first, *others = results
+    assert others == [first] * len(others)
     for reduction, (plan, _, after_closing) in zip(reductions, first, strict=True):
         assert plan.backend == backend
         assert reduction in ("auto", plan.reduction)
@@ -226,7 +238,7 @@ def assert_conforms(backend, world_size, host, device, reductions):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("backend", "world_size", "host", "device", "reductions"),
-    SETUPS,
+    SETUPS + setups_of_other_backends(),
     ids=lambda value: "+".join(value) if isinstance(value, list | tuple) else str(value),
 )
 def test_results_match_one_process_and_all_ranks_hold_the_same_bits(

@@ -17,9 +17,9 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import anyreduce
+from anyreduce._devices.discovery import Machine
 from anyreduce._devices.masks import Mask
 from anyreduce._devices.placement import parse_device, resolve
-from anyreduce._facts import Machine
 from anyreduce._init.probe import cache
 from anyreduce._rendezvous import frames
 from anyreduce._rendezvous.config import RendezvousConfig
@@ -149,15 +149,15 @@ def test_a_launchers_variables_give_the_rank_that_they_name_if_it_is_in_the_worl
 
 
 @given(st.sampled_from(LAUNCHER_VARIABLES), non_numbers | st.sampled_from(["1 1", ENORMOUS]))
-def test_a_launchers_variable_that_is_no_number_is_refused_by_name(spoilt, text):
+def test_a_launchers_variable_that_is_no_number_is_refused_by_name(corrupted, text):
     error = ranks_under(
         [
-            text if name == spoilt else good
+            text if name == corrupted else good
             for name, good in zip(LAUNCHER_VARIABLES, "002", strict=True)
         ]
     )
     assert isinstance(error, anyreduce.OptionError)
-    assert str(error).startswith(f"{spoilt}={text.strip()} is not a whole number")
+    assert str(error).startswith(f"{corrupted}={text.strip()} is not a whole number")
 
 
 kinds = st.sampled_from([frames.MESSAGE, frames.FAILURE, frames.GOODBYE])
@@ -168,24 +168,24 @@ def test_frames_arrive_whole_however_the_stream_is_cut(sent, piece):
     stream, received, heard = b"".join(frames.frame(*each) for each in sent), bytearray(), []
     for start in range(0, len(stream), piece):
         received += stream[start : start + piece]
-        heard += frames.take_frames(received)
+        heard += frames.take_frames(received, peer=0)
     assert (heard, received) == (sent, b"")
 
 
 @given(st.binary(max_size=60) | st.binary(min_size=40, max_size=40), st.integers(0, 31))
-def test_the_door_lets_in_the_token_and_nothing_else(noise, shared):
-    right = token_digest(TOKEN, "guest") + struct.pack("!II", 1, 2)
-    listener = socket.create_server(("127.0.0.1", 0))
+def test_the_listener_accepts_the_token_and_nothing_else(noise, shared):
+    right = token_digest(TOKEN, "client") + struct.pack("!II", 1, 2)
+    server = socket.create_server(("127.0.0.1", 0))
     assume(not (wrong := right[:shared] + noise).startswith(right[:32]))
-    with contextlib.closing(Listener(listener, TOKEN)) as door, contextlib.ExitStack() as callers:
+    with contextlib.closing(Listener(server, TOKEN)) as listener, contextlib.ExitStack() as callers:
         for hello in (wrong, right):
-            callers.enter_context(socket.create_connection(listener.getsockname())).sendall(hello)
-        while not (guests := door.admit(1)):
+            callers.enter_context(socket.create_connection(server.getsockname())).sendall(hello)
+        while not (peers := listener.accept(1)):
             pass
-        guests += door.admit(0)
-        for guest in guests:
-            guest.sock.close()
-    assert [guest[:2] for guest in guests] == [(1, 2)]
+        peers += listener.accept(0)
+        for peer in peers:
+            peer.sock.close()
+    assert [peer[:2] for peer in peers] == [(1, 2)]
 
 
 def join_a_host_that_says(reply, *, hangs_up=True):
@@ -206,7 +206,7 @@ def join_a_host_that_says(reply, *, hangs_up=True):
             thread.join()
 
 
-WELCOME = frames.frame(frames.MESSAGE, token_digest(TOKEN, "host"))
+WELCOME = frames.frame(frames.MESSAGE, token_digest(TOKEN, "server"))
 STILL_MISSING, ALL_HAVE_JOINED = (frames.frame(frames.MESSAGE, ranks) for ranks in (b"[2]", b"[]"))
 payloads = st.binary() | json_values.map(lambda value: json.dumps(value).encode())
 replies = st.lists(st.binary() | st.builds(frames.frame, kinds, payloads), max_size=3).map(b"".join)
@@ -258,9 +258,9 @@ entries = st.fixed_dictionaries(
 def test_the_cache_recalls_only_what_it_could_have_written(data):
     with cache_entry() as path:
         path.write_bytes(data)
-        if verdict := cache.recall("key"):
+        if result := cache.recall("key"):
             entry = json.loads(data)
-            assert verdict.failure == entry["failure"] != ""
+            assert result.failure == entry["failure"] != ""
             assert type(entry["time"]) in (int, float)
 
 

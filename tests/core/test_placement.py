@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import anyreduce
-from anyreduce._devices.discovery import this_machine
+from anyreduce._devices.discovery import Machine, this_machine
 from anyreduce._devices.masks import Mask
 from anyreduce._devices.placement import resolve
-from anyreduce._facts import Machine
 from tests.support.machines import Host, physical_gpu
 from tests.support.processes import caught, run
 

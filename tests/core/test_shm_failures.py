@@ -16,7 +16,7 @@ import torch.distributed as dist
 import anyreduce
 from anyreduce._rendezvous import deadline
 from tests.support.machines import CPU, Host
-from tests.support.processes import Job, caught, line_up, run_ranks, wait_until
+from tests.support.processes import Job, caught, file_barrier, run_ranks, wait_until
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and POSIX signals")
 not_under_wine = pytest.mark.skipif(
@@ -65,9 +65,13 @@ def disagree():
         with anyreduce.init("shm", "cpu") as group:
             errors.append((caught(odd if group.rank == 2 else usual, group), caught(group.barrier)))
     with anyreduce.init("shm", "cpu") as group:
-        if group.rank == 2:
-            dist.send(torch.ones(2), 0)
-        mismatch = caught(dist.recv, torch.ones(3), 2) if group.rank == 0 else caught(group.barrier)
+        # The sender hears of it in send() only if the receiver leaves before it has finished.
+        calls = [
+            lambda: dist.recv(torch.ones(3), 2),
+            group.barrier,
+            lambda: (dist.send(torch.ones(2), 0), group.barrier()),
+        ]
+        mismatch = caught(calls[group.rank])
     return errors, mismatch
 
 
@@ -112,7 +116,7 @@ def wait_for_a_slow_rank(group):
     group.barrier()
 
 
-def wait_for_a_letter(group):
+def wait_for_a_message(group):
     say_ready(group)
     time.sleep(600) if group.rank == 2 else dist.recv(torch.ones(1), group.rank + 1)
 
@@ -138,7 +142,7 @@ def fail_in(activity, **options):
         pytest.param(idle_beside_a_forked_child, CPU, marks=posix_only),
         pytest.param(transfer_for_ever, CPU, marks=not_under_wine),
         (wait_for_a_slow_rank, CPU),
-        (wait_for_a_letter, CPU),
+        (wait_for_a_message, CPU),
         (wait_in_backward, Host(1)),
         (wait_in_backward, Host(1, distributed=False)),
     ],
@@ -168,15 +172,15 @@ def test_a_rank_that_leaves_early_is_named():
         assert "Lost rank 2: it left the group" in str(error)
 
 
-def transfer_impatiently():
+def transfer_with_a_short_timeout():
     logging.basicConfig(stream=sys.stdout)
     deadline.WARN_AFTER = 1
-    line_up(3)
+    file_barrier(3)
     return fail_in(transfer_for_ever, timeout=5)
 
 
 def test_a_frozen_rank_is_named_in_a_warning_and_then_at_the_timeout():
-    with Job(transfer_impatiently) as job:
+    with Job(transfer_with_a_short_timeout) as job:
         *others, frozen = job.start_ranks(3)
         ready(job)
         psutil.Process(frozen.pid).suspend()

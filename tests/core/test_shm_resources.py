@@ -62,7 +62,7 @@ def test_memory_does_not_grow_with_the_tensor():
         assert 0 < shared < 2 * (16 << 20)
 
 
-def holdings():
+def resources():
     return psutil.Process().num_fds(), shared_bytes()
 
 
@@ -73,7 +73,7 @@ def open_and_close():
             dist.recv(torch.ones(1), 0) if group.rank else dist.send(torch.ones(1), 1)
             dist.barrier(dist.new_group())
         wait_until(lambda: psutil.Process().num_threads() == threads)
-        counts.append(holdings())
+        counts.append(resources())
     return counts
 
 

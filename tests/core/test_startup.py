@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import anyreduce
-from anyreduce._backends.gloo import Gloo
+from anyreduce._backends.gloo.flat import Gloo
 from anyreduce._backends.shm import reducing
 from anyreduce._rendezvous.environment import variables_for_ranks
 from anyreduce._rendezvous.sockets import listen
 from tests.support.machines import Host
-from tests.support.processes import Job, caught, line_up, run_ranks, wait_until
+from tests.support.processes import Job, caught, file_barrier, run_ranks, wait_until
 
 
 def total(contribution=1, **options):
@@ -55,7 +55,7 @@ def connect(port):
         return socket.create_connection(("127.0.0.1", port), timeout=60)
 
 
-def test_strangers_and_other_jobs_are_turned_away():
+def test_unknown_clients_and_other_jobs_are_refused():
     with Job(total, env={"ANYREDUCE_TOKEN": "ours"}) as ours, Job(total, 100) as theirs:
         theirs.port = ours.port
         ours.start_rank(0, 2)
@@ -105,7 +105,7 @@ def test_a_rank_does_not_join_a_listener_that_lacks_the_token():
 
 
 def wait_for_a_third():
-    line_up(2)
+    file_barrier(2)
     return caught(total, timeout=5)
 
 

@@ -12,7 +12,7 @@ from tests.support.machines import CPU, Host
 from tests.support.processes import caught, run_ranks, wait_until
 
 RANKS = 3
-LONG = 400_003  # Several slots of the shm ring.
+LONG = 400_003  # Several slots of the shm buffer.
 
 
 def part(sender, receiver=0, length=LONG):

@@ -10,11 +10,15 @@ import torch
 import torch.distributed as dist
 
 import anyreduce
+from anyreduce._backends.base import BackendContext
 from anyreduce._backends.nccl import Nccl
+from anyreduce._backends.registry import NCCL
 from anyreduce._backends.shm.pinning import PinnedMemory
-from anyreduce._cli.doctor.collect import _probe
 from anyreduce._devices.masks import Mask
 from anyreduce._devices.placement import facts_of
+from anyreduce._init.probe.runner import run_probe
+from anyreduce._rendezvous.config import RendezvousConfig
+from anyreduce._rendezvous.rendezvous import join_rendezvous
 from tests.commands.scripts import regression
 from tests.core import test_conformance, test_wrap
 from tests.gpu.cards import each_backend, each_placement
@@ -25,7 +29,7 @@ from tests.support.processes import Job, run, run_ranks
 pytestmark = pytest.mark.gpu
 
 CARD, WITH_NCCL = Host(1), Host(1, nccl="working")
-ELEMENTS = 2_500_001  # Three times round the ring.
+ELEMENTS = 2_500_001  # Three times through the buffer.
 BUSY_CYCLES = 20_000_000  # About 10 ms.
 
 
@@ -96,7 +100,8 @@ def test_a_refusal_to_pin_leaves_no_error_for_the_next_kernel():
 
 def conform_over_nccl():
     facts = facts_of(device := torch.device("cuda:0"))
-    nccl = Nccl(dist.HashStore(), 0, 1, device, 60)
+    with join_rendezvous(RendezvousConfig.listening(1, "127.0.0.1"), 60) as rendezvous:
+        nccl = Nccl(BackendContext(rendezvous, device, "native", dist.HashStore()))
     plan = anyreduce.Plan("nccl", "native", (facts,))
     with anyreduce.Group(plan, nccl, contextlib.ExitStack()) as group:
         over_nccl = [check(group) for check in test_conformance.CHECKS]
@@ -110,13 +115,13 @@ def test_nccl_takes_every_dtype_and_op_as_we_hand_it_over():
 
 
 def probe_nccl_on_one_card():
-    return _probe("nccl", [facts_of(torch.device("cuda:0"))] * 2, {}, 60)
+    return run_probe(NCCL, [facts_of(torch.device("cuda:0"))] * 2, 60)
 
 
 def test_the_probe_reports_an_error_of_the_real_nccl():
-    verdict = run(probe_nccl_on_one_card, host=WITH_NCCL)
-    assert verdict.conclusive
-    assert "Duplicate GPU detected" in verdict.failure
+    result = run(probe_nccl_on_one_card, host=WITH_NCCL)
+    assert result.conclusive
+    assert "Duplicate GPU detected" in result.failure
 
 
 @each_backend

@@ -27,7 +27,7 @@ CASES = {
     "uneven and interleaved": ((2, 0, 3), "auto", "hierarchical"),
     "one each": ((1, 2), "auto", "cpu"),
 }
-ELEMENTS = (1 << 20) + 3  # Several chunks of the ring, and a rest.
+ELEMENTS = (1 << 20) + 3  # Several chunks of the buffer, and a rest.
 
 
 def pattern(rank):

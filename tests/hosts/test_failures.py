@@ -33,7 +33,7 @@ def fail_and_close(group, operation):
     return error, time.monotonic() - started
 
 
-def suffer(cuts):
+def run_through_faults(cuts):
     anyreduce.init(device="cpu").close()  # Imports and the probe take longer than TIMEOUT.
     found = {}
     for name in cuts:
@@ -55,7 +55,7 @@ def suffer(cuts):
     ],
 )
 def test_a_cut_link_is_an_error_at_the_timeout_and_a_killed_rank_at_once(hosts, cuts):
-    with hosts.jobs(suffer, cuts) as jobs:
+    with hosts.jobs(run_through_faults, cuts) as jobs:
         processes = start_ranks(jobs, HOSTS)
         for name in cuts:
             wait_for_pause(jobs, len(HOSTS), f"cut {name}")

@@ -48,7 +48,7 @@ class Model(L.LightningModule):
         return torch.optim.SGD(self.parameters())
 
 
-class Witness(L.Callback):
+class RecordException(L.Callback):
     def on_exception(self, trainer, model, exception):
         Path(f"stopped-{trainer.global_rank}").write_text(
             f"{type(exception).__name__} at step {trainer.global_step}"
@@ -71,7 +71,9 @@ def main():
         return
     strategy = anyreduce_lightning.AnyReduceStrategy(start_method=START_METHOD)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-    trainer = L.Trainer(strategy=strategy, max_epochs=-1, callbacks=Witness(), **options, **quiet)
+    trainer = L.Trainer(
+        strategy=strategy, max_epochs=-1, callbacks=RecordException(), **options, **quiet
+    )
     loader = torch.utils.data.DataLoader(torch.ones(300_000, 1), num_workers=1)
     try:
         getattr(trainer, FRAMEWORK)(Model(), loader)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import anyreduce_lightning  # noqa: F401
-from tests.support.machines import weights, whereabouts
+from tests.support.machines import placement, weights
 from tests.support.processes import run
 
 GLOBAL_BATCH = 12
@@ -49,7 +49,7 @@ class Classifier(L.LightningModule):
         self.seen_on = set()
 
     def training_step(self, batch):
-        self.seen_on |= whereabouts(self)
+        self.seen_on |= placement(self)
         loss = nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
         self.log("train_loss", loss, on_step=False, on_epoch=True, sync_dist=True)
         return loss

@@ -11,7 +11,7 @@ from tests.support.machines import (
     TWO_GPU_HOSTS,
     Host,
     expected_gpus,
-    probe_patience,
+    probe_timeout,
 )
 from tests.support.processes import Job, run, run_ranks, run_script
 
@@ -28,7 +28,7 @@ def test_one_gpu_needs_no_torch_distributed():
 @pytest.mark.parametrize(("host", "backend", "against_nccl"), TWO_GPU_HOSTS, ids=str)
 def test_two_gpus(host, backend, against_nccl):
     start = run_script if host.mask else run_ranks  # Lightning's own launcher must hand a mask on.
-    results = start(train, 2, devices=2, strategy="anyreduce", host=host, env=probe_patience(host))
+    results = start(train, 2, devices=2, strategy="anyreduce", host=host, env=probe_timeout(host))
     plan, gpus = results[0]["plan"], expected_gpus(host)
     assert [result["seen_on"] for result in results] == [{f"GPU {gpu}"} for gpu in gpus]
     assert [rank.physical_gpu for rank in plan.ranks] == gpus

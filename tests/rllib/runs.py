@@ -7,7 +7,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.learner.learner import Learner
 
 import anyreduce_rllib
-from tests.support.machines import weights, whereabouts
+from tests.support.machines import placement, weights
 
 OLD_RAY = not hasattr(Learner, "update")
 ADAPTED = ("curr_kl_coeffs_per_module", "curr_log_alpha", "moving_avg_sqd_adv_norms_per_module")
@@ -44,12 +44,12 @@ def on_each(learner_group, function):
 
 def look(learner, module_id="default_policy"):
     # IMPALA's and APPO's threads are stopped between the same two updates.
-    teamwork = getattr(learner, "_anyreduce", None)
-    with teamwork.between_updates() if teamwork else contextlib.nullcontext():
+    sync = getattr(learner, "_anyreduce", None)
+    with sync.between_updates() if sync else contextlib.nullcontext():
         module = learner.module[module_id]
         adapted = {name: getattr(learner, name) for name in ADAPTED if hasattr(learner, name)}
         return {
-            "seen_on": whereabouts(module),
+            "seen_on": placement(module),
             "weights": weights(module),
             "buffers": [buffer.tolist() for buffer in module.buffers()],
             "adapted": {name: values[module_id].tolist() for name, values in adapted.items()},

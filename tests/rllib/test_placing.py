@@ -8,18 +8,18 @@ import ray
 import torch
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from anyreduce._facts import Machine
+from anyreduce._devices.discovery import Machine
 from anyreduce_rllib import configure
 from anyreduce_rllib._devices import place_learner
 from tests.rllib.algorithms import CONFIGS, with_two_agents
 from tests.rllib.runs import assert_trained_as_one_model, look, on_each, running, small_ppo, train
 from tests.support.clusters import cluster
-from tests.support.machines import Host, whereabouts
+from tests.support.machines import Host, placement
 from tests.support.processes import Job, caught, run
 
 
 def runners_of(group):
-    return group.foreach_env_runner(lambda runner: whereabouts(runner.module))
+    return group.foreach_env_runner(lambda runner: placement(runner.module))
 
 
 def place_everything():
@@ -42,7 +42,7 @@ def place_everything():
         agents = with_two_agents(small_ppo()).env_runners(num_gpus_per_env_runner=1)
         with running(configure(agents).build_algo()) as algorithm:
             algorithm.add_module("late", RLModuleSpec.from_module(algorithm.get_module("second")))
-            found["added"] = whereabouts(algorithm.env_runner.module["late"])
+            found["added"] = placement(algorithm.env_runner.module["late"])
 
         config.evaluation(evaluation_num_env_runners=9)
         found["too many"] = str(caught(config.build_algo))

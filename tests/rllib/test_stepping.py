@@ -16,7 +16,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from anyreduce_rllib import configure
 from tests.rllib.regression import Regression, batch, spec
 from tests.rllib.runs import OLD_RAY, small_ppo, update
-from tests.support.machines import Host, weights, whereabouts
+from tests.support.machines import Host, placement, weights
 from tests.support.processes import run
 
 pytestmark = [pytest.mark.old_releases, pytest.mark.xdist_group("stepping")]  # With no cluster.
@@ -54,7 +54,7 @@ def build(config, learner_class, *, ours):
     torch.manual_seed(0)
     learner = config.learner_class(config=config, module_spec=config.rl_module_spec)
     learner.build()
-    assert all(whereabouts(module) == {"GPU 0"} for module in learner.module.values())
+    assert all(placement(module) == {"GPU 0"} for module in learner.module.values())
     return learner
 
 
@@ -203,10 +203,10 @@ def test_by_default_nan_and_infinity_count_as_zero(outcomes, settings):
 @pytest.mark.parametrize("settings", ["plain", "scheduled"])
 def test_on_request_only_the_optimizer_with_such_gradients_skips_its_step(outcomes, settings):
     ours, stock_given_none = outcomes["skipped", settings]
-    spoilt = [first for first, _, _ in ours["history"]]
-    assert_identical(spoilt[1:4], [spoilt[0]] * 3)
-    assert spoilt[4].isfinite().all()
-    assert not torch.equal(spoilt[4], spoilt[0])
+    corrupted = [first for first, _, _ in ours["history"]]
+    assert_identical(corrupted[1:4], [corrupted[0]] * 3)
+    assert corrupted[4].isfinite().all()
+    assert not torch.equal(corrupted[4], corrupted[0])
     assert ours["steps"] == {2}
     assert_identical(ours["history"][1][1:], stock_given_none["history"][1][1:])
     assert ["step of default_policy_first" in each for each in ours["warnings"]] == [True] * 3

@@ -13,7 +13,7 @@ from tests.rllib.runs import (
     train,
 )
 from tests.support.clusters import cluster
-from tests.support.machines import CPU, ONE_GPU, TWO_GPU_HOSTS, Host, expected_gpus, probe_patience
+from tests.support.machines import CPU, ONE_GPU, TWO_GPU_HOSTS, Host, expected_gpus, probe_timeout
 from tests.support.processes import run
 
 
@@ -45,7 +45,7 @@ def case(host, *expected):
     ("host", "backend", "against_nccl"), [case(*each) for each in TWO_GPU_HOSTS], ids=str
 )
 def test_two_gpus(host, backend, against_nccl):
-    plan, before, after = run(train_on_two_gpus, host=host, env=probe_patience(host))
+    plan, before, after = run(train_on_two_gpus, host=host, env=probe_timeout(host))
     gpus = [rank.physical_gpu for rank in plan.ranks]
     assert sorted(gpus) == sorted(expected_gpus(host))
     assert plan.backend == backend

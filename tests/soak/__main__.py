@@ -12,7 +12,7 @@ import anyreduce
 from tests.soak import endurance, faults
 
 
-def endure(options):
+def run_long(options):
     rows, leaks = [], 0
 
     def report(work, function, *arguments):
@@ -20,7 +20,7 @@ def endure(options):
         print(f"{work}...", file=sys.stderr, flush=True)
         arguments = (*arguments, options.device, options.seed)
         growths = anyreduce.launch(function, faults.RANKS, arguments)
-        most = endurance.Holdings(*map(max, *growths))
+        most = endurance.Resources(*map(max, *growths))
         leaks += most.is_a_leak
         rows.append([work, most.memory >> 10, *most[1:], "LEAK" if most.is_a_leak else "ok"])
 
@@ -42,7 +42,7 @@ def break_ranks(options):
     for seed in range(options.seed, options.seed + options.faults):
         fault = faults.Fault.drawn(seed)
         try:
-            for phase, taken in faults.inflict(fault, options.device):
+            for phase, taken in faults.inject(fault, options.device):
                 seconds["frozen" if fault.frozen else "killed", phase].append(taken)
         except AssertionError as error:
             failures += 1
@@ -64,4 +64,4 @@ if __name__ == "__main__":
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(endurance.ENVIRONMENT, ANYREDUCE_CACHE_DIR=cache)
-        sys.exit(bool(endure(options) + (options.faults and break_ranks(options))))
+        sys.exit(bool(run_long(options) + (options.faults and break_ranks(options))))

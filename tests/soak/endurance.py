@@ -26,7 +26,7 @@ ENVIRONMENT = {
 MEMORY_NOISE = 2 << 20
 
 
-class Holdings(NamedTuple):
+class Resources(NamedTuple):
     memory: int
     descriptors: int
     threads: int
@@ -45,7 +45,7 @@ class Holdings(NamedTuple):
         return cls(memory_of(own) + torch.cuda.memory_allocated(), *map(min, *samples))
 
     def growth(self):
-        return Holdings(*(new - old for new, old in zip(Holdings.now(), self, strict=True)))
+        return Resources(*(new - old for new, old in zip(Resources.now(), self, strict=True)))
 
     @property
     def is_a_leak(self):
@@ -56,7 +56,7 @@ def memory_of(process):
     if sys.platform != "linux":
         return process.memory_info().rss
     ctypes.CDLL(None).malloc_trim(0)
-    # The ring counts whole. Its pages, like torch's code, become resident only as they are used.
+    # The shared buffer counts whole. Its pages, like torch's code, become resident when used.
     memory = process.memory_info()
     return memory.rss - memory.shared + shared_bytes()
 
@@ -65,7 +65,7 @@ def through_collectives(calls, backend, reduction, device, seed):
     logging.getLogger("anyreduce").setLevel(logging.WARNING)
     with anyreduce.init(backend, device, reduction, timeout=60) as group:
         mix(group, min(calls, 1000), seed)
-        before = settled(group, Holdings.now)
+        before = settled(group, Resources.now)
         mix(group, calls, seed + 1)
         return settled(group, before.growth)
 
@@ -84,7 +84,7 @@ def through_cycles(cycles, device, seed):
 
     for number in range(len(SETTINGS)):
         cycle(number)
-    before = Holdings.now()
+    before = Resources.now()
     for number in range(cycles):
         cycle(number)
     return before.growth()

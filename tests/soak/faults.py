@@ -22,7 +22,7 @@ import torch.distributed as dist
 import anyreduce
 from anyreduce._rendezvous.sockets import reserve_port
 from tests.soak.traffic import mix
-from tests.support.processes import line_up, wait_until
+from tests.support.processes import file_barrier, wait_until
 
 RANKS = 3
 TIMEOUT = 3.0
@@ -60,10 +60,10 @@ class Outcome:
         return next((name for path, name in PHASES.items() if path in paths), "new_group")
 
 
-def inflict(fault, device="cpu", prepare=None):
+def inject(fault, device="cpu", prepare=None):
     """Each survivor's phase and its seconds to raise. Fails on anything amiss.
 
-    `prepare(rank)` runs first in each rank. It may bring the fault on sooner, by `strike()`.
+    `prepare(rank)` runs first in each rank. It may inject the fault sooner, by `kill_or_freeze()`.
     """
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as cleanup:
         folder, port = Path(scratch), reserve_port()
@@ -71,15 +71,15 @@ def inflict(fault, device="cpu", prepare=None):
         ranks = []
         for rank in range(RANKS):
             arguments = (fault, rank, port, folder, device, prepare)
-            ranks.append(_context().Process(target=_be_a_rank, args=arguments))
+            ranks.append(_context().Process(target=_run_rank, args=arguments))
             ranks[-1].start()
             cleanup.callback(ranks[-1].kill)
         victim = ranks.pop(fault.victim)
         wait_until((folder / "begun").exists, timeout=120)
         with contextlib.suppress(AssertionError):
-            wait_until((folder / "struck").exists, timeout=fault.moment)
-        if not (folder / "struck").exists():
-            strike(fault, victim.pid, folder)
+            wait_until((folder / "injected").exists, timeout=fault.moment)
+        if not (folder / "injected").exists():
+            kill_or_freeze(fault, victim.pid, folder)
 
         for survivor in ranks:
             survivor.join(2 * IN_TIME)
@@ -88,36 +88,36 @@ def inflict(fault, device="cpu", prepare=None):
         victim.kill()
         victim.join()
         outcomes = [pickle.loads(path.read_bytes()) for path in folder.glob("outcome-*")]
-        struck = float((folder / "struck").read_text())
-        _judge(fault, outcomes, struck)
+        injected = float((folder / "injected").read_text())
+        _check_outcomes(fault, outcomes, injected)
         with contextlib.suppress(AssertionError):  # A probe ends once it has imported torch.
             wait_until(lambda: not _stray_processes(folder), timeout=30)
         assert not (strays := _stray_processes(folder)), f"left running: {strays}"
         files = [*(folder / "temporary").glob("anyreduce*"), *Path("/dev/shm").glob("anyreduce*")]
         assert not files, f"left behind: {files}"
-        return [(outcome.phase, outcome.when - struck) for outcome in outcomes]
+        return [(outcome.phase, outcome.when - injected) for outcome in outcomes]
 
 
-def strike(fault, pid, folder=Path()):
-    (folder / "striking").write_text(str(time.time()))
-    (folder / "striking").rename(folder / "struck")
+def kill_or_freeze(fault, pid, folder=Path()):
+    (folder / "injecting").write_text(str(time.time()))
+    (folder / "injecting").rename(folder / "injected")
     psutil.Process(pid).suspend() if fault.frozen else psutil.Process(pid).kill()
 
 
-def _judge(fault, outcomes, struck):
-    report = "\n".join(f"After {each.when - struck:.1f} s: {each.traceback}" for each in outcomes)
+def _check_outcomes(fault, outcomes, injected):
+    report = "\n".join(f"After {each.when - injected:.1f} s: {each.traceback}" for each in outcomes)
     assert len(outcomes) == RANKS - 1, report
     for outcome in outcomes:
         # No one can know of a death between two groups, and Gloo cannot while it makes a new one.
         unknowable = (fault.backend, outcome.phase) == ("gloo", "new_group")
         timed_out = fault.frozen or unknowable or "to join" in str(outcome.error)
         assert isinstance(outcome.error, anyreduce.CollectiveError), report
-        assert 0 <= outcome.when - struck < (IN_TIME if timed_out else AT_ONCE), report
+        assert 0 <= outcome.when - injected < (IN_TIME if timed_out else AT_ONCE), report
     if fault.backend == "shm":  # Gloo's own errors name addresses.
         assert any(f"rank {fault.victim}" in str(each.error) for each in outcomes), report
 
 
-def _be_a_rank(fault, rank, port, folder, device, prepare):
+def _run_rank(fault, rank, port, folder, device, prepare):
     os.chdir(folder)
     os.dup2(os.open(f"stack-{rank}", os.O_WRONLY | os.O_CREAT), 2)
     logging.getLogger("anyreduce").setLevel(logging.WARNING)
@@ -130,7 +130,7 @@ def _be_a_rank(fault, rank, port, folder, device, prepare):
         anyreduce.init(fault.backend, device).close()
     if prepare:
         prepare(rank)
-    line_up(RANKS)
+    file_barrier(RANKS)
     Path("begun").touch()
     threading.Thread(target=_show_stacks_if_stuck, daemon=True).start()
     try:
@@ -144,7 +144,7 @@ def _be_a_rank(fault, rank, port, folder, device, prepare):
 
 
 def _show_stacks_if_stuck():
-    wait_until(Path("struck").exists, timeout=120)
+    wait_until(Path("injected").exists, timeout=120)
     faulthandler.dump_traceback_later(IN_TIME)
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.int64, torch.int32)
-LARGEST = 900_000  # More than once round the ring of shm.
+LARGEST = 900_000  # More than once through the buffer of shm.
 REFERENCES = {"sum": torch.sum, "min": torch.amin, "max": torch.amax, "product": torch.prod}
 
 

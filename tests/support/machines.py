@@ -114,7 +114,7 @@ def physical_gpu(device):
     return str(pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetHandleByUUID(uuid)))
 
 
-def whereabouts(module):
+def placement(module):
     """The physical GPUs, or the other devices, that a module's parameters are on."""
     devices = {parameter.device for parameter in module.parameters()}
     return {f"GPU {physical_gpu(d)}" if d.type == "cuda" else d.type for d in devices}
@@ -135,7 +135,7 @@ TWO_GPU_HOSTS = [
 ]
 
 
-def probe_patience(host):
+def probe_timeout(host):
     """Variables that cut short a hang which is sure to come."""
     return {"ANYREDUCE_PROBE_TIMEOUT": "3"} if host.nccl == "hangs" else {}
 

@@ -45,10 +45,10 @@ def wait_until(condition, timeout=60):
     return value
 
 
-def line_up(ranks):
+def file_barrier(ranks):
     """Before a short timeout: on a busy machine, ranks finish their imports far apart."""
-    Path(f"lined-up-{os.environ['RANK']}").touch()
-    wait_until(lambda: len(list(Path().glob("lined-up-*"))) == ranks)
+    Path(f"at-barrier-{os.environ['RANK']}").touch()
+    wait_until(lambda: len(list(Path().glob("at-barrier-*"))) == ranks)
 
 
 def shared_bytes():

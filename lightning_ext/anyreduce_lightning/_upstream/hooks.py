@@ -11,8 +11,7 @@ from torch import nn
 from typing_extensions import override
 
 from anyreduce import Plan
-from anyreduce._ddp.replica import Replica
-from anyreduce._versions import require_attributes
+from anyreduce._adapter import Replica, require_attributes
 from anyreduce_lightning._packages import Package
 from anyreduce_lightning._upstream.launcher import make_launcher
 
@@ -103,7 +102,7 @@ class FabricHooks(Hooks, _FabricDDP):
 
     @override
     def _configure_launcher(self) -> None:
-        """The first hook that knows the devices."""
+        """Also set the sync control, since this is the first hook that knows the devices."""
         super()._configure_launcher()
         self._backward_sync_control = _SyncControl(
             self._backward_sync_control, self._is_single_device
@@ -123,11 +122,13 @@ class FabricHooks(Hooks, _FabricDDP):
 
 
 class _SyncControl:
+    """Fabric's no_backward_sync. Pickled Fabric modules hold one, with these attributes."""
+
     def __init__(self, stock: Any, alone: bool) -> None:
-        self._stock, self._is_single_device = stock, alone
+        self._stock, self._alone = stock, alone
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
-        if self._is_single_device or not enabled:
+        if self._alone or not enabled:
             return contextlib.nullcontext()
         if isinstance(module, Replica):
             return module.no_sync()

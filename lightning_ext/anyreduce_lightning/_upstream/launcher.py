@@ -5,17 +5,23 @@ Ctrl-C, and hangs on a result larger than a pipe.
 """
 
 import functools
+import multiprocessing
+import os
 import queue
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from anyreduce import AnyReduceError
-from anyreduce._launch.children import can_fork
-from anyreduce._launch.function import run_ranks
-from anyreduce._log import announce
-from anyreduce._rendezvous.config import new_token
-from anyreduce._rendezvous.environment import TOKEN_VARIABLE, job_token
-from anyreduce._versions import require_attributes
+from anyreduce._adapter import (
+    TOKEN_VARIABLE,
+    announce,
+    job_token,
+    new_token,
+    require_attributes,
+    run_ranks,
+)
 from anyreduce_lightning._packages import Package
 
 _MODULE = "strategies.launchers.multiprocessing"
@@ -32,13 +38,13 @@ def require_launcher_hooks(package: Package) -> None:
 
 
 def make_launcher(strategy: Any, start_method: str | None) -> Any:
-    """No `start_method` is for a notebook, whose cells a spawned rank could not import."""
+    """Make the launcher. No `start_method` is for a notebook, whose cells cannot be imported."""
     return _subclass(strategy._package)(strategy, start_method)
 
 
 @functools.cache
 def _subclass(package: Package) -> type[Any]:
-    """Lightning tells by the class that the parent is no rank, as in what predict() returns."""
+    """Subclass stock's launcher, since Lightning tells by its class that the parent is no rank."""
     return type("Launcher", (_Launcher, package.module(_MODULE)._MultiProcessingLauncher), {})
 
 
@@ -77,7 +83,7 @@ class _Launcher(_Stock):  # type: ignore[misc]
 
     def _run(self, *call: object) -> Any:
         stock, strategy, method = self._package.module(_MODULE), self._strategy, self._method
-        if method is None and strategy._start_method == "popen" and can_fork():
+        if method is None and strategy._start_method == "popen" and _can_fork():
             method = "fork"  # As stock does in a notebook.
         if method is None:
             announce(
@@ -102,3 +108,14 @@ class _Launcher(_Stock):  # type: ignore[misc]
         outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._wrapping_function(rank, *call, outbox, state)
         return None if rank else (outbox.get(), self._strategy._plan)
+
+
+def _can_fork() -> bool:
+    """Find out by trial, since even torch.cuda.is_available() can spoil CUDA for forked ranks."""
+    if "fork" not in multiprocessing.get_all_start_methods() or torch.cuda.is_initialized():
+        return False
+    context = multiprocessing.get_context("fork")
+    child = context.Process(target=lambda: os._exit(int(torch.cuda._is_in_bad_fork())))
+    child.start()
+    child.join()
+    return child.exitcode == 0

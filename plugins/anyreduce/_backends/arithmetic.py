@@ -41,7 +41,7 @@ def require_reducible(dtype: torch.dtype, op: str) -> None:
 
 
 def accumulator(dtype: torch.dtype, op: str) -> torch.dtype:
-    """The dtype to work in, so that a result that fits is not lost on the way."""
+    """Return the dtype to sum in, so that a result that fits is not lost on the way."""
     if dtype in (torch.float16, torch.bfloat16):
         return torch.float32
     if op == "mean" and not (dtype.is_floating_point or dtype.is_complex):

@@ -1,4 +1,4 @@
-"""What a backend must do, and the checks that all of them share."""
+"""The interface of a backend, and the checks that all backends share."""
 
 import abc
 import contextlib
@@ -7,32 +7,58 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from anyreduce._backends.arithmetic import require_reducible
 from anyreduce._backends.descriptions import describe, describe_dtype, disagreement
-from anyreduce._errors import CollectiveError, OptionError
+from anyreduce._errors import BackendError, CollectiveError, OptionError
 from anyreduce._log import count, summarize
+from anyreduce._rendezvous.monitor import PeerMonitor
 from anyreduce._rendezvous.rendezvous import Rendezvous
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+
+class BackendContext(NamedTuple):
+    """What a backend is opened with. The rendezvous stays open for as long as the backend."""
+
+    rendezvous: Rendezvous
+    device: torch.device
+    reduction: str
+    store: "Store | None"  # None without torch.distributed.
+    hosts: Sequence[Sequence[int]] = ()  # The ranks on each, for a hierarchical reduction.
+
+
+class Transfer(NamedTuple):
+    """A send or receive that is under way. `wait` returns the rank at the other end."""
+
+    done: Callable[[], bool]
+    wait: Callable[[], int]
 
 
 class Backend(abc.ABC):
-    """The operations behind a Group. Subclasses write the underscored ones.
+    """The collectives behind a Group. The public methods check arguments, and take the lock.
+
+    A subclass writes the four abstract methods, which are enough for DDP. The rest serve other
+    calls to torch.distributed, and raise until they are overridden.
 
     Attributes:
         seconds: The time spent in collectives so far, waiting for other ranks included.
-        roll_call: Where set, the ranks meet here before each collective. NCCL and Gloo cannot
-            tell that a rank has raised, and NCCL not even that it has died.
+        monitor: The rendezvous' monitor. That of a subgroup has no peers.
     """
+
+    is_default_group: ClassVar[bool] = False  # Whether it calls init_process_group() itself.
 
     def __init__(self, rank: int, world_size: int, timeout: float) -> None:
         self.rank, self.world_size = rank, world_size
         self.closed = False
         self.seconds = 0.0
-        self.roll_call: Rendezvous | None = None
+        self.monitor = PeerMonitor(rank)
+        self._monitors_calls = False
         self._timeout = timeout
         self._lock = threading.RLock()
         self._failure: str | None = None
@@ -53,9 +79,62 @@ class Backend(abc.ABC):
     def barrier(self) -> None:
         self._run("barrier", self._barrier)
 
+    def barrier_without_timeout(self) -> None:
+        """Wait however long a rank takes, as for a download. A death still ends the wait."""
+        self.monitor.gather(None, "at a barrier", math.inf)
+
+    def reduce(self, tensor: Tensor, op: str, destination: int) -> None:
+        require_reducible(tensor.dtype, op)
+        description = f"reduce ({op}) to rank {destination} of {describe(tensor)}"
+        self._run(description, self._reduce, tensor, op, destination == self.rank)
+
+    def reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
+        require_reducible(output.dtype, op)
+        self._require_one_each(inputs, like=output)
+        description = f"reduce_scatter ({op}) of {describe(output)}"
+        self._run(description, self._reduce_scatter, output, inputs, op)
+
+    def all_to_all(self, name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        """Send inputs[r] to rank r, and fill outputs[r] from it. Sizes may differ, or be zero."""
+        tensors = [*inputs, *outputs]
+        dtypes = {describe_dtype(tensor) for tensor in tensors}
+        if len(dtypes) != 1 or not len(inputs) == len(outputs) == self.world_size:
+            raise OptionError(f"{name} needs one tensor for each rank, and all of one dtype.")
+
+        def check_and_exchange() -> None:
+            sizes = torch.tensor([tensor.numel() for tensor in tensors], device="cpu")
+            table = sizes.new_empty(self.world_size, len(sizes))
+            self._all_gather(table.unbind(), sizes)
+            sent, expected = table[:, : self.world_size], table[:, self.world_size :].t()
+            for sender, receiver in (sent != expected).nonzero().tolist():
+                raise CollectiveError(
+                    f"The ranks disagree in {name}: rank {sender} sends "
+                    f"{count(int(sent[sender, receiver]), 'element')}, but rank {receiver} "
+                    f"expects {int(expected[sender, receiver])}."
+                )
+            self._all_to_all(outputs, inputs, longest=int(sent.max()))
+
+        self._run(f"{name} of {dtypes.pop()}", check_and_exchange)
+
+    def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:
+        self._unsupported("send")
+
+    def receive(self, tensor: Tensor, source: int | None, tag: int) -> Transfer:
+        self._unsupported("recv")
+
+    def new_group(self, store: "Store", rank: int, world_size: int, timeout: float) -> "Backend":
+        self._unsupported("new_group")
+
+    def monitor_calls(self) -> None:
+        """Compare each later call over the monitor first, and report a failure there.
+
+        NCCL and Gloo cannot tell that a rank has raised, and NCCL not even that it has died.
+        """
+        self._monitors_calls = True
+
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """After a failure the ranks are out of step, so the group stays failed."""
+        """Fail the group for good if the block raises, since the ranks are then out of step."""
         self._require_usable()
         try:
             yield
@@ -68,12 +147,12 @@ class Backend(abc.ABC):
         if self._failure is None and not self.closed and os.getpid() == self._pid:
             self._failure = str(error) if isinstance(error, CollectiveError) else summarize(error)
             self._report(error)
-            if self.roll_call:
-                self.roll_call.report(error)
+            if self._monitors_calls:
+                self.monitor.report(error)
 
     @contextlib.contextmanager
     def with_timeout(self, seconds: float | None) -> Iterator[None]:
-        """Holds over shm or a roll call. However long it is, a death is still noticed at once."""
+        """Use another timeout inside the block. Only shm and monitored calls can."""
         timeout, self._timeout = self._timeout, seconds or self._timeout
         try:
             yield
@@ -98,8 +177,21 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def _barrier(self) -> None: ...
 
-    def _begin(self, description: str) -> None:  # noqa: B027
-        """Called first in each collective. Ranks that agree give the same description."""
+    def _reduce(self, tensor: Tensor, op: str, keep: bool) -> None:
+        """Reduce over all ranks, and write the result into `tensor` only if `keep`."""
+        self._all_reduce(tensor if keep else tensor.to("cpu", copy=True), op)
+
+    def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
+        self._unsupported("reduce_scatter")
+
+    def _all_to_all(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], longest: int
+    ) -> None:
+        """`longest` is the most elements that any rank sends to any other."""
+        self._unsupported("all_to_all, gather or scatter")
+
+    def _compare_calls(self, description: str) -> None:  # noqa: B027
+        """Called first in each collective, to check that all ranks give the same description."""
 
     def _report(self, error: BaseException) -> None:  # noqa: B027
         """Called once, when the group fails, to tell the other ranks."""
@@ -113,9 +205,10 @@ class Backend(abc.ABC):
             self._require_usable()
             try:  # As in guarded(), which would add a tenth to a small collective.
                 started = time.perf_counter()
-                if self.roll_call:
-                    self._call_roll(self.roll_call, description)
-                self._begin(description)
+                if self._monitors_calls:
+                    self._compare_over_monitor(description)
+                else:
+                    self._compare_calls(description)
                 collective(*arguments)
                 self.seconds += time.perf_counter() - started
             except BaseException as error:
@@ -130,8 +223,11 @@ class Backend(abc.ABC):
         if os.getpid() != self._pid:
             raise CollectiveError("A forked child cannot use its parent's group.")
 
-    def _call_roll(self, rendezvous: Rendezvous, description: str) -> None:
-        descriptions = rendezvous.gather(description, f"in {description}", self._timeout)
+    def _unsupported(self, operation: str) -> NoReturn:
+        raise BackendError(f"{type(self).__name__} has no {operation}. Use another backend.")
+
+    def _compare_over_monitor(self, description: str) -> None:
+        descriptions = self.monitor.gather(description, f"in {description}", self._timeout)
         if len(set(descriptions)) > 1:
             raise disagreement(dict(enumerate(descriptions)))
 
@@ -166,72 +262,4 @@ class SingleRank(Backend):
         pass
 
 
-class Transfer(Protocol):
-    """A send or receive that is under way."""
-
-    def done(self) -> bool: ...
-
-    def wait(self) -> int:
-        """Returns the rank at the other end."""
-
-
-class Transport(Backend):
-    """The further operations that it takes to stand behind torch.distributed."""
-
-    def reduce(self, tensor: Tensor, op: str, destination: int) -> None:
-        require_reducible(tensor.dtype, op)
-        description = f"reduce ({op}) to rank {destination} of {describe(tensor)}"
-        self._run(description, lambda: self._reduce(tensor, op, keep=destination == self.rank))
-
-    def reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
-        require_reducible(output.dtype, op)
-        self._require_one_each(inputs, like=output)
-        description = f"reduce_scatter ({op}) of {describe(output)}"
-        self._run(description, self._reduce_scatter, output, inputs, op)
-
-    def all_to_all(self, name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        """Send inputs[r] to rank r, and fill outputs[r] from it. Sizes may differ, or be zero."""
-        tensors = [*inputs, *outputs]
-        dtypes = {describe_dtype(tensor) for tensor in tensors}
-        if len(dtypes) != 1 or not len(inputs) == len(outputs) == self.world_size:
-            raise OptionError(f"{name} needs one tensor for each rank, and all of one dtype.")
-
-        def check_and_exchange() -> None:
-            sizes = torch.tensor([tensor.numel() for tensor in tensors], device="cpu")
-            table = sizes.new_empty(self.world_size, len(sizes))
-            self._all_gather(table.unbind(), sizes)
-            sent, expected = table[:, : self.world_size], table[:, self.world_size :].t()
-            for sender, receiver in (sent != expected).nonzero().tolist():
-                raise CollectiveError(
-                    f"The ranks disagree in {name}: rank {sender} sends "
-                    f"{count(int(sent[sender, receiver]), 'element')}, but rank {receiver} "
-                    f"expects {int(expected[sender, receiver])}."
-                )
-            self._all_to_all(outputs, inputs, longest=int(sent.max()))
-
-        self._run(f"{name} of {dtypes.pop()}", check_and_exchange)
-
-    def check_peers(self) -> None:
-        """Raise if a rank is known to be lost. It does not wait, and need not be able to tell."""
-
-    @abc.abstractmethod
-    def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer: ...
-
-    @abc.abstractmethod
-    def receive(self, tensor: Tensor, source: int | None, tag: int) -> Transfer: ...
-
-    def _all_reduce(self, tensor: Tensor, op: str) -> None:
-        self._reduce(tensor, op, keep=True)
-
-    @abc.abstractmethod
-    def _reduce(self, tensor: Tensor, op: str, *, keep: bool) -> None:
-        """Reduce over all ranks, and write the result into `tensor` if `keep`."""
-
-    @abc.abstractmethod
-    def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None: ...
-
-    @abc.abstractmethod
-    def _all_to_all(
-        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], longest: int
-    ) -> None:
-        """`longest` is the most elements that any rank sends to any other."""
+Alone = SingleRank  # Its name in pickles from release 0.1.0.

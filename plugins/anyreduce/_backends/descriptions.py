@@ -1,4 +1,4 @@
-"""A call in words, by which ranks tell whether they agree on it."""
+"""Describes a collective call in words. Ranks compare these to find that they disagree."""
 
 from collections import defaultdict
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""What NCCL and Gloo have in common: the forms of tensor they take, and how they fail."""
+"""Tensor conversions and error handling that the NCCL and Gloo backends share."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -20,9 +20,8 @@ def reduced(
     device: torch.device,
     world_size: int,
     all_reduce: Callable[[Tensor, "dist.ReduceOp"], None],
-    may_overwrite: bool = True,
 ) -> Tensor:
-    """`tensor` reduced on `device`, in a dtype and with an op that both libraries have."""
+    """Return `tensor` reduced on `device`, by a dtype and an op that both libraries have."""
     dtype = accumulator(tensor.dtype, op)
     if dtype == torch.bool:
         dtype, op = torch.uint8, _LOGICAL.get(op, op)
@@ -30,8 +29,7 @@ def reduced(
         dtype = torch.int32
     fits = (tensor.dtype, tensor.device) == (dtype, device) and tensor.is_contiguous()
     special = tensor.is_conj() or tensor.is_neg() or tensor.is_inference()
-    in_place = may_overwrite and fits and not special
-    total = tensor if in_place else blank(tensor.shape, dtype, device).copy_(tensor)
+    total = tensor if fits and not special else empty(tensor.shape, dtype, device).copy_(tensor)
     if total.numel():
         all_reduce(
             torch.view_as_real(total) if total.is_complex() else total,
@@ -43,17 +41,17 @@ def reduced(
 
 
 @torch.inference_mode(False)  # In older torch, Gloo's threads may not write to such tensors.
-def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def blank_bytes(tensor: Tensor, device: torch.device) -> Tensor:
-    return blank([tensor.nbytes], torch.uint8, device)
+def empty_bytes(tensor: Tensor, device: torch.device) -> Tensor:
+    return empty([tensor.nbytes], torch.uint8, device)
 
 
 def to_bytes(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy on `device` as bytes, which can be moved whatever the dtype."""
-    data = blank_bytes(tensor, device)
+    """Return a copy on `device` as bytes, which can be moved whatever the dtype."""
+    data = empty_bytes(tensor, device)
     data.view(tensor.dtype).view(tensor.shape).copy_(tensor)
     return data
 

@@ -4,46 +4,42 @@ import contextvars
 from collections.abc import Sequence
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from anyreduce._backends.base import Backend
-from anyreduce._backends.library import blank_bytes, errors_from, from_bytes, reduced, to_bytes
+from anyreduce._backends.base import Backend, BackendContext
+from anyreduce._backends.library import empty_bytes, errors_from, from_bytes, reduced, to_bytes
 from anyreduce._errors import CollectiveError
 
-# `anyreduce run` steps into init_process_group, and must leave our own calls alone.
+# `anyreduce run` intercepts init_process_group, and must leave our own calls alone.
 opening_stock_group = contextvars.ContextVar("opening_stock_group", default=False)
 
 
 class Nccl(Backend):
-    def __init__(
-        self,
-        store: "dist.Store",
-        rank: int,
-        world_size: int,
-        device: torch.device,
-        timeout: float,
-        library: str = "nccl",  # The probe tries stock Gloo in the same way.
-    ) -> None:
-        super().__init__(rank, world_size, timeout)
-        self._device = device
+    is_default_group = True
+    _library = "nccl"
+
+    def __init__(self, context: BackendContext) -> None:
+        rendezvous = context.rendezvous
+        super().__init__(rendezvous.rank, rendezvous.world_size, rendezvous.timeout)
+        self._device = context.device
         earlier = opening_stock_group.set(True)
         try:
             dist.init_process_group(
-                library,
-                store=store,
-                rank=rank,
-                world_size=world_size,
-                timeout=timedelta(seconds=timeout),
+                self._library,
+                store=context.store,
+                rank=self.rank,
+                world_size=self.world_size,
+                timeout=timedelta(seconds=self._timeout),
             )
         finally:
             opening_stock_group.reset(earlier)
         self._process_group = dist.group.WORLD
 
     @override
-    def _begin(self, description: str) -> None:
+    def _require_usable(self) -> None:
+        super()._require_usable()
         if dist.group.WORLD is not self._process_group:
             raise CollectiveError(
                 "This group ended with torch.distributed.destroy_process_group()."
@@ -65,7 +61,7 @@ class Nccl(Backend):
     @override
     @errors_from("NCCL")
     def _all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-        parts = [blank_bytes(output, self._device) for output in outputs]
+        parts = [empty_bytes(output, self._device) for output in outputs]
         dist.all_gather(parts, to_bytes(tensor, self._device))
         for output, part in zip(outputs, parts, strict=True):
             from_bytes(output, part)
@@ -79,3 +75,9 @@ class Nccl(Backend):
     def _close(self) -> None:
         if dist.group.WORLD is self._process_group:
             dist.destroy_process_group()
+
+
+class StockGloo(Nccl):
+    """Gloo as a script's own call gets it, for the probe: it finds its address, and sees GPUs."""
+
+    _library = "gloo"

@@ -1,4 +1,4 @@
-"""Python objects through tensor collectives. Only ranks that showed the token can send one."""
+"""Broadcasts and gathers pickled objects. Only ranks that showed the token can send one."""
 
 import pickle
 from typing import Any, TypeVar

@@ -1,9 +1,5 @@
-"""A Transport as a torch.distributed backend, so that stock DDP and other people's calls work.
+"""A Backend as a ProcessGroup, so that stock DDP and other people's calls work."""
 
-Import this only where torch.distributed exists.
-"""
-
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -14,48 +10,41 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from anyreduce._backends.base import Transport
+from anyreduce._backends.base import Backend
 from anyreduce._backends.library import errors_from
-from anyreduce._c10d.work import PendingWork, finish_gpu_work, finished
+from anyreduce._c10d.work import PendingWork, completed_work, finish_gpu_work
 from anyreduce._errors import OptionError
-from anyreduce._rendezvous.monitor import watch
-
-Connect = Callable[[dist.Store, int, int, float], Transport]
 
 _OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
 _OPS |= {"BAND": "band", "BOR": "bor", "BXOR": "bxor"}
 
-_connectors: dict[str, Connect] = {}
+# For each registered name, what makes the Backend of torch's next group.
+_factories: dict[str, Callable[[dist.Store, int, int, float], Backend]] = {}
 
 
 def open_default_group(
-    backend: str, transport: Transport, connect: Connect, store: dist.Store, timeout: float
+    name: str, backend: Backend, store: dist.Store, timeout: float
 ) -> Callable[[], None]:
-    """Make `transport` the default group, and return what undoes that.
-
-    `connect` makes the transports of later groups, such as those of new_group().
-    """
-    name = f"anyreduce_{backend}"
-    if name not in _connectors:
+    """Make `backend` the default group, and return what undoes that."""
+    name = f"anyreduce_{name}"
+    if name not in _factories:
 
         def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> _ProcessGroup:
-            return _ProcessGroup(
-                name, _connectors[name](store, rank, size, timeout.total_seconds())
-            )
+            return _ProcessGroup(name, _factories[name](store, rank, size, timeout.total_seconds()))
 
         dist.Backend.register_backend(name, create, devices=["cpu", "cuda"])
 
-    _connectors[name] = lambda *_: transport
+    _factories[name] = lambda *_: backend
     try:
         dist.init_process_group(
             name,
             store=store,
-            rank=transport.rank,
-            world_size=transport.world_size,
+            rank=backend.rank,
+            world_size=backend.world_size,
             timeout=timedelta(seconds=timeout),
         )
     finally:
-        _connectors[name] = functools.partial(_connect_later, connect, transport)
+        _factories[name] = errors_from("new_group()")(backend.new_group)
     opened = weakref.ref(dist.group.WORLD)
 
     def destroy() -> None:
@@ -65,88 +54,80 @@ def open_default_group(
     return destroy
 
 
-def _connect_later(
-    connect: Connect, world: Transport, store: dist.Store, rank: int, size: int, timeout: float
-) -> Transport:
-    with errors_from("new_group()"):
-        call = functools.partial(connect, store, rank, size, timeout)
-        return watch(call, world.rank, timeout, world.check_peers)
-
-
 # torch's stubs give these methods overloads that a Python group is never called with.
 _Base: Any = dist.ProcessGroup
 
 
 class _ProcessGroup(_Base):  # type: ignore[misc]
-    """torch calls these by name, from Python and from C++, with `opts` at times by keyword."""
+    """Forwards to a Backend. torch calls each method by name, at times with `opts` by keyword."""
 
-    def __init__(self, backend: str, transport: Transport) -> None:
-        super().__init__(transport.rank, transport.world_size)
-        self._backend, self._transport = backend, transport
-        self._ranks = transport.world_size
+    def __init__(self, backend_name: str, backend: Backend) -> None:
+        super().__init__(backend.rank, backend.world_size)
+        self._backend_name, self._backend = backend_name, backend
+        self._ranks = backend.world_size
         self._name = self._description = ""
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
         for tensor in tensors:
-            self._transport.all_reduce(tensor, _op(opts))
-        return finished(tensors)
+            self._backend.all_reduce(tensor, _op(opts))
+        return completed_work(tensors)
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:
-        self._transport.reduce(tensors[0], _op(opts), self._checked(opts.rootRank))
-        return finished(tensors)
+        self._backend.reduce(tensors[0], _op(opts), self._checked(opts.rootRank))
+        return completed_work(tensors)
 
     def broadcast(self, tensors: list[Tensor], opts: Any) -> dist.Work:
-        self._transport.broadcast(tensors[0], self._checked(opts.rootRank))
-        return finished(tensors)
+        self._backend.broadcast(tensors[0], self._checked(opts.rootRank))
+        return completed_work(tensors)
 
     def barrier(self, opts: Any = None) -> dist.Work:
-        self._transport.barrier()
-        return finished()
+        self._backend.barrier()
+        return completed_work()
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        """Gloo's own. Our barrier names the late ranks too."""
-        with self._transport.with_timeout(timeout.total_seconds() if timeout else None):
-            self._transport.barrier()
+        """Gloo's barrier that names the late ranks, as ours always does."""
+        with self._backend.with_timeout(timeout.total_seconds() if timeout else None):
+            self._backend.barrier()
 
     def allgather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> dist.Work:
         if len({output.numel() for output in outputs[0]}) > 1:  # NCCL allows uneven sizes.
-            self._transport.all_to_all("all_gather", outputs[0], inputs * self._ranks)
+            self._backend.all_to_all("all_gather", outputs[0], inputs * self._ranks)
         else:
-            self._transport.all_gather(outputs[0], inputs[0])
-        return finished(outputs[0])
+            self._backend.all_gather(outputs[0], inputs[0])
+        return completed_work(outputs[0])
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
-        self._transport.all_gather(self._split(output), tensor)
-        return finished([output])
+        self._backend.all_gather(self._split(output), tensor)
+        return completed_work([output])
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> dist.Work:
         for output, tensor in zip(outputs, inputs, strict=True):
             self.all_gather_single(output, tensor)
-        return finished(outputs)
+        return completed_work(outputs)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> dist.Work:
         root = self._checked(opts.rootRank)
-        received = outputs[0] if root == self._transport.rank else self._only(inputs[0], None)
-        self._transport.all_to_all(f"gather to rank {root}", received, self._only(inputs[0], root))
-        return finished(received)
+        received = outputs[0] if root == self._backend.rank else self._only(inputs[0], None)
+        self._backend.all_to_all(f"gather to rank {root}", received, self._only(inputs[0], root))
+        return completed_work(received)
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> dist.Work:
         root = self._checked(opts.rootRank)
-        sent = inputs[0] if root == self._transport.rank else self._only(outputs[0], None)
-        self._transport.all_to_all(f"scatter from rank {root}", self._only(outputs[0], root), sent)
-        return finished(outputs)
+        sent = inputs[0] if root == self._backend.rank else self._only(outputs[0], None)
+        self._backend.all_to_all(f"scatter from rank {root}", self._only(outputs[0], root), sent)
+        return completed_work(outputs)
 
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
     ) -> dist.Work:
-        self._transport.reduce_scatter(outputs[0], inputs[0], _op(opts))
-        return finished(outputs)
+        self._backend.reduce_scatter(outputs[0], inputs[0], _op(opts))
+        return completed_work(outputs)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
         return self.reduce_scatter([output], [self._split(tensor)], opts)
@@ -156,11 +137,11 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
     ) -> dist.Work:
         for output, tensor in zip(outputs, inputs, strict=True):
             self.reduce_scatter_single(output, tensor, opts)
-        return finished(outputs)
+        return completed_work(outputs)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> dist.Work:
-        self._transport.all_to_all("all_to_all", outputs, inputs)
-        return finished(outputs)
+        self._backend.all_to_all("all_to_all", outputs, inputs)
+        return completed_work(outputs)
 
     def all_to_all_single(
         self,
@@ -171,22 +152,22 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
         opts: Any = None,
     ) -> dist.Work:
         self.alltoall(self._split(output, output_rows), self._split(tensor, input_rows))
-        return finished([output])
+        return completed_work([output])
 
     def send(self, tensors: list[Tensor], destination: int, tag: int = 0) -> dist.Work:
         finish_gpu_work(tensors)
-        return PendingWork(self._transport.send(tensors[0], self._peer(destination), tag))
+        return PendingWork(self._backend.send(tensors[0], self._peer(destination), tag))
 
     def recv(self, tensors: list[Tensor], source: int, tag: int = 0) -> dist.Work:
         finish_gpu_work(tensors)
-        return PendingWork(self._transport.receive(tensors[0], self._peer(source), tag))
+        return PendingWork(self._backend.receive(tensors[0], self._peer(source), tag))
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> dist.Work:
         finish_gpu_work(tensors)
-        return PendingWork(self._transport.receive(tensors[0], None, tag))
+        return PendingWork(self._backend.receive(tensors[0], None, tag))
 
     def shutdown(self) -> None:
-        self._transport.close()
+        self._backend.close()
 
     abort = shutdown
     __del__ = shutdown  # Older torch only lets go of a group that is destroyed.
@@ -207,7 +188,7 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
 
     # torch keeps a group's names in its C++ backends, and a Python group has none.
     def getBackendName(self) -> str:
-        return self._backend
+        return self._backend_name
 
     def getGroupName(self) -> str:
         return self._name
@@ -232,16 +213,16 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
         return rank
 
     def _peer(self, rank: int) -> int:
-        if rank == self._transport.rank:
+        if rank == self._backend.rank:
             raise OptionError(f"Rank {rank} cannot send to or receive from itself. Use copy_().")
         return self._checked(rank)
 
     def _only(self, tensor: Tensor, rank: int | None) -> list[Tensor]:
-        """`tensor` in the place of `rank`, and nothing in the others."""
+        """Return a list with `tensor` at `rank`, and empty tensors elsewhere."""
         return [tensor if i == rank else tensor.new_empty(0) for i in range(self._ranks)]
 
     def _split(self, tensor: Tensor, rows: Sequence[int] = ()) -> list[Tensor]:
-        """One view for each rank: of so many `rows` each, or else all of one size."""
+        """Return a view for each rank: of so many `rows` each, or else all of one size."""
         tensor = tensor.detach()
         if rows:
             return list(tensor.split(list(rows)))

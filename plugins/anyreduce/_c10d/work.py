@@ -1,4 +1,4 @@
-"""The handles that a torch.distributed call returns."""
+"""The Work handles that calls to torch.distributed return."""
 
 import sys
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _immortal: list["_CompletedWork"] = []
 _UNUSED_REFERENCES = 3  # The list, the loop variable, and getrefcount's argument.
 
 
-def finished(results: Sequence[Tensor] = ()) -> dist.Work:
+def completed_work(results: Sequence[Tensor] = ()) -> dist.Work:
     finish_gpu_work(results)
     work = next((work for work in _immortal if sys.getrefcount(work) <= _UNUSED_REFERENCES), None)
     if work is None:
@@ -30,13 +30,13 @@ def finished(results: Sequence[Tensor] = ()) -> dist.Work:
 
 
 def finish_gpu_work(tensors: Sequence[Tensor]) -> None:
-    """Whoever takes these tensors next may be on another thread, and so on another stream."""
+    """Wait for the current streams, since the tensors' next user may be on another."""
     for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
 
 
 class _CompletedWork(dist.Work):
-    """Collectives run on the calling thread and raise there, so their work is always done.
+    """A Work that is already done, since collectives run, and raise, on the calling thread.
 
     A failed Future would crash DDP's reducer, and torch's own Future-backed Work hides errors.
     """

@@ -1,4 +1,4 @@
-"""The command line. It imports no torch, which may be the very thing that is broken."""
+"""Parses the command line. It imports no torch, which may be the very thing that is broken."""
 
 import io
 import sys
@@ -23,7 +23,7 @@ def anyreduce() -> None:
     "--replay",
     type=click.File("rb"),
     metavar="FILE",
-    help="Judge a saved report, and not this machine.",
+    help="Diagnose a saved report, and not this machine.",
 )
 def doctor(as_json: bool, replay: BinaryIO | None) -> None:
     """Find out which GPUs and backends work, and why not.
@@ -36,7 +36,7 @@ def doctor(as_json: bool, replay: BinaryIO | None) -> None:
     if replay:
         findings = document.load(replay.read(document.LONGEST + 1))
     else:
-        findings = collect.examine(_show_progress)
+        findings = collect.collect_findings()
     diagnosis = diagnose(findings)
     click.echo((document.dump if as_json else text.render)(findings, diagnosis))
     sys.exit(bool(diagnosis.problems))
@@ -53,7 +53,7 @@ def test(as_json: bool, frameworks: tuple[str, ...]) -> None:
     """
     from anyreduce._cli.verify import results, runner
 
-    found = runner.verify(frameworks, _show_progress)
+    found = runner.verify(frameworks)
     click.echo((results.dump if as_json else results.render)(found))
     sys.exit(not found.passed)
 
@@ -71,9 +71,9 @@ def bench(ranks: str, device: str, as_json: bool) -> None:
     from anyreduce._cli.bench.recommendation import recommend
 
     results = measuring.measure(parse_rank_count("-n", ranks), device)
-    verdict = recommend(results)
-    click.echo((report.dump if as_json else report.render)(results, verdict))
-    sys.exit(verdict is None or any(setting.wrong_values for setting in results.settings))
+    recommendation = recommend(results)
+    click.echo((report.dump if as_json else report.render)(results, recommendation))
+    sys.exit(recommendation is None or any(setting.wrong_values for setting in results.settings))
 
 
 @anyreduce.command(context_settings={"allow_interspersed_args": False})
@@ -94,7 +94,8 @@ def run(ranks: str | None, module: bool, script: str, arguments: tuple[str, ...]
     With -n, this stands in for torchrun. Without, SCRIPT runs once and may start ranks of its own.
     All that follows SCRIPT is passed to it.
     """
-    from anyreduce._launch import script as launcher
+    from anyreduce._intercept.hooks import variables_to_install
+    from anyreduce._launch.script import run_script
 
     if not (module or Path(script).exists()):
         raise click.UsageError(f"There is no file {script}. For a module, use -m.")
@@ -103,12 +104,9 @@ def run(ranks: str | None, module: bool, script: str, arguments: tuple[str, ...]
         from anyreduce._devices.placement import one_rank_per_gpu
 
         count = one_rank_per_gpu()
-    code = launcher.run([*(["-m"] if module else []), script, *arguments], count)
+    command = [*(["-m"] if module else []), script, *arguments]
+    code = run_script(command, count, variables_to_install())
     sys.exit(code if code < 2**31 else code - 2**32)  # Windows' crash codes overflow a C int.
-
-
-def _show_progress(step: str) -> None:
-    click.echo(f"{step}...", err=True)
 
 
 def main() -> None:

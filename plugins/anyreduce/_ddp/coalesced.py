@@ -1,4 +1,4 @@
-"""Many tensors in one collective for each dtype, through a flat buffer."""
+"""Broadcasts or averages many tensors through a flat buffer, in one collective for each dtype."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def broadcast_all(backend: Backend, tensors: Sequence[Tensor]) -> None:
 def average_gradients(
     backend: Backend, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """The mean of each gradient over the ranks, as DDP defines it.
+    """Return the mean of each gradient over the ranks, as DDP defines it.
 
     A gradient that some ranks lack counts as zero there. One that all lack stays None, so that
     momentum and weight decay leave its parameter alone. The others are updated in place.

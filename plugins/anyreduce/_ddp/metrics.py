@@ -1,4 +1,4 @@
-"""Without torch.distributed, torchmetrics reports each rank's own value, and says nothing."""
+"""Syncs torchmetrics without torch.distributed, where it silently gives each rank's own value."""
 
 import contextlib
 import functools
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from anyreduce._backends.base import Backend
 from anyreduce._backends.objects import gather_objects
+from anyreduce._patch import replace
 
 
 @contextlib.contextmanager
@@ -40,11 +41,8 @@ def redirect_torchmetrics(backend: Backend) -> Iterator[None]:
             distributed_available = lambda: True  # noqa: E731
         stock(self, dist_sync_fn, process_group, should_sync, distributed_available)
 
-    Metric.sync = sync  # type: ignore[method-assign]
-    try:
+    with replace(Metric, "sync", sync):
         yield
-    finally:
-        Metric.sync = stock  # type: ignore[method-assign]
 
 
 def _gather_uneven(backend: Backend, tensor: Tensor, group: object = None) -> list[Tensor]:

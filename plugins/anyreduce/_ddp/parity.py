@@ -1,4 +1,4 @@
-"""The model and the data that every check trains on, and the same training in one process."""
+"""The model that `anyreduce test` trains, and the check of its weights against one process."""
 
 import dataclasses
 import math
@@ -16,9 +16,13 @@ _TOLERANCE = 0.02
 Weights = dict[str, Tensor]
 
 
+class NotApplicable(Exception):
+    """Raised where a framework has no way to use these devices."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Trained:
-    """One rank's model."""
+    """One rank's weights, before and after training."""
 
     device_type: str
     before: Weights
@@ -30,18 +34,18 @@ class Trained:
 
 
 def make_model() -> nn.Module:
-    """Each rank draws its own weights, so the first broadcast is checked too."""
+    """Make the MLP. Each rank draws its own weights, so the first broadcast is checked too."""
     hidden = [nn.Linear(_INPUTS, _WIDTH), nn.Tanh(), nn.Linear(_WIDTH, _WIDTH), nn.Tanh()]
     return nn.Sequential(*hidden, nn.Linear(_WIDTH, 1))
 
 
 def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    """Plain SGD, since Adam would hide a sum taken for a mean."""
+    """Make plain SGD, since Adam would hide a sum taken for a mean."""
     return torch.optim.SGD(model.parameters(), lr=0.002)
 
 
 def whole_batch(ranks: int) -> Tensor:
-    """The last column is the target. It grows row by row, so the ranks' gradients are unlike."""
+    """Make all ranks' data. The last column, the target, grows so that their gradients differ."""
     rows, generator = ranks * _ROWS_PER_RANK, torch.Generator().manual_seed(0)
     inputs = torch.randn(rows, _INPUTS, generator=generator)
     return torch.cat([inputs, torch.linspace(0, 4, rows)[:, None]], dim=1)
@@ -68,7 +72,7 @@ def weights_of(model: nn.Module) -> Weights:
 
 
 def compare_with_one_process(ranks: Sequence[Trained]) -> tuple[float, str | None]:
-    """The largest error against plain torch on the CPU, and what is wrong if that is too large."""
+    """Return the largest error against torch on the CPU, and a message if that is too large."""
     start = ranks[0].before
     (alone := make_model()).load_state_dict(start)
     train(alone, whole_batch(len(ranks)))

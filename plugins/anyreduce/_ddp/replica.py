@@ -25,7 +25,7 @@ _HARMLESS = ("find_unused_parameters", "bucket_cap_mb", "gradient_as_bucket_view
 
 
 class Replica(nn.Module):
-    """Averages all gradients once, at the end of each backward pass."""
+    """A stand-in for DDP that averages all gradients once, at the end of each backward pass."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Replica(nn.Module):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Gradients of forward passes made inside accumulate on this rank alone."""
+        """Accumulate gradients on this rank alone, for forward passes inside the block."""
         earlier, self.require_backward_grad_sync = self.require_backward_grad_sync, False
         try:
             yield

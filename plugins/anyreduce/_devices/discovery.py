@@ -1,5 +1,6 @@
 """Finds the facts of this process and its host. Nothing here starts CUDA."""
 
+import dataclasses
 import os
 import socket
 from pathlib import Path
@@ -7,8 +8,26 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from anyreduce._devices.masks import masks_in
-from anyreduce._facts import Machine
+from anyreduce._devices.masks import Mask, masks_in
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """The devices that this process can see."""
+
+    torch_version: str
+    cuda_build: bool  # ROCm builds too: torch calls their GPUs "cuda".
+    gpu_count: int
+    masks: tuple[Mask, ...] = ()  # In the order in which they are applied.
+    xpu_count: int = 0
+    has_mps: bool = False
+
+    def physical_gpu(self, index: int) -> str:
+        """Return the driver's own name for the GPU that is `cuda:index` here."""
+        id_ = str(index)
+        for mask in reversed(self.masks):
+            id_ = {str(position): inner for position, inner in enumerate(mask.ids)}.get(id_, id_)
+        return id_
 
 
 def this_machine() -> Machine:

@@ -1,4 +1,4 @@
-"""Reads CUDA_VISIBLE_DEVICES, and its ROCm kin, as torch does."""
+"""Reads CUDA_VISIBLE_DEVICES, and ROCm's variables of that kind, as torch does."""
 
 import dataclasses
 import re
@@ -26,13 +26,13 @@ class Mask:
         return ids if len(set(ids)) == len(ids) else []
 
     def accident(self, gpu_count: int) -> str | None:
-        """How this mask hides GPUs that it was meant to show, given how many torch sees."""
+        """Say how this mask hides GPUs that it was meant to show, given how many torch sees."""
         if self.value.strip().lower() in _NO_GPUS:
             return None
         return self._misspelling() or self._missing_gpu(gpu_count)
 
     def _readable_ids(self) -> list[str]:
-        """torch takes numbers or UUIDs, by the first entry. Only ROCm's runtime takes both."""
+        """Return the entries that torch reads: numbers or UUIDs. Only ROCm's runtime takes both."""
         kind = self.value[:4] if self.value.startswith(_UUID_PREFIXES) else None
         ids = []
         for entry in self.value.split(","):
@@ -96,7 +96,7 @@ class Mask:
 
 
 def masks_in(environment: Mapping[str, str], *, rocm: bool) -> tuple[Mask, ...]:
-    """In the order in which they are applied."""
+    """Return the masks that are set, in the order in which they are applied."""
     variables = ["CUDA_VISIBLE_DEVICES"]
     if rocm:
         inner = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in environment else variables[0]

@@ -1,4 +1,4 @@
-"""The device asked for, or an error that says why not."""
+"""Turns a requested device into a real one, or raises an error that says why it cannot."""
 
 import re
 import socket
@@ -7,17 +7,17 @@ from numbers import Integral
 
 import torch
 
-from anyreduce._devices.discovery import built_with, host_id, this_machine
+from anyreduce._devices.discovery import Machine, built_with, host_id, this_machine
 from anyreduce._devices.masks import first_accident
 from anyreduce._errors import OptionError, PlacementError
-from anyreduce._facts import Machine, RankFacts, ranks_sharing_a_gpu
+from anyreduce._facts import RankFacts, ranks_sharing_a_gpu
 from anyreduce._log import INSTALL_CUDA_WHEEL, announce, count, name_ranks, summarize
 
 DeviceLike = str | int | torch.device
 
 
 def parse_device(value: object) -> str:
-    """The canonical spelling: "auto", "gpu", "cpu", "mps", "cuda", "cuda:1", "xpu" or "xpu:1"."""
+    """Normalize to "auto", "gpu", "cpu", "mps", "cuda", "cuda:1", "xpu" or "xpu:1"."""
     text = ""
     if isinstance(value, str | torch.device | Integral):
         text = re.sub(r"\s*:\s*", ":", str(value).strip().lower())
@@ -34,7 +34,7 @@ def parse_device(value: object) -> str:
 
 
 def resolve(device: str, machine: Machine, local_rank: int = 0, asked: str = "") -> torch.device:
-    """Which device the canonical string `device` means for a rank. Pure.
+    """Return the device that the normalized string `device` means for a rank.
 
     `asked` is the request in the words of the framework that the user wrote it in.
     """
@@ -66,7 +66,7 @@ def resolve(device: str, machine: Machine, local_rank: int = 0, asked: str = "")
 
 
 def one_rank_per_gpu() -> int:
-    """How many ranks "auto" means."""
+    """Return the number of ranks that "auto" means."""
     machine = this_machine()
     _refuse_accidental_mask(machine)
     if best_kind(machine) is None:
@@ -75,7 +75,7 @@ def one_rank_per_gpu() -> int:
 
 
 def locate(device: torch.device, machine: Machine, asked: str) -> RankFacts:
-    """The facts of a rank that `resolve` has put on `device` for the request `asked`."""
+    """Return the facts of a rank that `resolve` has put on `device` for the request `asked`."""
     name = uuid = physical = note = None
     if device.type == "cuda":
         try:
@@ -102,11 +102,16 @@ def locate(device: torch.device, machine: Machine, asked: str) -> RankFacts:
 
 
 def facts_of(device: torch.device) -> RankFacts:
-    """The facts of a rank that a framework has put on `device`."""
+    """Return the facts of a rank that a framework has put on `device`."""
     machine = this_machine()
     if device.type == "cuda":
         device = resolve(f"cuda:{device.index or 0}", machine)
     return locate(device, machine, asked=str(device) if machine.gpu_count else "auto")
+
+
+def make_current(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def require_distinct_gpus(ranks: Sequence[RankFacts]) -> None:
@@ -119,7 +124,7 @@ def require_distinct_gpus(ranks: Sequence[RankFacts]) -> None:
 
 
 def require_on_device(module: torch.nn.Module, device: torch.device, owner: str, fix: str) -> None:
-    """Look at where the parameters really are."""
+    """Raise unless every parameter of `module` is on `device`."""
     for name, parameter in module.named_parameters():
         if parameter.device != device:
             raise PlacementError(

@@ -1,4 +1,4 @@
-"""From a request to an open Group: place, meet, compare facts, choose, try, open."""
+"""anyreduce.init(), and the steps that the adapters share with it."""
 
 import contextlib
 import dataclasses
@@ -13,15 +13,15 @@ from anyreduce._devices.discovery import this_machine
 from anyreduce._devices.placement import (
     DeviceLike,
     locate,
+    make_current,
     parse_device,
     require_distinct_gpus,
     resolve,
 )
 from anyreduce._errors import AnyReduceError, BackendError, CollectiveError
 from anyreduce._facts import RankFacts
-from anyreduce._group import Group, membership_of
-from anyreduce._init.choose import choose
-from anyreduce._init.opening import make_current, try_to_open
+from anyreduce._group import Group
+from anyreduce._init.opening import open_first_working
 from anyreduce._options import (
     DEFAULT_TIMEOUT,
     Options,
@@ -29,14 +29,13 @@ from anyreduce._options import (
     refuse_unknown,
     require_same_options,
 )
-from anyreduce._plan import announce_once
+from anyreduce._plan import Plan, announce_once
 from anyreduce._rendezvous.config import RendezvousConfig
 from anyreduce._rendezvous.environment import config_from_environment, read_ranks
-from anyreduce._rendezvous.lifeline import Lifeline
 from anyreduce._rendezvous.rendezvous import join_rendezvous
 
 # How long a rank that cannot start waits for the others, only to tell them why.
-_BAD_NEWS_TIMEOUT = 10.0
+_REPORT_TIMEOUT = 10.0
 
 
 def init(
@@ -77,10 +76,10 @@ def init(
 
 
 def init_single_rank(options: Options, facts: RankFacts) -> Group:
-    """No port, no probe, and nothing from torch.distributed."""
-    plan = choose(options.with_environment(), [facts], failures={})
+    """Make a group of one, with no port, no probe, and nothing from torch.distributed."""
+    options.with_environment()  # A mistyped variable is an error here too.
     make_current(torch.device(facts.device))
-    return Group(plan, SingleRank(), contextlib.ExitStack())
+    return Group(Plan("none", "none", (facts,)), SingleRank(), contextlib.ExitStack())
 
 
 def init_group(
@@ -89,14 +88,8 @@ def init_group(
     config: RendezvousConfig,
     *,
     one_gpu_each: bool = False,
-    roll_call: bool = False,
-    lifeline: bool = False,
 ) -> Group:
-    """Every rank calls this, and all return with the same Plan or raise the same error.
-
-    With `roll_call`, a rank that dies or fails is noticed and named over any backend, as over shm.
-    With `lifeline`, the group has a Lifeline instead.
-    """
+    """Join the other ranks and open a backend. All get the same Plan, or raise the same error."""
     try:
         _require_no_default_group()
         options = options.with_environment()
@@ -106,34 +99,19 @@ def init_group(
             "one_gpu_each": one_gpu_each,
         }
     except AnyReduceError as error:
-        _spread_bad_news(error, config, min(options.timeout, _BAD_NEWS_TIMEOUT))
+        _report_to_peers(error, config, min(options.timeout, _REPORT_TIMEOUT))
         raise
 
-    with contextlib.ExitStack() as meeting:
-        rendezvous = meeting.enter_context(join_rendezvous(config, options.timeout))
+    with join_rendezvous(config, options.timeout) as rendezvous:
         reports = rendezvous.gather_results(lambda: own)
         require_same_options([report["asked"] for report in reports])
         ranks = [msgspec.convert(report["facts"], RankFacts) for report in reports]
         if any(report["one_gpu_each"] for report in reports):
             require_distinct_gpus(ranks)
-        failures: dict[str, str] = {}
-        while True:
-            plan = choose(options, ranks, failures)
-            opened = try_to_open(plan, rendezvous, named=options.backend != "auto")
-            if isinstance(opened, Group):
-                membership = membership_of(opened)
-                if roll_call and plan.backend != "shm":
-                    membership.cleanup.enter_context(meeting.pop_all())
-                    membership.collectives.roll_call = rendezvous
-                elif lifeline:
-                    membership.cleanup.enter_context(meeting.pop_all())
-                    membership.lifeline = Lifeline(rendezvous)
-                    membership.cleanup.callback(membership.lifeline.close)
-                return opened
-            failures[plan.backend] = opened
+        return open_first_working(options, ranks, rendezvous, failures={})
 
 
-def _spread_bad_news(error: AnyReduceError, config: RendezvousConfig, timeout: float) -> None:
+def _report_to_peers(error: AnyReduceError, config: RendezvousConfig, timeout: float) -> None:
     def fail() -> None:
         raise error
 

@@ -20,7 +20,7 @@ from anyreduce._rendezvous.sockets import LOOPBACK
 
 
 def config_from_url(url: str, rank: int, world_size: int, timeout: float) -> RendezvousConfig:
-    """For env:// and tcp://. We meet on their port ourselves, which needs no libuv."""
+    """Read env:// or tcp://. Our rendezvous takes their port, and needs no libuv."""
     parts = urlparse(url)
     query = dict(parse_qsl(parts.query))
     rank, world_size = int(query.get("rank", rank)), int(query.get("world_size", world_size))
@@ -29,7 +29,7 @@ def config_from_url(url: str, rank: int, world_size: int, timeout: float) -> Ren
         world_size = world_size if world_size >= 0 else read_integer("WORLD_SIZE")
     _require_rank(rank, world_size)
     if world_size == 1:  # Such a script may name port 0.
-        return RendezvousConfig.issue(1, LOOPBACK)
+        return RendezvousConfig.listening(1, LOOPBACK)
 
     if parts.scheme == "env":
         address, port = read_address()
@@ -45,7 +45,7 @@ def config_from_url(url: str, rank: int, world_size: int, timeout: float) -> Ren
 
 
 def open_store(url: str, rank: int, world_size: int, timeout: float) -> tuple[dist.Store, int, int]:
-    """For file://, and any scheme that a library has registered. Also returns rank and size."""
+    """Return the store, rank and size for file://, or a scheme that a library registered."""
     deadline = timedelta(seconds=timeout)
     store, rank, world_size = next(dist.rendezvous(url, rank, world_size, timeout=deadline))
     store.set_timeout(deadline)
@@ -62,10 +62,10 @@ def config_from_store(
 
 
 def _address_of_rank_0(store: dist.Store, rank: int, world_size: int) -> str:
-    """A file or a store may be shared between hosts, and does not say so."""
-    meeting = store.add(f"anyreduce/hosts/{rank}", 1)
-    store.set(f"anyreduce/host/{meeting}/{rank}", f"{host_id()} {socket.gethostname()}")
-    hosts = [store.get(f"anyreduce/host/{meeting}/{r}").decode() for r in range(world_size)]
+    """Find out through the store, which may be shared between hosts and does not say so."""
+    round_ = store.add(f"anyreduce/hosts/{rank}", 1)
+    store.set(f"anyreduce/host/{round_}/{rank}", f"{host_id()} {socket.gethostname()}")
+    hosts = [store.get(f"anyreduce/host/{round_}/{r}").decode() for r in range(world_size)]
     if len(set(hosts)) == 1:
         return LOOPBACK
     named = os.environ.get("MASTER_ADDR", "").strip()

@@ -1,4 +1,4 @@
-"""Stands in for four functions of torch.distributed. Each is given the stock one first.
+"""Replacements for four functions of torch.distributed. Each gets the stock one first.
 
 Nothing here starts CUDA: a script may go on to set CUDA_VISIBLE_DEVICES, or to fork.
 """
@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from anyreduce._backends.nccl import opening_stock_group
 from anyreduce._devices.discovery import count_gpus
-from anyreduce._intercept.fallback import open_substitute
+from anyreduce._intercept.fallback import open_fallback
 from anyreduce._intercept.init_methods import config_from_store, config_from_url, open_store
 from anyreduce._log import announce
 from anyreduce._options import Options
@@ -25,14 +25,14 @@ from anyreduce._rendezvous.store import HAS_OLDER_STORE
 _LIBRARIES = {"nccl", "gloo"}
 _OURS = "anyreduce_"
 
-_substituted = False
+_fell_back = False
 _found_working: set[str] = set()
 # Once torch has made a store, it may go on listening on the port, and shares it only with itself.
 _torch_has_the_port = False
 
 
 def init_process_group(stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    global _substituted
+    global _fell_back
     call = _bind(stock, args, kwargs)
     asked = _name(call.get("backend"))
     library = _library_behind(asked)
@@ -51,19 +51,18 @@ def init_process_group(stock: Callable[..., None], /, *args: Any, **kwargs: Any)
             store, rank, world_size = open_store(url, rank, world_size, options.timeout)
             call.update(init_method=None, store=store, rank=rank, world_size=world_size)
         config = config_from_store(store, rank, world_size, options.timeout)
-    with join_rendezvous(config, options.timeout) as meeting:
-        substitute = open_substitute(library, options, call.get("device_id"), meeting)
+    with join_rendezvous(config, options.timeout) as peers:
+        fallback = open_fallback(library, options, call.get("device_id"), peers)
 
-    if substitute is None:
+    if fallback is None:
         _found_working.add(library)
         if sys.platform == "win32" and HAS_OLDER_STORE:
             os.environ.setdefault("USE_LIBUV", "0")
         return stock(**call)
-    _substituted = True
+    _fell_back = True
     if config.rank == 0:
         request = f'"{asked}"' if asked else ""
-        backend, reason = substitute
-        announce(f"anyreduce: init_process_group({request}) is served by {backend}: {reason}")
+        announce(f"anyreduce: init_process_group({request}) is {fallback}")
     return None
 
 
@@ -72,7 +71,7 @@ def new_group(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     asked = _name(call.get("backend"))
     default = dist.get_backend_config() if dist.is_initialized() else ""
     library = _library_behind(asked) if asked else None
-    served = _substituted and _OURS in default and bool(library or not asked)
+    served = _fell_back and _OURS in default and bool(library or not asked)
     unbuilt = library == "nccl" and "cuda:gloo" in default and not dist.is_nccl_available()
     if unbuilt and dist.get_rank() == 0:
         announce(f'anyreduce: new_group("{asked}") is served by gloo: torch was built without NCCL')
@@ -89,9 +88,9 @@ def rendezvous(stock: Callable[..., Any], /, url: str, *args: Any, **kwargs: Any
 
 
 def get_backend(stock: Callable[..., str], /, group: dist.ProcessGroup | None = None) -> str:
-    """Scripts insist on a name that they know. Told "nccl", torch's profiler would look for it."""
+    """Say "gloo" for ours: scripts want a known name, and torch's profiler acts on "nccl"."""
     name = stock(group)
-    return "gloo" if _substituted and name.startswith(_OURS) else name
+    return "gloo" if _fell_back and name.startswith(_OURS) else name
 
 
 def _names_a_port(url: str) -> bool:
@@ -107,7 +106,7 @@ def _name(backend: object) -> str:
 
 
 def _library_behind(asked: str) -> str | None:
-    """Of "nccl" and "gloo", the one that decides whether a request works. None for any other."""
+    """Return "nccl" or "gloo", whichever decides if a request works, or None for any other."""
     if not asked:
         if count_gpus():
             return "nccl"

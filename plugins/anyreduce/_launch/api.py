@@ -47,7 +47,7 @@ def launch(
 
 
 def _imported_by_the_script() -> list[str]:
-    """Some are never named again: they register an environment, or a Lightning strategy."""
+    """List the script's modules. Some only register an environment, or a Lightning strategy."""
     values = list(vars(sys.modules["__main__"]).values())
     return [value.__name__ for value in values if isinstance(value, ModuleType)]
 

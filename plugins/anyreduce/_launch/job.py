@@ -1,15 +1,11 @@
-"""What the launcher and the processes of its job both know."""
+"""What `anyreduce run` shares with the processes of its job."""
 
-import contextlib
 from pathlib import Path
 
 # Names the job's private folder, and so marks every process that belongs to the job.
 JOB_VARIABLE = "ANYREDUCE_JOB"
 
-# Closed after the script's own exit handlers, which may still use the default group.
-after_the_script = contextlib.ExitStack()
 
-
-def follower_mark(folder: Path, rank: int | str) -> Path:
-    """Left by a rank whose error may only follow from another rank's."""
-    return folder / f"follower-{rank}"
+def secondary_marker(folder: str, rank: int | str) -> Path:
+    """Return the file that a rank leaves if its error may only follow from another rank's."""
+    return Path(folder, f"secondary-{rank}")

@@ -1,4 +1,4 @@
-"""Carries a function to a fresh interpreter, with whatever it uses from a notebook's cells."""
+"""Pickles a function for a fresh interpreter, with whatever it uses from a notebook's cells."""
 
 import contextlib
 import functools
@@ -17,10 +17,11 @@ import torch
 
 from anyreduce._errors import OptionError
 from anyreduce._log import summarize
+from anyreduce._patch import replace
 
 
-def pack(function: Callable[[int], object], path: Path) -> None:
-    _label(path).write_bytes(pickle.dumps((sys.argv, sys.path)))
+def save_function(function: Callable[[int], object], path: Path) -> None:
+    _header(path).write_bytes(pickle.dumps((sys.argv, sys.path)))
     with path.open("wb") as file:
         try:
             _dump((_torch_settings(), function), file)
@@ -33,20 +34,20 @@ def pack(function: Callable[[int], object], path: Path) -> None:
             ) from error
 
 
-def call_packed(path: Path, rank: int) -> object:
+def call_saved(path: Path, rank: int) -> object:
     # First, since unpacking imports the user's modules, which may parse the command line.
-    sys.argv, sys.path[:] = pickle.loads(_label(path).read_bytes())
+    sys.argv, sys.path[:] = pickle.loads(_header(path).read_bytes())
     with path.open("rb") as file:
         settings, function = _load(file)
     for apply in settings:
         apply()
     # So that a DataLoader's workers get the cells' classes too, where they are spawned.
-    ForkingPickler.reducer_override = _by_value  # type: ignore[method-assign]
+    replace(ForkingPickler, "reducer_override", _by_value, must_exist=False)
     return function(rank)
 
 
-def _label(path: Path) -> Path:
-    return path.with_suffix(".label")
+def _header(path: Path) -> Path:
+    return path.with_suffix(".header")
 
 
 def _dump(value: object, file: IO[bytes]) -> None:
@@ -89,7 +90,7 @@ def _is_from_main(thing: object) -> bool:
 
 
 def _torch_settings() -> list[Callable[[], None]]:
-    """Those that change results, and that a forked rank would have inherited."""
+    """Return calls that restore the settings which change results, as a fork would have."""
     cudnn = torch.backends.cudnn
     settings: list[Callable[[], None]] = [
         functools.partial(torch.set_default_dtype, torch.get_default_dtype()),

@@ -6,38 +6,26 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable
-from pathlib import Path
 
 import psutil
 
 from anyreduce._launch.job import JOB_VARIABLE
-from anyreduce._process.child import is_alive, module_command, module_environment
+from anyreduce._process.child import ChildProcess, is_alive, module_command
 from anyreduce._process.shutdown import GRACE
 
 # A process that is stuck in a driver cannot be killed at all.
 _GIVE_UP_AFTER = 30.0
 
 
-class Reaper:
-    """The launcher's handle."""
-
-    def __init__(self, folder: Path) -> None:
-        self._process = subprocess.Popen(
-            module_command("anyreduce._launch.reaper", folder),
-            env=module_environment(),
-            stdin=subprocess.PIPE,
-            bufsize=0,
-            # Out of the reach of Ctrl-C, and of a signal to the launcher's process group.
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-        )
-
-    def watch(self, pid: int) -> None:
-        assert self._process.stdin
-        self._process.stdin.write(f"{pid}\n".encode())
-
-    def close(self) -> None:
-        self._process.communicate()
+def start_reaper(folder: str) -> ChildProcess:
+    """Start the reaper. Write each rank's process id to it. It acts when its input ends."""
+    return ChildProcess(
+        module_command("anyreduce._launch.reaper", folder),
+        stdin=subprocess.PIPE,
+        # Out of the reach of Ctrl-C, and of a signal to the launcher's process group.
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    )
 
 
 def _main(folder: str) -> None:
@@ -60,7 +48,7 @@ def _main(folder: str) -> None:
 
 
 def _members(folder: str, known: Iterable[psutil.Process]) -> set[psutil.Process]:
-    """The job's live processes. An orphan, or a daemon, is found by the mark that it inherited."""
+    """Return the job's live processes. An orphan or a daemon is found by JOB_VARIABLE."""
     found = set(known)
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):

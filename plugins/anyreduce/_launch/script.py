@@ -1,115 +1,118 @@
-"""Starts the ranks of a script, and stops them together. It imports no torch."""
+"""The launcher of `anyreduce run`: starts a script's ranks, and stops them together."""
 
 import contextlib
 import os
 import signal
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
-from anyreduce._launch.job import JOB_VARIABLE, follower_mark
-from anyreduce._launch.reaper import Reaper
-from anyreduce._process.child import describe_exit, kill_tree
+from anyreduce._launch.job import JOB_VARIABLE, secondary_marker
+from anyreduce._launch.reaper import start_reaper
+from anyreduce._log import print_to_stderr
+from anyreduce._process.child import ChildProcess, describe_exit, kill_tree
+from anyreduce._process.first_cause import Failure
 from anyreduce._process.shutdown import GRACE
+from anyreduce._process.supervisor import Supervisor
 from anyreduce._rendezvous.environment import variables_for_ranks
 
 # Once told to stop, a rank may be saving a checkpoint.
 _STOP_TIMEOUT = 30.0
-# A rank that has failed can be slower to exit than those that it brought down.
+# A failure shows only when its rank exits, which can be slower than those that it brought down.
 _CAUSE_TIMEOUT = 10.0
-_POLL_INTERVAL = 0.02
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK")
 
 
-def run(python_arguments: Sequence[str], ranks: int | None) -> int:
-    """Returns the exit code. Without `ranks`, runs one process and gives it no rank."""
+def run_script(arguments: Sequence[str], ranks: int | None, shared: Mapping[str, str]) -> int:
+    """Run `python *arguments`, and return the exit code. Without `ranks`, run it once, as no rank.
+
+    Every process gets the `shared` variables.
+    """
     variables = variables_for_ranks(ranks) if ranks else [{}]
-    folder = Path(tempfile.mkdtemp(prefix="anyreduce-"))
-    job = _Job(folder, named_ranks=bool(ranks))
-    with contextlib.closing(Reaper(folder)) as reaper:
+    folder = tempfile.mkdtemp(prefix="anyreduce-")
+    job, reaper = _Job(folder, named_ranks=bool(ranks)), start_reaper(folder)
+    try:
         for own in variables:
-            reaper.watch(job.start(python_arguments, own))
+            reaper.write_line(job.start(arguments, {**shared, **own, JOB_VARIABLE: folder}))
         return job.supervise()
+    finally:
+        reaper.finish()
 
 
 class _Job:
-    def __init__(self, folder: Path, *, named_ranks: bool) -> None:
+    """A Supervisor, with the launcher's signals passed on to the ranks."""
+
+    def __init__(self, folder: str, *, named_ranks: bool) -> None:
         self._folder, self._named_ranks = folder, named_ranks
-        self._ranks: list[subprocess.Popen[bytes]] = []
-        self._failed: list[int] = []  # In the order in which they exited.
+        self._supervisor = Supervisor[ChildProcess]()
         self._signals: list[int] = []
         for name in _STOP_SIGNALS:
             number = getattr(signal, name, None)
             if number and signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                signal.signal(number, self._hear)
+                signal.signal(number, self._on_stop_signal)
         if sys.platform != "win32":
             signal.signal(signal.SIGTSTP, self._pause)
             for number in (signal.SIGUSR1, signal.SIGUSR2):  # Schedulers ask for a checkpoint so.
-                signal.signal(number, self._pass_on)
+                signal.signal(number, self._forward)
 
-    def start(self, python_arguments: Sequence[str], variables: Mapping[str, str]) -> int:
-        path = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
-        marks = {"PYTHONPATH": os.pathsep.join(filter(None, path)), JOB_VARIABLE: str(self._folder)}
-        # Unbuffered, or the last words of a rank that is stopped would be lost. In a session of
+    def start(self, arguments: Sequence[str], variables: Mapping[str, str]) -> int:
+        # Unbuffered, or the last output of a rank that is stopped would be lost. In a session of
         # its own, so that it gets each signal once: from us, and not from the terminal too.
-        rank = subprocess.Popen(
-            [sys.executable, "-u", *python_arguments],
-            env={**os.environ, **marks, **variables},
-            start_new_session=True,
-        )
-        self._ranks.append(rank)
+        rank = ChildProcess([sys.executable, "-u", *arguments], variables, start_new_session=True)
+        self._supervisor.children.append(rank)
         return rank.pid
 
     def supervise(self) -> int:
-        self._wait(lambda: self._failed or self._signals)
-        if self._signals:
-            self._stop(self._signals[0])
-            return 128 + self._signals[0]
-        if not self._failed:
-            return 0
-
-        self._wait(lambda: self._first_cause() is not None or self._signals, _CAUSE_TIMEOUT)
-        rank = self._failed[0] if (cause := self._first_cause()) is None else cause
-        code = self._ranks[rank].returncode
-        # Those that notice by themselves run their `finally` blocks, which SIGTERM would skip.
-        self._wait(lambda: self._signals, GRACE)
-        self._stop(signal.SIGTERM)
+        with self._supervisor as supervisor:
+            failure = supervisor.wait_for_failure(self._failure_of, _CAUSE_TIMEOUT, self._signalled)
+            if failure:
+                # Those that notice by themselves run their `finally` blocks, which SIGTERM skips.
+                supervisor.wait(GRACE, self._signalled)
+                self._stop(signal.SIGTERM)
+            elif self._signals:
+                self._stop(self._signals[0])
+        if not failure:
+            return 128 + self._signals[0] if self._signals else 0
+        code = supervisor.children[failure.rank].exit_code or 1
         if self._named_ranks:
-            _say(f"rank {rank} failed first, with {describe_exit(code)}. Its output is above.")
+            cause = f"rank {failure.rank} failed first, with {failure.error}"
+            print_to_stderr(f"anyreduce: {cause}. Its output is above.")
         elif code < 0 or code > 255:
-            _say(f"the script ended with {describe_exit(code)}.")
+            print_to_stderr(f"anyreduce: the script ended with {failure.error}.")
         return code if code > 0 else 128 - code
 
-    def _hear(self, number: int, _: object) -> None:
-        if number == signal.SIGINT and self._ranks and not self._named_ranks:
+    def _failure_of(self, rank: int, code: int | None) -> Failure | None:
+        if not code:
+            return None
+        secondary = secondary_marker(self._folder, rank).exists()
+        return Failure(rank, ChildProcessError(describe_exit(code)), secondary)
+
+    def _signalled(self) -> bool:
+        return bool(self._signals)
+
+    def _on_stop_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and self._supervisor.children and not self._named_ranks:
             self._send(number)  # As under plain python, the script decides what Ctrl-C means.
         else:
             self._signals.append(number)
 
-    def _pass_on(self, number: int, _: object) -> None:
-        for rank in self._ranks:
-            rank.send_signal(number)
-
-    def _first_cause(self) -> int | None:
-        own_fault = (r for r in self._failed if not follower_mark(self._folder, r).exists())
-        return next(own_fault, None)
+    def _forward(self, number: int, _: object) -> None:
+        for rank in self._supervisor.running():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(rank.pid, number)
 
     def _stop(self, number: int) -> None:
-        heard = len(self._signals)
+        """Signal the ranks, and wait for them. One more signal to the launcher ends the wait."""
+        heard, supervisor = len(self._signals), self._supervisor
         self._send(number)
-        self._wait(lambda: self._signals[heard:], GRACE)
-        if self._running() and not self._signals[heard:]:
-            _say(f"waiting up to {_STOP_TIMEOUT:g} s for the job to stop. Ctrl-C kills it now.")
-            self._wait(lambda: self._signals[heard:], _STOP_TIMEOUT)
-        for rank in self._running():
-            kill_tree(rank.pid)
-        self._wait(lambda: False, GRACE)
+        supervisor.wait(GRACE, lambda: self._signals[heard:])
+        if supervisor.running() and not self._signals[heard:]:
+            waiting = f"waiting up to {_STOP_TIMEOUT:g} s for the job to stop"
+            print_to_stderr(f"anyreduce: {waiting}. Ctrl-C kills it now.")
+            supervisor.wait(_STOP_TIMEOUT, lambda: self._signals[heard:])
 
     def _send(self, number: int) -> None:
-        for rank in self._running():
+        for rank in self._supervisor.running():
             if sys.platform != "win32":
                 with contextlib.suppress(OSError):
                     os.killpg(rank.pid, number)
@@ -122,19 +125,3 @@ class _Job:
             self._send(signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
             self._send(signal.SIGCONT)
-
-    def _wait(self, until: Callable[[], object], timeout: float = float("inf")) -> None:
-        deadline = time.monotonic() + timeout
-        while self._running() and not until() and time.monotonic() < deadline:
-            time.sleep(_POLL_INTERVAL)
-
-    def _running(self) -> list["subprocess.Popen[bytes]"]:
-        for rank, process in enumerate(self._ranks):
-            if process.poll() and rank not in self._failed:
-                self._failed.append(rank)
-        return [process for process in self._ranks if process.returncode is None]
-
-
-def _say(message: str) -> None:
-    with contextlib.suppress(OSError):  # The terminal may be gone.
-        print(f"anyreduce: {message}", file=sys.stderr, flush=True)

@@ -1,7 +1,6 @@
-"""What runs in each rank that we start: the function, and a watch on the parent."""
+"""The main function of a rank that `run_ranks` starts, and its files for the parent."""
 
 import contextlib
-import dataclasses
 import os
 import pickle
 import shutil
@@ -12,36 +11,26 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from anyreduce._errors import CollectiveError, OptionError
-from anyreduce._group import current_group, membership_of
+from anyreduce._errors import OptionError
+from anyreduce._group import current_group, lifetime_of
 from anyreduce._log import log, summarize
 from anyreduce._process.child import is_alive
+from anyreduce._process.first_cause import is_secondary
 from anyreduce._process.shutdown import exit_after_grace, handling_an_error
 from anyreduce._rendezvous.deadline import POLL_INTERVAL
 
 
-@dataclasses.dataclass(frozen=True)
 class RankContext:
-    """The private folder through which the parent and its ranks talk. A file has no size limit."""
+    """A job's private folder, through which parent and ranks talk. A file has no size limit."""
 
-    folder: Path
-    parent: int
-
-    @property
-    def parcel(self) -> Path:
-        return self.folder / "parcel"
-
-    @property
-    def stop(self) -> Path:
-        return self.folder / "stop"
-
-    @property
-    def interrupt(self) -> Path:
-        return self.folder / "interrupt"
+    def __init__(self, folder: Path, parent: int) -> None:
+        self.folder, self.parent = folder, parent
+        self.function = folder / "function"
+        self.stop, self.interrupt = folder / "stop", folder / "interrupt"
 
     def result(self, rank: int) -> Path:
         return self.folder / f"result-{rank}"
@@ -50,33 +39,33 @@ class RankContext:
         return self.folder / f"failure-{rank}"
 
 
-@dataclasses.dataclass(frozen=True)
-class Failure:
-    rank: int
+class ErrorRecord(NamedTuple):
+    """A rank's exception, in a form that the parent can read even if it cannot unpickle that."""
+
     when: float
-    may_follow_from_another: bool
+    secondary: bool
     traceback: str
-    pickled_error: bytes
+    pickled: bytes
 
     @classmethod
-    def of(cls, error: BaseException, rank: int) -> "Failure":
+    def of(cls, error: BaseException) -> "ErrorRecord":
         pickled = b""
         with contextlib.suppress(Exception):
             pickled = pickle.dumps(error)
         text = "".join(traceback.format_exception(error))
-        return cls(rank, time.time(), isinstance(error, CollectiveError), text, pickled)
+        return cls(time.time(), is_secondary(error), text, pickled)
 
 
 def run_rank(
     context: RankContext, rank: int, function: Callable[[int], object], variables: Mapping[str, str]
 ) -> None:
     os.environ.update(variables)
-    threading.Thread(target=_watch_parent, args=(context,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(context,), daemon=True).start()
     try:
-        _hand_back(context.result(rank), _call(function, rank))
+        _write_result(context.result(rank), _call(function, rank))
     except BaseException as error:
         with contextlib.suppress(OSError):  # The folder goes with the parent.
-            _write(context.failure(rank), Failure.of(error, rank))
+            _write(context.failure(rank), ErrorRecord.of(error))
         _leave_group(error)
         sys.exit(1)
     _leave_group(None)
@@ -86,7 +75,7 @@ def _call(function: Callable[[int], object], rank: int) -> object:
     try:
         return function(rank)
     except SystemExit as leaving:
-        # Scripts send the other ranks home like this, and go on to save on rank 0.
+        # Scripts end the other ranks like this, and go on to save on rank 0.
         if rank and type(leaving) is SystemExit and not leaving.code:
             return None
         raise
@@ -97,7 +86,7 @@ def read_outcome(path: Path) -> Any:
         return torch.load(file, weights_only=False)
 
 
-def _hand_back(path: Path, result: object) -> None:
+def _write_result(path: Path, result: object) -> None:
     try:
         _write(path, result)
     except OSError:
@@ -117,12 +106,12 @@ def _write(path: Path, outcome: object) -> None:
 
 
 def _leave_group(cause: BaseException | None) -> None:
-    """A forked rank runs no exit handlers."""
+    """Leave now, since a forked rank runs no exit handlers."""
     if group := current_group():
-        membership_of(group).leave(cause)
+        lifetime_of(group).leave(cause)
 
 
-def _watch_parent(context: RankContext) -> None:
+def _exit_with_parent(context: RankContext) -> None:
     while (alive := is_alive(context.parent)) and not context.stop.exists():
         time.sleep(POLL_INTERVAL)
     if not alive:

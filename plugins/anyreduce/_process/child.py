@@ -1,12 +1,18 @@
-"""What every starter of child processes needs. It imports no torch."""
+"""A child process: its command, its environment, its output, and its end."""
 
+import codecs
 import contextlib
+import io
 import json
+import multiprocessing
 import os
 import signal
+import subprocess
 import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal, TextIO
 
 import psutil
 
@@ -16,35 +22,121 @@ _RUN_MODULE = (
     "import sys; sys.path[:] = filter(None, sys.path); "
     "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__')"
 )
-# Drivers and NCCL write to the same stream.
+# Marks a report, since drivers and NCCL write to the same stream.
 _MARKER = "anyreduce-report: "
+# A process that is stuck in a driver may never die.
+_KILL_TIMEOUT = 5.0
+
+
+class ChildProcess:
+    """A subprocess that finds the same packages as this process. `options` go to Popen.
+
+    Its output is inherited, captured in the attributes, or relayed to sys.stdout and sys.stderr,
+    where a notebook shows it.
+
+    Attributes:
+        lines: What it has printed, but for its reports.
+        reports: What it has given to `report_to_parent`.
+        last_words: Its last line since the last report, as a phrase to end a message with.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        variables: Mapping[str, str] | None = None,
+        output: Literal["inherit", "capture", "relay"] = "inherit",
+        **options: Any,
+    ) -> None:
+        self.lines: list[str] = []
+        self.reports: list[Any] = []
+        self.last_words = ""
+        path = [entry for entry in sys.path if isinstance(entry, str) and entry]
+        path.append(str(Path(__file__).parents[2]))  # We may be only in the current folder.
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path), **(variables or {})}
+        if output != "inherit":
+            environment["PYTHONIOENCODING"] = "utf-8"
+            options.setdefault("stdin", subprocess.DEVNULL)
+            stderr = subprocess.PIPE if output == "relay" else subprocess.STDOUT
+            options |= {"stdout": subprocess.PIPE, "stderr": stderr}
+        self._process = process = subprocess.Popen(command, env=environment, **options)
+        self.pid = process.pid
+        self._readers = []
+        if output == "capture":
+            self._readers = [_start(self._capture, process.stdout)]
+        elif output == "relay":
+            pairs = (process.stdout, sys.stdout), (process.stderr, sys.stderr)
+            self._readers = [_start(_relay, *pair) for pair in pairs]
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    def write_line(self, line: object) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError):  # Its exit code says more.
+            os.write(self._process.stdin.fileno(), f"{line}\n".encode())
+
+    def finish(self, timeout: float | None = None) -> str | None:
+        """End its input, wait for it, and close it. Return how it failed, if it did."""
+        with contextlib.closing(self):
+            if self._process.stdin:
+                self._process.stdin.close()
+            try:
+                code = self._process.wait(timeout)
+            except subprocess.TimeoutExpired:
+                return f"hung for {timeout:g} s"
+        return f"ended with {describe_exit(code)}" if code else None
+
+    def close(self) -> None:
+        """Kill it and its own children if it still runs, and read the rest of its output."""
+        if self.exit_code is None:
+            kill_tree(self.pid)
+        if self._process.stdin:
+            self._process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_KILL_TIMEOUT)
+        while self._readers:
+            self._readers.pop().join(timeout=1)  # A grandchild may hold the pipe.
+
+    def _capture(self, source: IO[bytes]) -> None:
+        with io.TextIOWrapper(source, "utf-8", "replace") as text:
+            for line in filter(None, map(str.strip, text)):
+                if line.startswith(_MARKER):
+                    self.reports.append(json.JSONDecoder().raw_decode(line, len(_MARKER))[0])
+                    self.last_words = ""
+                else:
+                    self.lines.append(line)
+                    self.last_words = f", after printing: {line[:200]}"
+
+
+class MultiprocessingChild:
+    """A child from one of multiprocessing's start methods, which Lightning lets users choose."""
+
+    def __init__(self, start_method: str, target: Callable[..., None], *arguments: object) -> None:
+        context: Any = multiprocessing.get_context(start_method)
+        self._process: multiprocessing.Process = context.Process(target=target, args=arguments)
+        self._process.start()
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.exitcode
+
+    def close(self) -> None:
+        if self._process.pid and self.exit_code is None:
+            kill_tree(self._process.pid)
+        self._process.join()
 
 
 def module_command(module: str, *arguments: object) -> list[str]:
     return [sys.executable, "-c", _RUN_MODULE, module, *map(str, arguments)]
 
 
-def module_environment() -> dict[str, str]:
-    """For a child that must find the same packages as this process, which may have added some."""
-    path = [entry for entry in sys.path if isinstance(entry, str) and entry]
-    # Last, for an anyreduce that was found only in the current folder.
-    path.append(str(Path(__file__).parents[1]))
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
-
-
 def report_to_parent(value: object) -> None:
     print(f"\n{_MARKER}{json.dumps(value)}", flush=True)
 
 
-def read_report(line: str) -> Any:
-    """What a child reported in this line of its output, or None."""
-    if not line.startswith(_MARKER):
-        return None
-    return json.JSONDecoder().raw_decode(line.removeprefix(_MARKER))[0]
-
-
 def is_alive(process: int | psutil.Process) -> bool:
-    """Unlike an id, a psutil.Process is not mistaken for a later one."""
+    """Whether it still runs. Unlike an id, a psutil.Process is not mistaken for a later one."""
     try:
         known = psutil.Process(process) if isinstance(process, int) else process
         return bool(known.is_running() and known.status() != psutil.STATUS_ZOMBIE)
@@ -67,3 +159,19 @@ def describe_exit(code: int) -> str:
     with contextlib.suppress(ValueError):
         return signal.Signals(-code).name
     return f"exit code {code:#x}" if code > 255 else f"exit code {code}"
+
+
+def _start(read: Callable[..., None], *arguments: object) -> threading.Thread:
+    (thread := threading.Thread(target=read, args=arguments, daemon=True)).start()
+    return thread
+
+
+def _relay(source: io.BufferedReader, sink: TextIO) -> None:
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    encoding = getattr(sink, "encoding", None) or "utf-8"
+    with source:
+        while data := source.read1():  # Not by lines: a progress bar has none.
+            text = decoder.decode(data).replace("\r\n", "\n")
+            with contextlib.suppress(OSError, ValueError):  # A full pipe would stall the child.
+                sink.write(text.encode(encoding, "replace").decode(encoding))
+                sink.flush()

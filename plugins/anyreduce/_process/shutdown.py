@@ -7,6 +7,8 @@ import sys
 import threading
 import time
 
+from anyreduce._log import print_to_stderr
+
 # For the main thread to notice by itself.
 GRACE = 3.0
 # Once it has, it may be saving a checkpoint.
@@ -14,13 +16,13 @@ CLEANUP_GRACE = 60.0
 
 
 def exit_after_grace(reason: str, cancelled: threading.Event) -> None:
-    """Call from a daemon thread. Returns only if `cancelled` is set in time."""
+    """End this process, unless `cancelled` is set in time. Call it from a daemon thread."""
     started = time.monotonic()
     while not cancelled.wait(GRACE):
         if handling_an_error() and time.monotonic() - started < CLEANUP_GRACE:
             continue
-        with contextlib.suppress(OSError, ValueError):  # The reader may be gone.
-            print(f"anyreduce: ending this process. {reason}", file=sys.stderr, flush=True)
+        print_to_stderr(f"anyreduce: ending this process. {reason}")
+        with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
         for worker in multiprocessing.active_children():  # Those of a DataLoader.
             worker.terminate()
@@ -34,7 +36,7 @@ def handling_an_error() -> bool:
 
 
 def uncaught_error() -> BaseException | None:
-    """In an exit handler, the exception that is ending the program."""
+    """In an exit handler, return the exception that is ending the program."""
     error: BaseException | None = getattr(sys, "last_value", None)
     # pytest, and C code that prints an error and carries on, leave theirs there too.
     reached_the_top = error and error.__traceback__ and not error.__traceback__.tb_frame.f_back

@@ -1,4 +1,4 @@
-"""What a rank must know to find the others."""
+"""Where a rank finds rank 0, and the token that it must show there."""
 
 import dataclasses
 import secrets
@@ -25,8 +25,8 @@ class RendezvousConfig:
     starter: int | None = None  # The process id of rank 0, where that has started the others.
 
     @classmethod
-    def issue(cls, world_size: int, address: str) -> "RendezvousConfig":
-        """Rank 0's own, with a fresh token and a port that no one else can take meanwhile."""
+    def listening(cls, world_size: int, address: str) -> "RendezvousConfig":
+        """Make rank 0's config, with a fresh token and an open listener that holds the port."""
         listener = listen(0, local=address == LOOPBACK)
         return cls(0, world_size, address, listener.getsockname()[1], new_token(), listener)
 
@@ -34,11 +34,11 @@ class RendezvousConfig:
     def through_store(
         cls, store: "Store", rank: int, world_size: int, address: str, secret: str, timeout: float
     ) -> "RendezvousConfig":
-        """Rank 0 posts its config in a store, which anyone can read: hence `secret`."""
-        # A store can outlive a group, so each meeting has a key of its own.
-        key = f"anyreduce/config/{store.add(f'anyreduce/meetings/{rank}', 1)}"
+        """Share rank 0's config through a store. Anyone can read that, hence `secret`."""
+        # A store can outlive a group, so each rendezvous has a key of its own.
+        key = f"anyreduce/config/{store.add(f'anyreduce/rounds/{rank}', 1)}"
         if rank == 0:
-            own = cls.issue(world_size, address)
+            own = cls.listening(world_size, address)
             store.set(key, f"{own.port} {own.token}")
             return dataclasses.replace(own, token=own.token + secret)
         deadline = Deadline(timeout, "to join")

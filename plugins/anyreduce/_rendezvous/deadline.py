@@ -1,4 +1,4 @@
-"""How long to wait for other ranks, and what to say meanwhile."""
+"""The timeout of a wait for other ranks, and Ctrl-C during one."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ from anyreduce._errors import CollectiveError
 from anyreduce._log import log, name_ranks
 from anyreduce._rendezvous.sockets import close_on_fork
 
-# Waits come up for air this often, since on Windows a signal does not end a select().
+# On Windows a signal does not interrupt select().
 POLL_INTERVAL = 0.1
 WARN_AFTER = 60.0
 # Where only one rank can know who is late, the others wait this much longer, to hear it.
@@ -22,12 +22,12 @@ _signal_pipe: tuple[socket.socket, socket.socket] | None = None
 
 
 class Deadline:
-    """One wait: ends it at the timeout or on Ctrl-C, and warns once if it is long."""
+    """The limit of one wait. `check` raises at the timeout or on Ctrl-C, and warns once before."""
 
     def __init__(self, timeout: float, doing: str) -> None:
         self._timeout, self._doing = timeout, doing
         self._started = time.monotonic()
-        self._warned = timeout == math.inf  # Such a wait is expected to be long.
+        self._warned = timeout == math.inf  # A download, say, is no cause for a warning.
         self._off_main_thread = threading.current_thread() is not threading.main_thread()
         if self._off_main_thread:
             _take_signals()  # Older ones have been dealt with.
@@ -50,10 +50,10 @@ class Deadline:
 
 
 def let_threads_see_ctrl_c() -> None:
-    """A GPU's backward pass waits on an autograd thread, and Python signals only the main one.
+    """Let a Deadline on any thread see Ctrl-C, through the signal wake-up descriptor.
 
-    The main thread is then deep inside torch, but the signal still writes to the wake-up
-    descriptor. One that the program has set itself is left in place.
+    A GPU's backward pass waits on an autograd thread, and Python signals only the main one. A
+    descriptor that the program has set itself is left in place.
     """
     global _signal_pipe
     if _signal_pipe or threading.current_thread() is not threading.main_thread():

@@ -15,7 +15,7 @@ _FIX = "Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each rank, or none
 
 
 def variables_for_ranks(world_size: int) -> list[dict[str, str]]:
-    """What each rank of a new job on this host is given."""
+    """Return the variables for each rank of a new job on this host."""
     if "RANK" in os.environ and (outer := read_integer("WORLD_SIZE", default=1)) > 1:
         raise OptionError(
             f"This process is already one of {outer} ranks, and each would start {world_size} "
@@ -45,7 +45,7 @@ def variables_for_ranks(world_size: int) -> list[dict[str, str]]:
 
 
 def read_ranks() -> tuple[int, int, int]:
-    """This process's rank, its local rank, and the number of ranks."""
+    """Return this process's rank, its local rank, and the number of ranks."""
     rank = read_integer("RANK", default=0)
     world_size = read_integer("WORLD_SIZE", default=None if rank else 1)
     if world_size > 1:
@@ -70,14 +70,14 @@ def config_from_environment(rank: int, world_size: int, timeout: float) -> Rende
 
 
 def job_token() -> str:
-    """The launcher's token. Ranks that were started by hand may have none."""
+    """Return the launcher's token. Ranks that were started by hand may have none."""
     return os.environ.get(TOKEN_VARIABLE, "").strip()
 
 
 def config_from_address(
     rank: int, world_size: int, address: str, port: int, local_world_size: int, timeout: float
 ) -> RendezvousConfig:
-    """The config for a rank whose launcher named `address` and `port`.
+    """Make the config of a rank whose launcher named `address` and `port`.
 
     `local_world_size` is 0 where the launcher did not say how many ranks are on this host.
     """

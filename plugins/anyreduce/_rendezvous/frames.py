@@ -3,13 +3,11 @@
 import struct
 from collections.abc import Iterator
 
+from anyreduce._errors import CollectiveError
+
 MESSAGE, FAILURE, GOODBYE = 1, 2, 3
 LARGEST_PAYLOAD = 16 << 20
 _HEADER = struct.Struct("!BI")
-
-
-class NotAFrame(ValueError):
-    pass
 
 
 def frame(kind: int, payload: bytes = b"") -> bytes:
@@ -20,12 +18,19 @@ def failure_frame(reason: str) -> bytes:
     return frame(FAILURE, reason.encode(errors="replace"))
 
 
-def take_frames(received: bytearray) -> Iterator[tuple[int, bytes]]:
+def not_anyreduce(peer: int) -> CollectiveError:
+    return CollectiveError(
+        f"What answers at the address of rank {peer} is not anyreduce.\n"
+        "Give this job a MASTER_PORT that no other program uses."
+    )
+
+
+def take_frames(received: bytearray, peer: int) -> Iterator[tuple[int, bytes]]:
     """Remove each whole frame from the front. One that is too long is refused by its header."""
     while len(received) >= _HEADER.size:
         kind, length = _HEADER.unpack_from(received)
         if kind not in (MESSAGE, FAILURE, GOODBYE) or length > LARGEST_PAYLOAD:
-            raise NotAFrame
+            raise not_anyreduce(peer)
         end = _HEADER.size + length
         if len(received) < end:
             return

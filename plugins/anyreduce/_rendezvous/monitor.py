@@ -1,71 +1,188 @@
-"""Calls into torch that cannot be interrupted, and that a lost rank can stall.
-
-torch's store waits for ever if rank 0 is frozen. Gloo, as it starts, waits for a dead rank.
-"""
+"""Detects a dead, late or failed rank over our own sockets, which NCCL and Gloo report late."""
 
 import atexit
+import json
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from anyreduce._errors import CollectiveError
-from anyreduce._rendezvous.deadline import POLL_INTERVAL, REPORT_DELAY
+from anyreduce._log import LOOK_IN_ITS_OUTPUT, name_ranks, summarize
+from anyreduce._process.shutdown import exit_after_grace
+from anyreduce._rendezvous.connections import Connections
+from anyreduce._rendezvous.deadline import POLL_INTERVAL, REPORT_DELAY, Deadline
+from anyreduce._rendezvous.frames import MESSAGE, failure_frame, frame
 
 T = TypeVar("T")
 
-# A socket of torch's can tell of a death before ours tell whose it was.
-_NEWS_OF_A_DEATH = 1.0
-_RANK_0_EXITS = 5.0
+# A peer may finish its last operation and exit while another's signal is still on its way here.
+_EXIT_GRACE = 0.3
+# A socket of torch's can show a death before ours show whose it was.
+_DETECTION_DELAY = 1.0
+_RANK_0_EXIT_TIMEOUT = 5.0
 
 
-def watch(call: Callable[[], T], rank: int, timeout: float, check_peers: Callable[[], None]) -> T:
-    """Run `call` on a thread, which is left behind if a peer is lost or the time is up."""
-    outcome: Future[T] = Future()
+def describe_failure(rank: int, error: BaseException) -> str:
+    if isinstance(error, CollectiveError):  # It names the rank at fault, which may be another.
+        return str(error)
+    return f"The group failed on rank {rank}, with {summarize(error)}"
 
-    def run() -> None:
+
+class PeerMonitor:
+    """Waits for other ranks, and raises CollectiveError if one is lost, late or has failed.
+
+    At the rendezvous, its connections run between rank 0 and each other rank. Those of shm run
+    between all ranks.
+
+    Attributes:
+        exit_suspended: While it is set, the watchdog does not end this process.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self.rank, self.connections = rank, Connections()
+        self.exit_suspended, self._closed = threading.Event(), threading.Event()
+        self._reading = threading.RLock()
+        self._watchdog: threading.Thread | None = None
+
+    def send(self, message: bytes, peers: Collection[int] = ()) -> None:
+        self.connections.send(frame(MESSAGE, message), peers)
+
+    def receive(self, deadline: Deadline, late: Collection[int] = ()) -> dict[int, bytes]:
+        """Return every peer's next message. A timeout names `late`, or else the silent peers."""
+        inboxes = self.connections.inbox
+        with self._reading:
+            while waiting := [peer for peer, inbox in inboxes.items() if not inbox]:
+                self._raise_if_lost(waiting)
+                deadline.check(late or waiting)
+                self.connections.read(POLL_INTERVAL)
+            return {peer: inbox.popleft() for peer, inbox in inboxes.items()}
+
+    def gather(self, value: object, doing: str, timeout: float) -> list[Any]:
+        """All-gather a JSON value through rank 0."""
+        if self.rank == 0:
+            received = self.receive(Deadline(timeout, doing))
+            values = [value, *(json.loads(received[rank]) for rank in sorted(received))]
+            self.send(message := json.dumps(values).encode())
+        else:
+            self.send(json.dumps(value).encode())
+            message = self.receive(Deadline(timeout + REPORT_DELAY, doing))[0]
+        return list(json.loads(message))
+
+    def exchange(self, text: str, timeout: float, spin: float) -> dict[int, str] | None:
+        """Swap `text` with every peer, busy-waiting first. Return all the texts if they differ."""
+        message = text.encode()
+        self.connections.send(framed := frame(MESSAGE, message))
+        with self._reading:
+            if self.connections.spin_for(framed, message, spin):
+                return None
+            heard = self.receive(Deadline(timeout, f"in {text}"))
+        if all(other == message for other in heard.values()):
+            return None
+        return {self.rank: text} | {peer: other.decode() for peer, other in heard.items()}
+
+    def check(self, *, deaths: bool = True) -> None:
+        """Raise if a peer has reported a failure or, with `deaths`, has died. Does not wait."""
+        if self._reading.acquire(blocking=False):  # Otherwise another thread is checking.
+            try:
+                self.connections.read(0)
+                if deaths or self.connections.failure is not None:
+                    self._raise_if_lost(())
+            finally:
+                self._reading.release()
+
+    def run(self, call: Callable[[], T], timeout: float) -> T:
+        """Make an uninterruptible call on a thread, and abandon it if a peer is lost or late.
+
+        torch's store waits for ever if rank 0 is frozen. Gloo, as it starts, waits for a dead rank.
+        """
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(call())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        started = time.monotonic()
+        thread = threading.Thread(target=run, name="anyreduce-opening", daemon=True)
+        thread.start()
         try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    started = time.monotonic()
-    thread = threading.Thread(target=run, name="anyreduce-opening", daemon=True)
-    thread.start()
-    try:
-        thread.join(POLL_INTERVAL)
-        while thread.is_alive():
-            check_peers()
-            # Last of all waits, since those inside the call can name the rank.
-            if time.monotonic() - started > timeout + REPORT_DELAY + 1:
-                raise _no_answer(timeout)
             thread.join(POLL_INTERVAL)
-    except BaseException:
-        # The call ends when rank 0 exits. If this Python is shutting down by then, it aborts.
-        if rank:
-            atexit.register(thread.join, _RANK_0_EXITS)
-        raise
-    if isinstance(error := outcome.exception(), OSError | RuntimeError):
-        raise_if_a_rank_is_to_blame(error, started, timeout, check_peers)
-    return outcome.result()
+            while thread.is_alive():
+                self.check()
+                # Later than any wait inside the call, since those can name the rank.
+                if time.monotonic() - started > timeout + REPORT_DELAY + 1:
+                    raise _opening_timed_out(timeout)
+                thread.join(POLL_INTERVAL)
+        except BaseException:
+            # The call ends when rank 0 exits. If this Python is shutting down by then, it aborts.
+            if self.rank:
+                atexit.register(thread.join, _RANK_0_EXIT_TIMEOUT)
+            raise
+        if isinstance(error := outcome.exception(), OSError | RuntimeError):
+            self.raise_if_caused_by_peer(error, started, timeout)
+        return outcome.result()
+
+    def raise_if_caused_by_peer(self, error: Exception, started: float, timeout: float) -> None:
+        """Raise if a lost rank explains `error`. To a library, it looks like any other fault."""
+        if time.monotonic() - started >= timeout:
+            if isinstance(error, CollectiveError):
+                raise error
+            raise _opening_timed_out(timeout) from error
+        deadline = time.monotonic() + _DETECTION_DELAY
+        while time.monotonic() < deadline:
+            self.check()
+            time.sleep(POLL_INTERVAL / 4)
+
+    def start_watchdog(self, *, deaths: bool) -> None:
+        """From now on, end this process when `check` raises, even if it is stuck in NCCL."""
+
+        def watch() -> None:
+            try:
+                while not self._closed.wait(POLL_INTERVAL):
+                    self.check(deaths=deaths)
+                return
+            except CollectiveError as error:
+                self.report(error)  # The other ranks hear only from rank 0.
+                reason = str(error)
+            exit_after_grace(reason, self.exit_suspended)
+
+        self._watchdog = threading.Thread(target=watch, name="anyreduce-watchdog", daemon=True)
+        self._watchdog.start()
+
+    def report(self, error: BaseException) -> None:
+        """Tell the peers the first cause, or they would blame this rank when it exits."""
+        self.connections.send(failure_frame(describe_failure(self.rank, error)))
+
+    def close(self) -> None:
+        self._closed.set()
+        self.exit_suspended.set()
+        if self._watchdog and self._watchdog.is_alive():
+            self._watchdog.join()
+        self.connections.close()
+
+    def _raise_if_lost(self, waiting: Collection[int]) -> None:
+        peers = self.connections
+        if peers.failure is not None:
+            raise CollectiveError(peers.failure)
+        if not peers.closed_at:
+            return
+        dead, now = peers.closed_at.keys() - peers.said_goodbye, time.monotonic()
+        if any(peer in waiting or now - peers.closed_at[peer] > _EXIT_GRACE for peer in dead):
+            raise CollectiveError(
+                f"Lost {name_ranks(dead)}: the process has died or was killed.\n"
+                + LOOK_IN_ITS_OUTPUT
+            )
+        if left := peers.said_goodbye.intersection(waiting):
+            raise CollectiveError(
+                f"Lost {name_ranks(left)}: it left the group while others still needed it.\n"
+                "Look for an error in its own output, or for a step that only some ranks take."
+            )
 
 
-def raise_if_a_rank_is_to_blame(
-    error: Exception, started: float, timeout: float, check_peers: Callable[[], None]
-) -> None:
-    """To the system or to a library, a lost rank looks like any other fault."""
-    if time.monotonic() - started >= timeout:
-        if isinstance(error, CollectiveError):
-            raise error
-        raise _no_answer(timeout) from error
-    deadline = time.monotonic() + _NEWS_OF_A_DEATH
-    while time.monotonic() < deadline:
-        check_peers()
-        time.sleep(POLL_INTERVAL / 4)
-
-
-def _no_answer(timeout: float) -> CollectiveError:
+def _opening_timed_out(timeout: float) -> CollectiveError:
     return CollectiveError(
         f"Gave up on opening a group after {timeout:g} s.\nSee what rank 0 is doing, since it "
         "keeps torch's store, and then the others. If one is only slow, give a longer timeout."

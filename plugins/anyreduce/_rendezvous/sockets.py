@@ -1,4 +1,4 @@
-"""Making sockets that a forked child does not keep open."""
+"""Socket helpers: listening, keep-alive, and closing in forked children."""
 
 import contextlib
 import errno
@@ -14,7 +14,7 @@ LOOPBACK = "127.0.0.1"
 # Neither holds a descriptor of its own, which a forked child would share.
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 # How the system says that it has given up on the other host.
-UNANSWERED = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETRESET)
+UNREACHABLE = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETRESET)
 _LONGEST_SILENCE = 20 * 86400.0  # Linux counts it in milliseconds, in a C int.
 
 _closed_on_fork: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -29,7 +29,7 @@ def close_on_fork(sock: socket.socket) -> socket.socket:
 
 
 def listen(port: int, *, local: bool) -> socket.socket:
-    """A TCP listener on loopback or, for ranks on other hosts, on every interface."""
+    """Open a TCP listener on loopback or, for ranks on other hosts, on every interface."""
     if not local and socket.has_dualstack_ipv6():
         return close_on_fork(
             socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
@@ -38,7 +38,7 @@ def listen(port: int, *, local: bool) -> socket.socket:
 
 
 def reserve_port() -> int:
-    """A free port, for a process that will listen on it once it has started."""
+    """Return a free port, for a process that will listen on it once it has started."""
     with listen(0, local=True) as listener:
         if sys.platform == "linux":
             # That leaves it in TIME_WAIT: for a minute, only one who asks by number can have it.
@@ -48,7 +48,7 @@ def reserve_port() -> int:
 
 
 def outward_address(sock: socket.socket) -> str | None:
-    """This end's address, if the other end is on another host."""
+    """Return this end's address, if the other end is on another host."""
     try:
         own, other = (_plain(name[0]) for name in (sock.getsockname(), sock.getpeername()))
     except OSError:  # It has hung up, which whoever reads from it will report.
@@ -77,7 +77,7 @@ def enable_keepalive(sock: socket.socket, seconds: float) -> None:
 
 
 def _plain(address: str) -> str:
-    """A listener for both families gives IPv4 addresses in IPv6's form."""
+    """Unwrap an IPv4 address, which a dual-stack listener gives in IPv6's form."""
     return address.removeprefix("::ffff:") if "." in address else address
 
 

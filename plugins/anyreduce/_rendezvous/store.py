@@ -35,10 +35,11 @@ def join_store(address: str, port: int, timeout: float) -> "dist.TCPStore":
 
 
 def shared_store(rendezvous: Rendezvous, *, local: bool) -> "dist.TCPStore":
-    """A fresh store on rank 0, and every other rank's connection to it."""
+    """Start a store on rank 0, and connect every other rank to it."""
     hosted = _host_store(rendezvous.timeout, local=local) if rendezvous.rank == 0 else None
     port = rendezvous.gather(hosted and hosted.port)[0]
     address = LOOPBACK if local else rendezvous.address
-    store = hosted or rendezvous.watch(lambda: join_store(address, port, rendezvous.timeout))
+    timeout = rendezvous.timeout
+    store = hosted or rendezvous.monitor.run(lambda: join_store(address, port, timeout), timeout)
     rendezvous.gather()  # Or a rank 0 with little to do could exit before the others connect.
     return store

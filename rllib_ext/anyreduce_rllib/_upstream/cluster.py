@@ -1,11 +1,11 @@
-"""What kind of process this is, in what kind of Ray cluster."""
+"""Asks Ray's internals what kind of process and cluster this is."""
 
 import os
 
 import ray
 from ray._private import auto_init_hook, state, worker
 
-from anyreduce._versions import replace_attribute, require_attributes
+from anyreduce._adapter import replace, require_attributes
 
 require_attributes(worker, "_global_node", "global_worker", "WORKER_MODE")
 require_attributes(state.state, "get_cluster_config")
@@ -16,8 +16,8 @@ def in_ray_worker() -> bool:
 
 
 def never_start_a_cluster() -> None:
-    """Ray Data's iterators call Ray as a learner exits, and that would start a new cluster."""
-    replace_attribute(auto_init_hook, "enable_auto_connect", False)
+    """Turn off Ray's auto-init, which Ray Data's iterators would trigger as a learner exits."""
+    replace(auto_init_hook, "enable_auto_connect", False)
 
 
 def cluster_is_this_process() -> bool:

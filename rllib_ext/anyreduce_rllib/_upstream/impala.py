@@ -12,7 +12,7 @@ from ray.rllib.algorithms.impala.impala_learner import IMPALALearner
 from ray.rllib.algorithms.impala.torch.impala_torch_learner import IMPALATorchLearner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 
-from anyreduce._versions import replace_attribute, require_attributes
+from anyreduce._adapter import Stock, patch, replace, require_attributes
 
 
 def trains_on_a_thread(learner: object) -> bool:
@@ -20,41 +20,38 @@ def trains_on_a_thread(learner: object) -> bool:
 
 
 def hands_to_the_thread(update_method: str) -> bool:
-    """On older Rays, an update from episodes is made on the spot."""
+    """Whether this method only queues the batch. On older Rays, one for episodes trains on it."""
     return update_method in vars(IMPALALearner)
 
 
-@contextlib.contextmanager
-def no_process_group_needed() -> Iterator[None]:
-    """Their build() asks whether there is one, also of a torch that cannot say."""
-    with contextlib.ExitStack() as undo:
-        if not hasattr(torch.distributed, "is_initialized"):
-            vars(torch.distributed)["is_initialized"] = lambda: False
-            undo.callback(delattr, torch.distributed, "is_initialized")
-        yield
+def no_process_group_needed() -> contextlib.ExitStack:
+    """Answer build(), which asks for a process group even of a torch without torch.distributed."""
+    if hasattr(torch.distributed, "is_initialized"):
+        return contextlib.ExitStack()
+    return replace(torch.distributed, "is_initialized", lambda: False, must_exist=False)
 
 
 def take_over_thread(
     learner: Any, rank: int, run: Callable[..., None], progress: threading.Event
 ) -> None:
-    """The thread will call `run(update, **arguments)`, and set `progress` now and then."""
+    """Have the learner's thread call `run(update, **arguments)`, and set `progress` at times."""
     require_attributes(learner, "_learner_thread")
     thread = learner._learner_thread
-    replace_attribute(thread, "_update_method", functools.partial(run, thread._update_method))
-    # Older Rays use neither.
-    learner._agg_event, learner._rank = progress, rank
+    replace(thread, "_update_method", functools.partial(run, thread._update_method))
+    replace(learner, "_agg_event", progress, must_exist=False)  # Older Rays use neither.
+    replace(learner, "_rank", rank, must_exist=False)
 
 
 @contextlib.contextmanager
 def hold_back_reports(learner: Any) -> Iterator[None]:
-    """After each update the thread goes through the modules and the metrics, under these locks."""
+    """Take the locks under which the thread reads the modules and metrics after each update."""
     with getattr(learner, "_model_io_lock", contextlib.nullcontext()):  # noqa: SIM117
         with learner.metrics._threading_lock:
             yield
 
 
 def feed_every_learner(algorithm: Any) -> None:
-    """Older Rays give all aggregators to the first learner on "cuda:0", and then never train."""
+    """Share out the aggregators. Older Rays give all to the first learner, and never train."""
     learners = algorithm.config.num_learners or 1
     assigned = getattr(algorithm, "_aggregator_actor_to_learner", None)
     if assigned and len(set(assigned.values())) < learners:
@@ -62,20 +59,17 @@ def feed_every_learner(algorithm: Any) -> None:
 
 
 def end_state_server(algorithm: object) -> None:
-    """An actor of newer Rays, which stop() forgets."""
+    """End an actor of newer Rays that stop() forgets."""
     if (server := getattr(algorithm, "_env_runner_state_server", None)) and ray.is_initialized():
         ray.kill(server)
 
 
 def leave_averaging_to(ours: type) -> None:
-    """With several agents, stock sums the gradients itself, through torch.distributed."""
-    stock = vars(IMPALATorchLearner).get("_uncompiled_update")
-    if stock is None:
+    """Skip stock's own sum of the gradients of several agents, which needs torch.distributed."""
+    if "_uncompiled_update" not in vars(IMPALATorchLearner):
         return
 
-    @functools.wraps(stock)
-    def update(learner: Any, *args: Any, **kwargs: Any) -> Any:
+    @patch(IMPALATorchLearner, "_uncompiled_update")
+    def update(stock: Stock, learner: Any, *args: Any, **kwargs: Any) -> Any:
         method = TorchLearner._uncompiled_update if isinstance(learner, ours) else stock
         return method(learner, *args, **kwargs)
-
-    replace_attribute(IMPALATorchLearner, "_uncompiled_update", update)

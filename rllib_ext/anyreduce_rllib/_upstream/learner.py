@@ -1,4 +1,4 @@
-"""TorchLearner's private hooks, turned into ones of our own."""
+"""Overrides TorchLearner's private methods, to call the LearnerSync."""
 
 import collections
 import contextlib
@@ -12,7 +12,7 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.utils.metrics import TD_ERROR_KEY
 
 from anyreduce import Group
-from anyreduce._versions import require_attributes
+from anyreduce._adapter import require_attributes
 
 require_attributes(
     TorchLearner,
@@ -73,7 +73,7 @@ class LearnerHooks(_Learner):
 
     @_device.setter
     def _device(self, stock_choice: object) -> None:
-        """Ignored: it can be the CPU when a GPU was asked for."""
+        """Ignore stock's choice, which can be the CPU when a GPU was asked for."""
 
     @property
     def distributed(self) -> bool:
@@ -92,7 +92,7 @@ class LearnerHooks(_Learner):
         return outputs, losses, metrics
 
     def _make_batch_if_necessary(self, training_data: Any) -> Any:
-        """A replay buffer keeps the episodes of a removed module. Only newer Rays call this."""
+        """Drop a replay buffer's episodes of removed modules. Only newer Rays call this."""
         if training_data.episodes and (gone := self._anyreduce.removed_modules):
             episodes = training_data.episodes
             training_data.episodes = [
@@ -101,7 +101,7 @@ class LearnerHooks(_Learner):
         return super()._make_batch_if_necessary(training_data)  # type: ignore[no-untyped-call]
 
     def _set_optimizer_state(self, state: Any) -> None:
-        """Older Rays turn Adam's betas and the like into tensors, which a GPU's step refuses."""
+        """Keep Adam's betas and the like plain. Older Rays make tensors, which fail on GPUs."""
         super()._set_optimizer_state(state)
         for name in state.keys() & self._named_optimizers.keys():
             saved = state[name]["state"]["param_groups"]
@@ -110,7 +110,7 @@ class LearnerHooks(_Learner):
                 group.update({key: _plain(settings[key]) for key in settings if key != "params"})
 
     def _sync_update_plan(self, plan: Any) -> Any:
-        """The number of minibatches, and so on. Stock's does nothing without torch.distributed."""
+        """Agree on the minibatches and modules. Stock cannot without torch.distributed."""
         if self._anyreduce.group.world_size == 1:
             return plan
         fields = [field if isinstance(field, tuple) else (field,) for field in plan]
@@ -124,7 +124,7 @@ class LearnerHooks(_Learner):
 
 
 def _fetch_scalars(*tables: dict[Any, Any]) -> None:
-    """Move their scalar tensors to the host, by one copy for each device and dtype."""
+    """Move the tables' scalar tensors to the host, by one copy for each device and dtype."""
     alike = collections.defaultdict(list)
     for table in tables:
         for key, value in table.items():
@@ -143,7 +143,7 @@ def _plain(setting: Any) -> Any:
 
 
 def _drop_empty_td_errors(result: object) -> None:
-    """A module that had no data reports a lone NaN, and DQN and SAC fail on it."""
+    """Drop the lone NaN that a module with no data reports, on which DQN and SAC fail."""
     for metrics in result.values() if isinstance(result, dict) else ():
         errors = metrics.get(TD_ERROR_KEY) if isinstance(metrics, dict) else None
         if errors is not None and hasattr(errors, "peek") and isinstance(errors.peek(), float):

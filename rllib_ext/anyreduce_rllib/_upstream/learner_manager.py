@@ -1,13 +1,12 @@
-"""The driver's calls to remote learners, and what becomes of them when one is lost.
+"""Makes the driver's calls to remote learners, and handles a learner that is lost.
 
 Stock takes any learner that raises out of service, and with it the weights that it holds.
 """
 
 import collections
-import functools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import ray
@@ -22,18 +21,25 @@ from ray.rllib.utils.actor_manager import (
 from typing_extensions import override
 
 from anyreduce import CollectiveError
-from anyreduce._log import summarize
-from anyreduce._versions import replace_attribute, require_attributes
+from anyreduce._adapter import (
+    CAUSE_TIMEOUT,
+    Failure,
+    Stock,
+    first_cause,
+    is_secondary,
+    patch,
+    replace,
+    require_attributes,
+    summarize,
+)
 
 require_attributes(FaultTolerantActorManager, "_fetch_result")
 
-# How long a learner's own error may take to arrive, after another has complained of it.
-_FIRST_CAUSE_LAG = 3.0
 _RESUME = "then call stop(), and resume with anyreduce_rllib.restore()."
 
 
 class _LearnerManager(FaultTolerantActorManager):
-    """Raises the first cause of any failure, and keeps the living in service."""
+    """An actor manager that raises the first cause of a failure, and keeps live learners."""
 
     def __init__(self, actors: list[Any], most_in_flight: int, timeout: float) -> None:
         super().__init__(actors, max_remote_requests_in_flight_per_actor=most_in_flight)
@@ -44,7 +50,7 @@ class _LearnerManager(FaultTolerantActorManager):
     @override
     def healthy_actor_ids(self) -> list[int]:
         if len(self.lost) == self.num_actors():
-            raise self._loss()
+            raise self._loss_error()
         return super().healthy_actor_ids()
 
     @override
@@ -54,21 +60,21 @@ class _LearnerManager(FaultTolerantActorManager):
     @override
     def foreach_actor(self, *args: Any, **kwargs: Any) -> RemoteCallResults:
         if self.lost and not kwargs.get("remote_actor_ids"):
-            raise self._loss()
+            raise self._loss_error()
         return super().foreach_actor(*args, **kwargs)
 
     @override
     def foreach_actor_async(self, *args: Any, **kwargs: Any) -> int:
-        """To all or to none, since an update needs every learner."""
+        """Send to all or to none, since an update needs every learner."""
         if self.lost:
-            raise self._loss()
+            raise self._loss_error()
         calls: Any = self._in_flight_req_to_actor_id
         in_flight = collections.Counter(learner for _, learner in calls.values())
         for learner, requests in in_flight.items():
             if requests < self._most_in_flight:
                 continue
             if time.monotonic() - self._last_sent > self._timeout:
-                raise _silence(learner, self._timeout)
+                raise _timeout_error(learner, self._timeout)
             return 0
         self._last_sent = time.monotonic()
         return super().foreach_actor_async(*args, **kwargs)
@@ -101,21 +107,17 @@ class _LearnerManager(FaultTolerantActorManager):
         return [call for call in remote_calls if call in answers], results
 
     def _first_cause(self, learner: int, error: RayError, pending: dict[Any, int]) -> BaseException:
-        deadline = time.monotonic() + _FIRST_CAUSE_LAG
-        while _is_hearsay(error) and (call := _next_ready(pending, deadline)) is not None:
-            other = pending.pop(call)
-            try:
-                ray.get(call)
-            except RayError as its_error:
-                if not _is_hearsay(its_error):
-                    learner, error = other, its_error
+        failure = first_cause(_failures(learner, error, pending))
+        assert failure
+        assert isinstance(failure.error, RayError)
+        learner, error = failure.rank, failure.error
         if isinstance(error, RayActorError):
             self.lost[learner] = error
             self.set_actor_state(learner, healthy=False)
-            return self._loss()
+            return self._loss_error()
         return error.as_instanceof_cause() if isinstance(error, RayTaskError) else error
 
-    def _loss(self) -> CollectiveError:
+    def _loss_error(self) -> CollectiveError:
         causes = (f"Lost learner {id_}: {summarize(error)}\n" for id_, error in self.lost.items())
         if len(self.lost) < self.num_actors():
             advice = "The others still hold the model: call save_to_path(),"
@@ -128,7 +130,7 @@ def install_manager(learners: LearnerGroup, timeout: float) -> None:
     if learners.is_remote:
         most_in_flight = learners.config.max_requests_in_flight_per_learner
         manager = _LearnerManager(list(learners._workers or ()), most_in_flight, timeout)
-        replace_attribute(learners, "_worker_manager", manager)
+        replace(learners, "_worker_manager", manager)
 
 
 def ask_each(learners: LearnerGroup, question: Callable[[Any], Any], timeout: float) -> list[Any]:
@@ -136,53 +138,30 @@ def ask_each(learners: LearnerGroup, question: Callable[[Any], Any], timeout: fl
     answers = {result.actor_id: result.get() for result in results}
     for learner in range(learners.config.num_learners or 0):
         if learner not in answers:
-            raise _silence(learner, timeout)
+            raise _timeout_error(learner, timeout)
     return list(answers.values())
 
 
-def look_for_a_loss_behind_errors() -> None:
-    """A death can first show elsewhere, such as in the weights that the learner had published."""
-    stock = Algorithm.step
+def check_learners_after_errors() -> None:
+    """Look for a dead learner after any error of Ray's, since a death can first show elsewhere."""
 
-    @functools.wraps(stock)
-    def step(algorithm: Algorithm) -> Any:
+    @patch(Algorithm, "step")
+    def step(stock: Stock, algorithm: Algorithm) -> Any:
         try:
             return stock(algorithm)
         except RayError:
             manager = getattr(algorithm.learner_group, "_worker_manager", None)
             if isinstance(manager, _LearnerManager):
-                manager.foreach_actor(lambda _: None, timeout_seconds=_FIRST_CAUSE_LAG)
+                manager.foreach_actor(lambda _: None, timeout_seconds=CAUSE_TIMEOUT)
             raise
-
-    replace_attribute(Algorithm, "step", step)
 
 
 def read_state_from_survivors() -> None:
-    """These ask the first learner, whose death may be news to the driver."""
-    for name in ("get_state", "save_to_path"):
-        replace_attribute(LearnerGroup, name, _again_after_a_loss(getattr(LearnerGroup, name)))
+    """Retry the methods that ask the first learner, if that turns out to be dead."""
 
-
-def shut_down_quietly_after_ray() -> None:
-    """Stock's __del__ would start a new cluster, to end learners that are gone already."""
-    stock: Callable[[LearnerGroup], None] = LearnerGroup.shutdown
-
-    @functools.wraps(stock)
-    def shutdown(learners: LearnerGroup) -> None:
-        if (
-            isinstance(vars(learners).get("_worker_manager"), _LearnerManager)
-            and not ray.is_initialized()
-        ):
-            learners._is_shut_down = True
-        else:
-            stock(learners)
-
-    replace_attribute(LearnerGroup, "shutdown", shutdown)
-
-
-def _again_after_a_loss(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def method(learners: LearnerGroup, *args: Any, **kwargs: Any) -> Any:
+    @patch(LearnerGroup, "get_state")
+    @patch(LearnerGroup, "save_to_path")
+    def retry(stock: Stock, learners: LearnerGroup, *args: Any, **kwargs: Any) -> Any:
         manager = learners._worker_manager
         while isinstance(manager, _LearnerManager):
             known = len(manager.lost)
@@ -195,10 +174,20 @@ def _again_after_a_loss(stock: Callable[..., Any]) -> Callable[..., Any]:
                     raise
         return stock(learners, *args, **kwargs)
 
-    return method
+
+def shut_down_quietly_after_ray() -> None:
+    """Keep stock's __del__ from starting a new cluster, to end learners that are gone already."""
+
+    @patch(LearnerGroup, "shutdown")
+    def shutdown(stock: Stock, learners: LearnerGroup) -> None:
+        ours = isinstance(vars(learners).get("_worker_manager"), _LearnerManager)
+        if ours and not ray.is_initialized():
+            learners._is_shut_down = True
+        else:
+            stock(learners)
 
 
-def _silence(learner: int, timeout: float) -> CollectiveError:
+def _timeout_error(learner: int, timeout: float) -> CollectiveError:
     return CollectiveError(
         f"Learner {learner} has not answered for {timeout:g} s.\n"
         "See what that process is doing. If it is only slow, give a longer timeout."
@@ -211,5 +200,13 @@ def _next_ready(pending: Mapping[Any, int], deadline: float | None) -> Any:
     return ready[0] if ready else None
 
 
-def _is_hearsay(error: RayError) -> bool:
-    return isinstance(error, RayTaskError) and isinstance(error.cause, CollectiveError)
+def _failures(learner: int, error: RayError, pending: dict[Any, int]) -> Iterator[Failure]:
+    """Yield `learner`'s failure, and then those of the `pending` calls as they arrive."""
+    deadline = time.monotonic() + CAUSE_TIMEOUT
+    yield Failure(learner, error, is_secondary(getattr(error, "cause", None)))
+    while (call := _next_ready(pending, deadline)) is not None:
+        learner = pending.pop(call)
+        try:
+            ray.get(call)
+        except RayError as other:
+            yield Failure(learner, other, is_secondary(getattr(other, "cause", None)))

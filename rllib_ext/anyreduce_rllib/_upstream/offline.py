@@ -1,10 +1,8 @@
-"""Algorithms that read their data through Ray Data, and have no env runners."""
+"""Fixes for offline algorithms, which read through Ray Data and have no env runners."""
 
-import functools
 import inspect
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 from ray.rllib.algorithms.algorithm import Algorithm
@@ -12,33 +10,30 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.offline.offline_prelearner import OfflinePreLearner
 from ray.rllib.utils.checkpoints import Checkpointable
 
-from anyreduce._versions import replace_attribute
+from anyreduce._adapter import Stock, patch
 from anyreduce_rllib._settings import opted_in
 
 _PREFETCH_LAG = 2.0
 
 
 def copies_the_local_learner(config: AlgorithmConfig) -> bool:
-    """Older Rays send it whole to data workers that have no GPU, and then wait for ever."""
+    """Whether Ray sends the learner to data workers. Those have no GPU, and Ray then hangs."""
     return bool(config.is_offline) and "learner" in inspect.signature(OfflinePreLearner).parameters
 
 
-def let_them_restore() -> None:
-    """Stock goes on to update env runners, and these have none."""
-    stock: Callable[..., None] = Algorithm.restore_from_path
+def restore_without_env_runners() -> None:
+    """Skip the update of env runners after a restore, since these algorithms have none."""
 
-    @functools.wraps(stock)
-    def restore_from_path(algorithm: Algorithm, *args: Any, **kwargs: Any) -> None:
+    @patch(Algorithm, "restore_from_path")
+    def restore_from_path(stock: Stock, algorithm: Algorithm, *args: Any, **kwargs: Any) -> None:
         if opted_in(algorithm.config) and algorithm.env_runner_group is None:
             Checkpointable.restore_from_path(algorithm, *args, **kwargs)
         else:
             stock(algorithm, *args, **kwargs)
 
-    replace_attribute(Algorithm, "restore_from_path", restore_from_path)
-
 
 def release_data(algorithm: Any) -> None:
-    """Ray Data's actors live for as long as an iterator does."""
+    """Close the data iterators, which keep Ray Data's actors alive."""
     if getattr(algorithm, "offline_data", None) is None:
         return
     algorithm.offline_data.batch_iterators = None

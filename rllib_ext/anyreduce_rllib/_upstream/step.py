@@ -8,7 +8,7 @@ from typing import Any
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from torch.optim import Optimizer
 
-from anyreduce._versions import require_attributes
+from anyreduce._adapter import require_attributes
 from anyreduce_rllib._gradients import Gradients, clip_on_the_device, parameters_of
 
 require_attributes(TorchLearner, "_get_clip_function", "apply_gradients")
@@ -39,7 +39,7 @@ def optimizers_to_step(learner: TorchLearner) -> dict[str, Any]:
 
 
 def step_unchecked(learner: TorchLearner, but_not: Collection[Optimizer]) -> None:
-    """On the gradients that the parameters hold."""
+    """Step the optimizers on the parameters' `.grad`, without stock's checks for NaN."""
     if learner._lr_scheduler_classes is None:
         for optimizer in optimizers_to_step(learner).values():
             if optimizer not in but_not:

@@ -1,4 +1,4 @@
-"""What Ray Train does for a process group of its own making."""
+"""The private parts of Ray Train's own process-group setup that we reuse or replace."""
 
 import sys
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ray.train.torch import config, prepare_model
 from torch import nn
 
-from anyreduce._versions import replace_attribute, require_attributes
+from anyreduce._adapter import replace, require_attributes
 
 _PREPARING = sys.modules[prepare_model.__module__]  # That of Ray Train's first version, or second.
 
@@ -15,9 +15,9 @@ require_attributes(_PREPARING, "DistributedDataParallel")
 
 
 def set_launcher_variables() -> None:
-    """RANK, LOCAL_RANK and so on, by which libraries tell that they need start no ranks."""
+    """Set RANK, LOCAL_RANK and so on, by which libraries tell that they need start no ranks."""
     config._set_torch_distributed_env_vars()
 
 
 def prepare_models_with(wrap: Callable[..., nn.Module]) -> None:
-    replace_attribute(_PREPARING, "DistributedDataParallel", wrap)
+    replace(_PREPARING, "DistributedDataParallel", wrap)

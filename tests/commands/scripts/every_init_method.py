@@ -17,7 +17,11 @@ ways = {
     "both": {"backend": "cpu:gloo,cuda:nccl"},
     "gloo": {"backend": "gloo"},
     "tcp": {"backend": "nccl", "init_method": f"{address}?rank={rank}&world_size={world_size}"},
-    "file": {"backend": "nccl", "init_method": f"file://{os.environ['MEETING']}/a", **sized},
+    "file": {
+        "backend": "nccl",
+        "init_method": f"file://{os.environ['RENDEZVOUS_FOLDER']}/a",
+        **sized,
+    },
     "store": {"backend": "nccl", "store": dist.FileStore("b", world_size), **sized},
 }
 for name, arguments in ways.items():

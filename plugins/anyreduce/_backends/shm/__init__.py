@@ -1,1 +1,1 @@
-"""Backend "shm": data through a small shared ring, signals over sockets. One host only."""
+"""Backend "shm": data through a small shared buffer, signals over sockets. One host only."""

@@ -1,7 +1,10 @@
-"""Backend "shm": the collectives, as steps over the buffer."""
+"""Backend "shm": the collectives, as steps over a SharedBuffer."""
 
 import concurrent.futures
 import contextlib
+import functools
+import math
+import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -10,48 +13,47 @@ from torch import Tensor
 from typing_extensions import override
 
 from anyreduce._backends.arithmetic import combine
-from anyreduce._backends.base import Transfer, Transport
+from anyreduce._backends.base import Backend, BackendContext, Transfer
 from anyreduce._backends.shm.buffer import CURRENT, SLOT_BYTES, SharedBuffer, buffer_bytes
 from anyreduce._backends.shm.chunks import chunks, write_chunk
 from anyreduce._backends.shm.mesh import connect_mesh
 from anyreduce._backends.shm.p2p import PointToPoint
 from anyreduce._backends.shm.reducing import lanes_for, reduce
-from anyreduce._backends.shm.schedules import Schedule, schedule
+from anyreduce._backends.shm.schedules import schedule
 from anyreduce._backends.shm.system import share_memory
+from anyreduce._errors import CollectiveError
+from anyreduce._log import summarize
 from anyreduce._rendezvous.config import RendezvousConfig
-from anyreduce._rendezvous.connections import Connections
-from anyreduce._rendezvous.deadline import POLL_INTERVAL, Deadline
+from anyreduce._rendezvous.deadline import POLL_INTERVAL, Deadline, let_threads_see_ctrl_c
+from anyreduce._rendezvous.monitor import PeerMonitor
 from anyreduce._rendezvous.rendezvous import Rendezvous, join_rendezvous
 from anyreduce._rendezvous.sockets import LOOPBACK
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-# How long a rank that waits stays awake.
-_SPIN = 1e-3
+
+@contextlib.contextmanager
+def explain_os_errors(rendezvous: Rendezvous, fix: str) -> Iterator[None]:
+    """Turn a failure to set up shared memory into an error that names the cause."""
+    started = time.monotonic()
+    try:
+        yield
+    except OSError as error:
+        rendezvous.monitor.raise_if_caused_by_peer(error, started, rendezvous.timeout)
+        raise CollectiveError(
+            f"Rank {rendezvous.rank} cannot set up shared memory: {summarize(error)}\n"
+            f"If a sandbox forbids it, use {fix}."
+        ) from error
 
 
-class Shm(Transport):
-    @classmethod
-    def open(
-        cls, rendezvous: Rendezvous, reduction: str = "cpu", names: Sequence[int] = ()
-    ) -> "Shm":
-        """Errors call the ranks by `names`, where these are some of a larger group."""
-        world_size = rendezvous.world_size
-        sums = schedule(reduction, world_size)
-        with contextlib.ExitStack() as on_failure:
-            signals = connect_mesh(rendezvous, on_failure)
-            letters = connect_mesh(rendezvous, on_failure)
-            memory = share_memory(rendezvous, signals, buffer_bytes(world_size, lanes_for(sums)))
-            rendezvous.gather()  # On Windows the memory goes when the last rank that has it exits.
-            on_failure.pop_all()
-        names = names or range(world_size)
-        links = Connections(names[rendezvous.rank], _SPIN)
-        for peer, sock in signals.items():
-            links.add(names[peer], sock)
-        buffer = SharedBuffer(rendezvous.rank, world_size, links, memory)
-        return cls(buffer, sums, links, PointToPoint(rendezvous.rank, letters), rendezvous.timeout)
+def open_shm(context: BackendContext) -> Backend:
+    let_threads_see_ctrl_c()
+    with explain_os_errors(context.rendezvous, fix='backend="gloo"'):
+        return Shm(context.rendezvous, context.reduction)
 
+
+class Shm(Backend):
     @classmethod
     def through_store(
         cls,
@@ -66,51 +68,73 @@ class Shm(Transport):
     ) -> "Shm":
         config = RendezvousConfig.through_store(store, rank, world_size, LOOPBACK, secret, timeout)
         with join_rendezvous(config, timeout) as rendezvous:
-            return cls.open(rendezvous, reduction, names)
+            return cls(rendezvous, reduction, names)
 
-    def __init__(
-        self,
-        buffer: SharedBuffer,
-        schedule: Schedule,
-        links: Connections,
-        p2p: PointToPoint,
-        timeout: float,
-    ) -> None:
-        super().__init__(buffer.rank, buffer.world_size, timeout)
-        self._buffer, self._schedule, self._links, self._p2p = buffer, schedule, links, p2p
+    def __init__(self, rendezvous: Rendezvous, reduction: str, names: Sequence[int] = ()) -> None:
+        """Errors call the ranks by `names`, where these are some of a larger group."""
+        rank, world_size = rendezvous.rank, rendezvous.world_size
+        super().__init__(rank, world_size, rendezvous.timeout)
+        self._token, self._reduction = rendezvous.token, reduction
+        self._schedule = schedule(reduction, world_size)
+        with contextlib.ExitStack() as on_failure:
+            signals = connect_mesh(rendezvous, on_failure)
+            self._p2p = PointToPoint(rank, connect_mesh(rendezvous, on_failure))
+            size = buffer_bytes(world_size, lanes_for(self._schedule))
+            memory = share_memory(rendezvous, signals, size)
+            rendezvous.gather()  # On Windows the memory goes when the last rank that has it exits.
+            on_failure.pop_all()
+        names = names or range(world_size)
+        self._mesh = PeerMonitor(names[rank])
+        for peer, sock in signals.items():
+            self._mesh.connections.add(names[peer], sock)
+        self._buffer = SharedBuffer(rank, world_size, self._mesh, memory)
+
+    @override
+    def new_group(self, store: "Store", rank: int, world_size: int, timeout: float) -> Backend:
+        connect = functools.partial(self.through_store, store, rank, world_size, timeout)
+        return self._mesh.run(
+            lambda: connect(secret=self._token, reduction=self._reduction), timeout
+        )
+
+    @override
+    def monitor_calls(self) -> None:
+        pass  # Every step compares the calls, and sees a lost rank.
+
+    @override
+    def barrier_without_timeout(self) -> None:
+        with self.with_timeout(math.inf):
+            self.barrier()
 
     @override
     def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:
         with self.guarded():
-            return _Transfer(self, self._p2p.send(tensor, destination, tag), [destination])
+            return self._transfer(self._p2p.send(tensor, destination, tag), [destination])
 
     @override
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Transfer:
         with self.guarded():
-            peers = list(self._links.peers) if source is None else [source]
-            return _Transfer(self, self._p2p.receive(tensor, peers, tag), peers)
+            peers = list(self._mesh.connections.inbox) if source is None else [source]
+            return self._transfer(self._p2p.receive(tensor, peers, tag), peers)
 
-    @override
-    def check_peers(self) -> None:
-        # If another thread is in a collective, it is watching them already.
-        if self._lock.acquire(blocking=False):
-            try:
-                self._links.check()
-            finally:
-                self._lock.release()
-
-    def finish(self, transfer: "concurrent.futures.Future[int]", peers: Sequence[int]) -> int:
-        with self.guarded():
+    def _transfer(self, future: "concurrent.futures.Future[int]", peers: Sequence[int]) -> Transfer:
+        @self.guarded()
+        def wait() -> int:
             deadline = Deadline(self._timeout, "in send or recv")
-            while not concurrent.futures.wait([transfer], POLL_INTERVAL).done:
-                self.check_peers()
+            while not concurrent.futures.wait([future], POLL_INTERVAL).done:
+                self._mesh.check()
                 deadline.check(peers)
-            if transfer.exception():
-                self.check_peers()  # The peer may have hung up because of a third rank.
-            return transfer.result()
+            if future.exception():
+                self._mesh.check()  # The peer may have left because of a third rank.
+            return future.result()
+
+        return Transfer(future.done, wait)
 
     @override
-    def _reduce(self, tensor: Tensor, op: str, *, keep: bool) -> None:
+    def _all_reduce(self, tensor: Tensor, op: str) -> None:
+        reduce(self._buffer, self._schedule, tensor, op, keep=True)
+
+    @override
+    def _reduce(self, tensor: Tensor, op: str, keep: bool) -> None:
         reduce(self._buffer, self._schedule, tensor, op, keep=keep)
 
     @override
@@ -136,7 +160,7 @@ class Shm(Transport):
 
     @override
     def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
-        for start, parts in self._deal(inputs, output.numel()):
+        for start, parts in self._scatter_chunks(inputs, output.numel()):
             result = torch.empty_like(parts[0])
             combine(parts, op, out=result)
             write_chunk(output, start, result)
@@ -145,7 +169,7 @@ class Shm(Transport):
     def _all_to_all(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], longest: int
     ) -> None:
-        for start, parts in self._deal(inputs, longest):
+        for start, parts in self._scatter_chunks(inputs, longest):
             for output, part in zip(outputs, parts, strict=True):
                 self._buffer.take(output, start, part)
 
@@ -154,20 +178,22 @@ class Shm(Transport):
         self._buffer.step()
 
     @override
-    def _begin(self, description: str) -> None:
+    def _compare_calls(self, description: str) -> None:
         self._buffer.begin(description, self._timeout)
 
     @override
     def _report(self, error: BaseException) -> None:
-        self._links.report(error)
+        self._mesh.report(error)
 
     @override
     def _close(self) -> None:
-        self._links.close()
+        self._mesh.close()
         self._p2p.close()
         self._buffer.close()
 
-    def _deal(self, inputs: Sequence[Tensor], longest: int) -> Iterator[tuple[int, list[Tensor]]]:
+    def _scatter_chunks(
+        self, inputs: Sequence[Tensor], longest: int
+    ) -> Iterator[tuple[int, list[Tensor]]]:
         """Send inputs[r] to rank r. Yields each chunk's start, and what each rank sent here."""
         dtype = inputs[0].dtype
         room = SLOT_BYTES // dtype.itemsize // self.world_size
@@ -177,16 +203,3 @@ class Shm(Transport):
                 self._buffer.put(tensor, start, slots[self.rank][rank * room :][:length])
             self._buffer.step()
             yield start, [slot[self.rank * room :][:length] for slot in slots]
-
-
-class _Transfer:
-    def __init__(
-        self, shm: Shm, future: "concurrent.futures.Future[int]", peers: Sequence[int]
-    ) -> None:
-        self._shm, self._future, self._peers = shm, future, peers
-
-    def done(self) -> bool:
-        return self._future.done()
-
-    def wait(self) -> int:
-        return self._shm.finish(self._future, self._peers)

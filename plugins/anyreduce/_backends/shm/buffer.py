@@ -17,9 +17,10 @@ from torch import Tensor
 from anyreduce._backends.descriptions import disagreement
 from anyreduce._backends.shm.chunks import read_chunk, write_chunk
 from anyreduce._backends.shm.pinning import PinnedMemory
-from anyreduce._rendezvous.connections import Connections
+from anyreduce._rendezvous.monitor import PeerMonitor
 
 SLOT_BYTES = 1 << 20
+_SPIN = 1e-3  # Seconds for which a rank busy-waits, before it sleeps.
 _STAGES = 3
 PREVIOUS, CURRENT, NEXT = -1, 0, 1
 
@@ -29,14 +30,14 @@ def buffer_bytes(world_size: int, lanes: int) -> int:
 
 
 class SharedBuffer:
-    def __init__(self, rank: int, world_size: int, links: Connections, memory: mmap.mmap) -> None:
+    def __init__(self, rank: int, world_size: int, mesh: PeerMonitor, memory: mmap.mmap) -> None:
         self.rank, self.world_size = rank, world_size
-        self._links = links
+        self._mesh = mesh
         # The tensor keeps the mapping alive, and the last view of it to go unmaps it.
         whole = torch.frombuffer(memory, dtype=torch.uint8).view(
             -1, _STAGES, world_size, SLOT_BYTES
         )
-        self._pinning = PinnedMemory(whole)
+        self._pinned_memory = PinnedMemory(whole)
         # Making a view takes as long as adding a few thousand numbers.
         self._views = functools.lru_cache(256)(functools.partial(_views, whole))
         self._steps = self._calls = 0
@@ -49,29 +50,29 @@ class SharedBuffer:
     def slots(
         self, stage: int, dtype: torch.dtype, lane: int = 0, shape: Sequence[int] | None = None
     ) -> tuple[Tensor, ...]:
-        """Each rank's slot: whole and flat, or its start in the given shape."""
+        """Return each rank's slot: whole and flat, or its start in the given shape."""
         return self._views(lane, (self._steps + stage) % _STAGES, dtype, shape)
 
     def put(self, tensor: Tensor, start: int, slot: Tensor) -> None:
-        read_chunk(tensor, start, slot, non_blocking=self._pinning.allows_async(tensor))
+        read_chunk(tensor, start, slot, non_blocking=self._pinned_memory.allows_async(tensor))
 
     def take(self, tensor: Tensor, start: int, slot: Tensor) -> None:
-        write_chunk(tensor, start, slot, non_blocking=self._pinning.allows_async(tensor))
+        write_chunk(tensor, start, slot, non_blocking=self._pinned_memory.allows_async(tensor))
 
     def step(self, meanwhile: Callable[[], None] | None = None) -> None:
-        """End the current stage. `meanwhile` fills the one ahead, and is not waited for."""
-        fence = self._pinning.fence()
+        """End the current stage. `meanwhile` fills the next, and is not waited for."""
+        fence = self._pinned_memory.fence()
         if meanwhile:
             meanwhile()
         for event in fence:
             event.synchronize()
-        if differing := self._links.exchange(self._description, self._timeout):
+        if differing := self._mesh.exchange(self._description, self._timeout, _SPIN):
             raise disagreement(differing)
         self._steps += 1
 
     def close(self) -> None:
-        self._pinning.close()
-        del self._pinning, self._views
+        self._pinned_memory.close()
+        del self._pinned_memory, self._views
 
 
 def _views(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def chunks(elements: int, size: int) -> Iterator[tuple[int, int]]:
-    """Starts and lengths. Never none, since ranks must compare calls on empty tensors too."""
+    """Yield starts and lengths: at least one, since ranks compare calls on empty tensors too."""
     for start in range(0, max(elements, 1), size):
         yield start, min(size, elements - start)
 
@@ -19,13 +19,13 @@ def read_chunk(tensor: Tensor, start: int, buffer: Tensor, non_blocking: bool = 
 
 
 def write_chunk(tensor: Tensor, start: int, buffer: Tensor, non_blocking: bool = False) -> None:
-    """The reverse of read_chunk."""
+    """Copy the flat `buffer` into the elements from `start` on."""
     for piece, span in _paired(tensor, start, buffer):
         piece.copy_(span, non_blocking)
 
 
 def copy_into_slot(chunk: Tensor, slot: Tensor) -> None:
-    """For a host tensor of the slot's shape and dtype.
+    """Copy a host tensor into a slot of the same shape and dtype.
 
     Unlike torch's loop, memmove need not first fetch the slot from the cache of its last reader.
     """
@@ -44,7 +44,7 @@ def _paired(tensor: Tensor, start: int, buffer: Tensor) -> Iterator[tuple[Tensor
 
 
 def _pieces(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
-    """Views that cover elements `start` to `stop`, in row-major order whatever the strides."""
+    """Yield views of elements `start` to `stop`, in row-major order whatever the strides."""
     if start < stop and tensor.is_contiguous():
         yield tensor.view(-1)[start:stop]
         return

@@ -10,12 +10,12 @@ from anyreduce._rendezvous.rendezvous import Rendezvous
 
 
 def connect_mesh(rendezvous: Rendezvous, cleanup: contextlib.ExitStack) -> dict[int, socket.socket]:
-    """A socket to each other rank. `cleanup` is given the job of closing them."""
+    """Return a socket to each other rank. `cleanup` closes them."""
     rank, world_size, token = rendezvous.rank, rendezvous.world_size, rendezvous.token
     mesh = {}
     with (
-        local_listener() as (listener, address),
-        contextlib.closing(Listener(listener, token)) as door,
+        local_listener() as (sock, address),
+        contextlib.closing(Listener(sock, token)) as listener,
     ):
         for peer, peer_address in enumerate(rendezvous.gather(address)[:rank]):
             mesh[peer] = cleanup.enter_context(local_connection(peer_address))
@@ -25,7 +25,7 @@ def connect_mesh(rendezvous: Rendezvous, cleanup: contextlib.ExitStack) -> dict[
         deadline = Deadline(rendezvous.timeout, "to connect")
         while missing := set(range(rank + 1, world_size)) - mesh.keys():
             deadline.check(missing)
-            for guest in door.admit(POLL_INTERVAL):
-                guest.sock.setblocking(True)
-                mesh[guest.rank] = cleanup.enter_context(guest.sock)
+            for accepted in listener.accept(POLL_INTERVAL):
+                accepted.sock.setblocking(True)
+                mesh[accepted.rank] = cleanup.enter_context(accepted.sock)
     return mesh

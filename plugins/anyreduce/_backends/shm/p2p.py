@@ -1,4 +1,4 @@
-"""send and recv. They involve two ranks and finish in any order, so they stay out of the buffer.
+"""send and recv for shm. They finish in any order, so they stay out of the shared buffer.
 
 They have sockets of their own, and threads that start only when first needed: a transfer must go
 on while its rank is in a collective.
@@ -22,7 +22,7 @@ from anyreduce._backends.shm.chunks import read_chunk, write_chunk
 from anyreduce._errors import CollectiveError
 from anyreduce._log import name_ranks
 
-_ENVELOPE = struct.Struct("!qQ48s")  # Tag, bytes to follow, and what they are.
+_HEADER = struct.Struct("!qQ48s")  # Tag, bytes to follow, and what they are.
 _CHUNK_BYTES = 1 << 18
 
 
@@ -41,7 +41,7 @@ class _Message(NamedTuple):
     contents: str
     chunks: Iterable[bytearray]
 
-    def answers(self, request: _Request) -> bool:
+    def matches(self, request: _Request) -> bool:
         return self.sender in request.peers and self.tag == request.tag
 
 
@@ -50,27 +50,27 @@ class PointToPoint:
         self._rank, self._sockets = rank, sockets
         self._changed = threading.Condition()
         self._threads: dict[tuple[str, int], threading.Thread] = {}
-        self._outboxes = {peer: queue.SimpleQueue[_Request | None]() for peer in sockets}
+        self._send_queues = {peer: queue.SimpleQueue[_Request | None]() for peer in sockets}
         self._expected: list[_Request] = []
-        self._early: list[_Message] = []  # Letters that stood in the way of one with another tag.
-        self._hung_up: set[int] = set()
+        self._unexpected: list[_Message] = []  # Read ahead, to reach one with another tag.
+        self._disconnected: set[int] = set()
         self._closed = False
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> "Future[int]":
         request = _Request(tensor, describe(tensor), [peer], tag)
-        self._outboxes[peer].put(request)
+        self._send_queues[peer].put(request)
         self._start(self._write_to, peer)
         return request.future
 
     def receive(self, tensor: Tensor, peers: Collection[int], tag: int) -> "Future[int]":
         request = _Request(tensor, describe(tensor), peers, tag)
         with self._changed:
-            for position, message in enumerate(self._early):
-                if message.answers(request):
-                    self._deliver(self._early.pop(position), request)
+            for position, message in enumerate(self._unexpected):
+                if message.matches(request):
+                    self._deliver(self._unexpected.pop(position), request)
                     return request.future
             self._expected.append(request)
-            self._fail_hopeless()
+            self._fail_unanswerable()
             self._changed.notify_all()
         for peer in peers:
             self._start(self._read_from, peer)
@@ -81,7 +81,7 @@ class PointToPoint:
             self._closed = True
             self._changed.notify_all()
         for peer, sock in self._sockets.items():
-            self._outboxes[peer].put(None)
+            self._send_queues[peer].put(None)
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
             sock.close()
@@ -97,10 +97,10 @@ class PointToPoint:
     @torch.inference_mode()
     def _write_to(self, peer: int) -> None:
         sock, chunk = self._sockets[peer], bytearray(_CHUNK_BYTES)
-        while request := self._outboxes[peer].get():
+        while request := self._send_queues[peer].get():
             tensor = request.tensor
             try:
-                sock.sendall(_ENVELOPE.pack(request.tag, tensor.nbytes, request.contents.encode()))
+                sock.sendall(_HEADER.pack(request.tag, tensor.nbytes, request.contents.encode()))
                 for offset in range(0, tensor.nbytes, _CHUNK_BYTES):
                     buffer = torch.frombuffer(chunk, dtype=tensor.dtype)
                     read_chunk(tensor, offset // tensor.element_size(), buffer)
@@ -115,12 +115,12 @@ class PointToPoint:
             while self._read_message(peer):
                 pass
         with self._changed:
-            self._hung_up.add(peer)
-            self._fail_hopeless()
+            self._disconnected.add(peer)
+            self._fail_unanswerable()
 
     def _read_message(self, peer: int) -> bool:
-        """Returns whether it is safe to read another."""
-        tag, size, contents = _ENVELOPE.unpack(self._read(peer, _ENVELOPE.size))
+        """Read one message from `peer`, and return whether it is safe to read another."""
+        tag, size, contents = _HEADER.unpack(self._read(peer, _HEADER.size))
         message = _Message(
             peer, tag, contents.rstrip(b"\0").decode(), self._read_chunks(peer, size)
         )
@@ -134,13 +134,13 @@ class PointToPoint:
             message = message._replace(chunks=list(message.chunks))
             with self._changed:
                 if (request := self._claim(message)) is None:
-                    self._early.append(message)
+                    self._unexpected.append(message)
                     return True
         self._deliver(message, request)
         return request.future.exception() is None
 
     def _claim(self, message: _Message) -> _Request | None:
-        request = next(filter(message.answers, self._expected), None)
+        request = next(filter(message.matches, self._expected), None)
         if request:
             self._expected.remove(request)
         return request
@@ -164,9 +164,9 @@ class PointToPoint:
         else:
             request.future.set_result(message.sender)
 
-    def _fail_hopeless(self) -> None:
+    def _fail_unanswerable(self) -> None:
         for request in list(self._expected):
-            if self._hung_up.issuperset(request.peers):
+            if self._disconnected.issuperset(request.peers):
                 self._expected.remove(request)
                 request.future.set_exception(_lost(request.peers))
 

@@ -1,4 +1,4 @@
-"""Lets copies between the ring and a GPU run while the host goes on."""
+"""Pins the shared buffer, so that copies between it and a GPU can be asynchronous."""
 
 import contextlib
 
@@ -11,7 +11,7 @@ _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
 
 class PinnedMemory:
-    """Pins the ring when it first meets a CUDA tensor, and knows which streams may be using it."""
+    """Pins `memory` at the first CUDA tensor, and tracks the streams that may be using it."""
 
     def __init__(self, memory: Tensor) -> None:
         self._memory = memory
@@ -19,7 +19,7 @@ class PinnedMemory:
         self._busy: set[torch.cuda.Stream] = set()
 
     def allows_async(self, tensor: Tensor) -> bool:
-        """Ask before each copy. If so, the next `fence` covers that copy."""
+        """Whether a copy of `tensor` may be non-blocking. If so, the next `fence` covers it."""
         # The host applies a pending conjugation or sign at once, to a copy that has not landed.
         if not tensor.is_cuda or tensor.is_conj() or tensor.is_neg():
             return False
@@ -30,7 +30,7 @@ class PinnedMemory:
         return self._pinned
 
     def fence(self) -> list[torch.cuda.Event]:
-        """What to wait for, to know that the copies so far have finished."""
+        """Return events that complete when the copies so far have finished."""
         if not self._busy:
             return []
         busy, self._busy = self._busy, set()

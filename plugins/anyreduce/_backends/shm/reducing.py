@@ -21,7 +21,7 @@ _CACHED_BYTES = 1 << 19
 
 
 def lanes_for(schedule: Schedule) -> int:
-    """One for the ranks' own values, and one for the results of each round."""
+    """Count the lanes: one for the ranks' own values, and one for each round's results."""
     return 1 + len(schedule.rounds)
 
 
@@ -36,11 +36,11 @@ def reduce(
         for chunk in tensor.view(-1).split(_CACHED_BYTES // tensor.element_size()):
             _each_sums_all(buffer, chunk, op, keep)
     else:
-        _each_sums_all_in_the_ring(buffer, tensor, op, keep)
+        _each_sums_all_staged(buffer, tensor, op, keep)
 
 
 def _each_sums_all(buffer: SharedBuffer, chunk: Tensor, op: str, keep: bool) -> None:
-    """One step, one copy and one sum. The order is fixed, so the ranks' results are equal."""
+    """Reduce in one step: every rank sums all slots, in an order that makes the results equal."""
     parts = buffer.slots(CURRENT, chunk.dtype, 0, chunk.shape)
     copy_into_slot(chunk, parts[buffer.rank])
     buffer.step()
@@ -50,8 +50,8 @@ def _each_sums_all(buffer: SharedBuffer, chunk: Tensor, op: str, keep: bool) -> 
         combine(parts, op, out=chunk)
 
 
-def _each_sums_all_in_the_ring(buffer: SharedBuffer, tensor: Tensor, op: str, keep: bool) -> None:
-    """The same steps, for a tensor that the host cannot sum into."""
+def _each_sums_all_staged(buffer: SharedBuffer, tensor: Tensor, op: str, keep: bool) -> None:
+    """Take the steps of `_each_sums_all`, for a tensor that the host cannot sum into."""
     dtype, size = tensor.dtype, _CACHED_BYTES // tensor.element_size()
 
     def put(start: int, stage: int) -> None:
@@ -68,7 +68,7 @@ def _each_sums_all_in_the_ring(buffer: SharedBuffer, tensor: Tensor, op: str, ke
 
 
 class _Pipeline:
-    """In each step, every round works on a chunk of its own, and one more is on its way in.
+    """A pipelined reduction: in a step, each round sums its own chunk while one more is copied.
 
     So a chunk costs one wait for the GPU and one exchange of signals, whatever the rounds.
     """
@@ -91,14 +91,14 @@ class _Pipeline:
 
     def run(self) -> None:
         rounds = len(self._rounds)
-        self._offer(0, CURRENT)
+        self._copy_in(0, CURRENT)
         for step in range(len(self._chunks) + rounds):
             for round_ in range(rounds):
                 self._sum(step - 1 - round_, round_)
-            self._buffer.step(functools.partial(self._offer, step + 1, NEXT))
-            self._collect(step - rounds)
+            self._buffer.step(functools.partial(self._copy_in, step + 1, NEXT))
+            self._copy_out(step - rounds)
 
-    def _offer(self, chunk: int, stage: int) -> None:
+    def _copy_in(self, chunk: int, stage: int) -> None:
         if chunk not in self._chunks:
             return
         start, length = self._chunks[chunk]
@@ -131,7 +131,7 @@ class _Pipeline:
         if last and self._keep and self._in_place:
             write_chunk(self._tensor, start + span.start, total)
 
-    def _collect(self, chunk: int) -> None:
+    def _copy_out(self, chunk: int) -> None:
         if not self._keep or chunk not in self._chunks:
             return
         start, length = self._chunks[chunk]

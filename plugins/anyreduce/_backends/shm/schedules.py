@@ -1,4 +1,4 @@
-"""Who sums what, for each value of the `reduction` option. Pure."""
+"""The schedule of each `reduction` option: which rank sums which share of whose values."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Task(NamedTuple):
-    """`worker` sums what `sources` hold, over one of so many equal shares of each chunk."""
+    """One sum: `worker` adds what `sources` hold, over one of `shares` equal parts of a chunk."""
 
     worker: int
     sources: Sequence[int]
@@ -18,7 +18,7 @@ class Task(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """In each round a rank has one task at most. Every rank ends with the last round's results."""
+    """Rounds of tasks, at most one for each rank. Every rank gets the last round's results."""
 
     rounds: Sequence[Sequence[Task]]
     on_host: bool = False  # Otherwise a worker sums where its tensor is.

@@ -1,1 +1,1 @@
-"""`anyreduce bench`: ranks measure, and a pure function judges what they found."""
+"""`anyreduce bench`: ranks time each setting, and a pure function recommends one."""

@@ -9,8 +9,10 @@ from time import perf_counter
 
 import torch
 
+from anyreduce._backends.registry import BACKENDS
 from anyreduce._cli.bench.results import Model, Results, Setting, Timing, typical, with_bandwidth
 from anyreduce._cli.bench.workloads import AllReduceWorkload, StepWorkload, Training, across_ranks
+from anyreduce._cli.output import show_progress
 from anyreduce._devices.discovery import this_machine
 from anyreduce._devices.placement import parse_device, resolve
 from anyreduce._errors import AnyReduceError, OptionError
@@ -18,7 +20,6 @@ from anyreduce._group import Group
 from anyreduce._init.api import init
 from anyreduce._launch.api import launch
 from anyreduce._log import log
-from anyreduce._options import REDUCTIONS
 from anyreduce._rendezvous.environment import usable_cores
 
 SIZES = (4 << 10, 64 << 10, 1 << 20, 25 << 20)
@@ -29,15 +30,10 @@ _LARGE_SECONDS = 0.04
 # Enough rounds for a median, and more where they are cheap.
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 3, 25, 0.25
 _TIMEOUT = 120.0
-_SETTINGS = [
-    ("nccl", "native"),
-    *(("shm", reduction) for reduction in REDUCTIONS if reduction != "auto"),
-    ("gloo", "cpu"),
-]
 
 
 def measure(ranks: int | None, device: str) -> Results:
-    """Without `ranks`: one for each GPU, and two where there are fewer."""
+    """Time every setting. By default there is a rank for each GPU, and at least two."""
     device, machine = parse_device(device), this_machine()
     if ranks == 1:
         raise OptionError("-n=1 leaves nothing to compare one device with. Use 2 or more.")
@@ -45,7 +41,7 @@ def measure(ranks: int | None, device: str) -> Results:
     if ranks is None:
         gpus = {"cuda": machine.gpu_count, "xpu": machine.xpu_count}.get(kind, 0)
         ranks = 2 if ":" in device else max(gpus, 2)
-    print(f"Starting {ranks} ranks...", file=sys.stderr, flush=True)
+    show_progress(f"Starting {ranks} ranks")
     with contextlib.redirect_stdout(sys.stderr):  # NCCL and Gloo print, and stdout may be JSON.
         return launch(_measure_as_a_rank, ranks, args=(device,))[0]
 
@@ -53,7 +49,7 @@ def measure(ranks: int | None, device: str) -> Results:
 def _measure_as_a_rank(device: str) -> Results:
     log.setLevel(logging.WARNING)  # Or each group would log its plan.
     with init(device=device, timeout=_TIMEOUT) as group:
-        auto, say = group.plan, _say if group.rank == 0 else lambda _: None
+        auto, say = group.plan, show_progress if group.rank == 0 else lambda _: None
         say("Timing one device")
         trainings = {
             "small": Training(SMALL, SMALL_SHARE * group.world_size, group.device),
@@ -62,10 +58,11 @@ def _measure_as_a_rank(device: str) -> Results:
         models = [_on_one_device(name, training, group) for name, training in trainings.items()]
 
     settings = []
-    for number, (backend, reduction) in enumerate(_SETTINGS, start=1):
+    candidates = [(spec.name, each) for spec in BACKENDS.values() for each in spec.reductions]
+    for number, (backend, reduction) in enumerate(candidates, start=1):
         is_auto = (backend, reduction) == (auto.backend, auto.reduction)
         setting = Setting(backend, reduction, is_auto)
-        say(f"Timing {setting.name} ({number} of {len(_SETTINGS)})")
+        say(f"Timing {setting.name} ({number} of {len(candidates)})")
         try:
             with init(backend, device, reduction.replace("native", "auto"), _TIMEOUT) as group:
                 settings.append(_measured(setting, trainings, group))
@@ -102,7 +99,7 @@ def _on_one_device(name: str, training: Training, group: Group) -> Model:
 
 @contextlib.contextmanager
 def _threads_of_all_ranks(group: Group) -> Iterator[None]:
-    """Without other ranks, one process would have their cores too."""
+    """Use the threads of all ranks, as one process on its own would."""
     own = torch.get_num_threads()
     if group.device.type == "cpu":
         torch.set_num_threads(max(min(own * group.world_size, usable_cores()), own))
@@ -121,7 +118,7 @@ def _large_share(group: Group) -> int:
 
 
 def _repeat(time: Callable[[], Timing], group: Group) -> Timing:
-    """Each rank stops after the same round, since all go by the slowest one's clock."""
+    """Time several rounds. All ranks stop together, since they go by the slowest one's clock."""
     timings = [across_ranks(time(), group)]
     started = perf_counter()
     while len(timings) <= _MOST_ROUNDS:
@@ -131,7 +128,3 @@ def _repeat(time: Callable[[], Timing], group: Group) -> Timing:
             break
     # The first round warms up.
     return Timing(typical(timings[1:]).seconds, typical(timings).wrong_values)
-
-
-def _say(step: str) -> None:
-    print(f"{step}...", file=sys.stderr, flush=True)

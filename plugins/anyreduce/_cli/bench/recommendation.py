@@ -1,4 +1,4 @@
-"""Whether more devices help, and which setting is fastest. Pure."""
+"""Works out from bench's results whether more devices help, and which setting is fastest."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ class Recommendation:
 
 
 def recommend(results: Results) -> Recommendation | None:
-    """None if no setting gave right answers."""
+    """Return the fastest setting and its gains, or None if none gave right answers."""
     sound = [each for each in results.settings if not (each.failure or each.wrong_values)]
     if not sound:
         return None

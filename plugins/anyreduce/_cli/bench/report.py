@@ -1,25 +1,21 @@
-"""The results as JSON, and as ASCII text for people."""
+"""Formats bench's results as JSON, and as ASCII text."""
 
-import json
-import textwrap
 from collections.abc import Sequence
 
 import msgspec
 from tabulate import tabulate
 
 from anyreduce._cli.bench.recommendation import Recommendation
-from anyreduce._cli.bench.results import FORMAT, Results, Setting
+from anyreduce._cli.bench.results import FORMAT, Results, Setting, has_reductions
+from anyreduce._cli.output import fill, to_json
 from anyreduce._log import count
 
-_WRAPPER = textwrap.TextWrapper(79, break_long_words=False, break_on_hyphens=False)
+
+def dump(results: Results, best: Recommendation | None) -> str:
+    return to_json({"format": FORMAT, **msgspec.to_builtins(results), "verdict": best})
 
 
-def dump(results: Results, verdict: Recommendation | None) -> str:
-    report = {"format": FORMAT, **msgspec.to_builtins(results), "verdict": verdict}
-    return json.dumps(msgspec.to_builtins(report), indent=1)
-
-
-def render(results: Results, verdict: Recommendation | None) -> str:
+def render(results: Results, best: Recommendation | None) -> str:
     ranks = zip(results.devices, results.gpu_names, strict=True)
     lines = (f"rank {i}: {d}{f' ({name})' if name else ''}" for i, (d, name) in enumerate(ranks))
     sections = ["\n".join(lines)]
@@ -31,8 +27,8 @@ def render(results: Results, verdict: Recommendation | None) -> str:
         for each in results.settings
         if each.wrong_values
     )
-    advice = _advice(results, verdict) if verdict else ["Nothing worked. Run `anyreduce doctor`."]
-    sections += ("\n".join(map(_WRAPPER.fill, part)) for part in (notes, advice) if part)
+    advice = _advice(results, best) if best else ["Nothing worked. Run `anyreduce doctor`."]
+    sections += ("\n".join(map(fill, part)) for part in (notes, advice) if part)
     return "\n\n".join(sections)
 
 
@@ -84,7 +80,7 @@ def _table(rows: Sequence[Sequence[object]], work: str, rate: str) -> str:
     return tabulate(rows, headers, disable_numparse=True, colalign=["left"] * 2 + ["right"] * 3)
 
 
-def _advice(results: Results, verdict: Recommendation) -> list[str]:
+def _advice(results: Results, best: Recommendation) -> list[str]:
     ranks, devices = len(results.devices), len(set(results.devices))
     more = "A second GPU" if ranks == 2 else f"Using {ranks} GPUs"
     if devices < ranks:
@@ -93,14 +89,14 @@ def _advice(results: Results, verdict: Recommendation) -> list[str]:
     lines = [
         f"{more} {'helps' if gain.helps else 'does not help'} the {name} model: "
         f"{gain.speed_up:.2f} times the speed."
-        for name, gain in verdict.gains.items()
+        for name, gain in best.gains.items()
     ]
     if devices == ranks:
         lines.append(
             f"For your own model, expect a gain only if a step on one GPU takes well over "
-            f"{duration(verdict.break_even_seconds)} for each million parameters."
+            f"{duration(best.break_even_seconds)} for each million parameters."
         )
-    options = f'backend="{verdict.backend}"'
-    options += f', reduction="{verdict.reduction}"' if verdict.backend == "shm" else ""
-    action = "The default is as fast, so set nothing" if verdict.auto_is_as_fast else "Set that"
+    options = f'backend="{best.backend}"'
+    options += f', reduction="{best.reduction}"' if has_reductions(best.backend) else ""
+    action = "The default is as fast, so set nothing" if best.auto_is_as_fast else "Set that"
     return [*lines, f"Fastest: {options}. {action}."]

@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from anyreduce._backends.registry import BACKENDS
+
 FORMAT = 1
 
 
@@ -40,7 +42,7 @@ class Setting:
 
     @property
     def name(self) -> str:
-        return f"shm, {self.reduction}" if self.backend == "shm" else self.backend
+        return f"{self.backend}, {self.reduction}" if has_reductions(self.backend) else self.backend
 
     @property
     def wrong_values(self) -> int:
@@ -56,13 +58,17 @@ class Results:
     settings: Sequence[Setting]
 
 
+def has_reductions(backend: str) -> bool:
+    return len(BACKENDS[backend].reductions) > 1
+
+
 def typical(timings: Sequence[Timing]) -> Timing:
-    """The median time, and every wrong value."""
+    """Return the median time, and the total of wrong values."""
     seconds = statistics.median(each.seconds for each in timings)
     return Timing(seconds, sum(each.wrong_values for each in timings))
 
 
 def with_bandwidth(nbytes: int, timing: Timing, ranks: int) -> AllReduce:
-    """As nccl-tests defines it, so that figures for any number of ranks compare."""
+    """Add the bus bandwidth, as nccl-tests defines it, so that any numbers of ranks compare."""
     bandwidth = nbytes / timing.seconds * 2 * (ranks - 1) / ranks
     return AllReduce(nbytes, timing.seconds, bandwidth, timing.wrong_values)

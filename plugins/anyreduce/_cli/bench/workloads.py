@@ -27,7 +27,7 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
 
 
 def across_ranks(own: Timing, group: Group) -> Timing:
-    """The time of the slowest rank, and the wrong values of all."""
+    """Return the time of the slowest rank, and the wrong values of all."""
     # As integers: some devices have no float64, and a faulty backend may spoil only floats.
     table = group.all_gather(torch.tensor([int(own.seconds * 1e9), own.wrong_values]))
     return Timing(int(table[:, 0].max()) / 1e9, int(table[:, 1].sum()))
@@ -45,7 +45,7 @@ class AllReduceWorkload:
         self._tensor = torch.empty_like(self._pattern)
 
     def time(self, all_reduce: Callable[[Tensor], object], growth: float | None = None) -> Timing:
-        """Of one call. For other work than a sum, `growth` is what all calls multiply by."""
+        """Time one call. For other work than a sum, `growth` is what all calls multiply by."""
 
         def reduce_again_and_again() -> None:
             for _ in range(self.calls):
@@ -87,7 +87,7 @@ class StepWorkload:
         group: Group | None = None,
         wrap: Callable[[nn.Module], nn.Module] | None = None,
     ) -> None:
-        """Once wrapped, the model must get the gradients of the whole batch."""
+        """With `wrap`, the gradients are checked against those of the whole batch."""
         self._inputs = training.share(group) if group else training.inputs
         self._expected = training.gradients(training.inputs if wrap else self._inputs)
         self._barrier = group.barrier if group else lambda: None
@@ -121,7 +121,7 @@ def _count_wrong(found: Tensor | None, expected: Tensor) -> int:
 
 
 def _count_beyond(errors: Tensor, tolerance: float) -> int:
-    """NaN counts too."""
+    """Count the errors that exceed `tolerance`, or are NaN."""
     if errors.abs_().max() <= tolerance:
         return 0
     return errors.numel() - int((errors <= tolerance).count_nonzero())

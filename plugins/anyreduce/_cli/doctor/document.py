@@ -1,4 +1,4 @@
-"""The report as JSON. Every later release must read every earlier format."""
+"""Writes and reads doctor's JSON. Every later release must read every earlier format."""
 
 import json
 
@@ -6,6 +6,7 @@ import msgspec
 
 from anyreduce._cli.doctor.diagnosis import Diagnosis
 from anyreduce._cli.doctor.findings import Findings
+from anyreduce._cli.output import to_json
 from anyreduce._errors import OptionError
 
 FORMAT = 1
@@ -14,9 +15,8 @@ _FIX = "Give it the whole output of `anyreduce doctor --json`."
 
 
 def dump(findings: Findings, diagnosis: Diagnosis) -> str:
-    """ASCII, which survives any console. The diagnosis is for readers: a replay makes its own."""
-    report = {"format": FORMAT, "findings": findings, "diagnosis": diagnosis}
-    return json.dumps(msgspec.to_builtins(report), indent=1)
+    """Return the JSON. Its diagnosis is only for readers: a replay makes its own."""
+    return to_json({"format": FORMAT, "findings": findings, "diagnosis": diagnosis})
 
 
 def load(data: bytes) -> Findings:

@@ -5,8 +5,8 @@ import os
 import re
 import shutil
 
-from anyreduce._cli.doctor.bounded import run_bounded
 from anyreduce._cli.doctor.findings import Driver, DriverGpu, System
+from anyreduce._process.child import ChildProcess
 
 # Where WSL and ROCm put the tools, which is often not on PATH.
 _MORE_FOLDERS = ("/usr/lib/wsl/lib", "/opt/rocm/bin")
@@ -14,7 +14,7 @@ _NVIDIA_QUERY = ("--query-gpu=index,uuid,driver_version,name", "--format=csv,noh
 
 
 def ask_driver(system: System, timeout: float) -> Driver | None:
-    """None where there is no sign of a driver."""
+    """Return what the driver reports, or None where there is no sign of one."""
     if system.jetson:  # It has one GPU, and nvidia-smi only since JetPack 6.
         return Driver("NVIDIA", gpus=(DriverGpu("0", system.jetson),))
     path = os.pathsep.join([os.environ.get("PATH", ""), *_MORE_FOLDERS])
@@ -25,7 +25,7 @@ def ask_driver(system: System, timeout: float) -> Driver | None:
 
 
 def _ask_nvidia(tool: str, timeout: float) -> Driver:
-    lines, failure = run_bounded([tool, *_NVIDIA_QUERY], timeout)
+    lines, failure = _run([tool, *_NVIDIA_QUERY], timeout)
     rows = [match for line in lines if (match := re.fullmatch(r"(\d+), (.*?), (.*?), (.*)", line))]
     remarks = " ".join(line for line in lines if not line[0].isdigit())[:300]
     error = None
@@ -36,7 +36,15 @@ def _ask_nvidia(tool: str, timeout: float) -> Driver:
 
 
 def _ask_amd(tool: str, timeout: float) -> Driver:
-    lines, failure = run_bounded([tool, "--showproductname", "--csv"], timeout)
+    lines, failure = _run([tool, "--showproductname", "--csv"], timeout)
     rows = csv.reader(line for line in lines if re.match(r"card\d+,", line))
     gpus = tuple(DriverGpu(id=row[0].removeprefix("card"), name=row[1]) for row in rows)
     return Driver("AMD", gpus=gpus, error=failure and f"rocm-smi {failure}")
+
+
+def _run(command: list[str], timeout: float) -> tuple[list[str], str | None]:
+    try:
+        child = ChildProcess(command, output="capture")
+    except OSError as error:
+        return [], f"could not be started ({error.strerror})"
+    return child.lines, child.finish(timeout)

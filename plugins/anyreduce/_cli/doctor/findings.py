@@ -1,4 +1,4 @@
-"""What was seen on a machine, with no judgement. Users keep these as JSON: see document.py."""
+"""doctor's raw observations of a machine. Users keep these as JSON: see document.py."""
 
 import dataclasses
 from typing import Annotated

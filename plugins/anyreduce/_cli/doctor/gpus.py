@@ -1,4 +1,4 @@
-"""Sets the driver's GPUs beside torch's, and explains each that cannot be used. Pure."""
+"""Matches the driver's GPUs with torch's, and explains each that cannot be used."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -28,22 +28,22 @@ class Gpu:
     reason: str | None = None
 
 
-def account_for_gpus(findings: Findings) -> tuple[list[Gpu], list[Problem]]:
+def match_gpus(findings: Findings) -> tuple[list[Gpu], list[Problem]]:
     torch, driver = findings.torch, findings.driver
     devices, unseen = list(torch.devices if torch else ()), list(driver.gpus if driver else ())
     rocm = bool(torch and torch.rocm) or bool(driver and driver.vendor == "AMD")
     masks = masks_in(findings.variables, rocm=rocm)
-    shown = _let_through(masks, unseen)
+    shown = _visible_under(masks, unseen)
     problems = [] if torch else [_no_torch(findings)]
     accident = _accident(masks, findings, max(len(devices), len(shown)))
     problems += [accident] if accident else []
 
     gpus = []
     for device in devices:
-        twin = _twin(device, unseen)
-        unseen = [gpu for gpu in unseen if gpu is not twin]
-        name = device.name or (twin.name if twin else device.device)
-        gpu = Gpu(twin.id if twin else device.physical_gpu, device.device, name, USABLE)
+        match = _matching_gpu(device, unseen)
+        unseen = [gpu for gpu in unseen if gpu is not match]
+        name = device.name or (match.name if match else device.device)
+        gpu = Gpu(match.id if match else device.physical_gpu, device.device, name, USABLE)
         if device.error:
             problems.append(_fault(device, findings))
             gpu = dataclasses.replace(gpu, state=UNUSABLE, reason="fails a small computation")
@@ -56,7 +56,7 @@ def account_for_gpus(findings: Findings) -> tuple[list[Gpu], list[Problem]]:
             reason = f"hidden by {masks[-1].variable}{', by accident' if accident else ''}"
         else:
             state, reason = UNUSABLE, "torch does not see it"
-            problems += [_blindness(findings)] if torch else []
+            problems += [_gpu_not_seen(findings)] if torch else []
         gpus.append(Gpu(missing.id, None, missing.name, state, reason))
 
     all_hidden = any(not mask.ids for mask in masks)
@@ -64,12 +64,12 @@ def account_for_gpus(findings: Findings) -> tuple[list[Gpu], list[Problem]]:
         fix = "Restart the machine. If that does not help, install the GPU driver again."
         problems.append(Problem(f"The GPU driver does not answer: {driver.error}", fix))
     elif torch and _is_a_fault(torch.cuda_error) and not (gpus or all_hidden):
-        problems.append(_blindness(findings))
+        problems.append(_gpu_not_seen(findings))
     gpus.sort(key=lambda gpu: (len(gpu.physical_gpu), gpu.physical_gpu))
     return gpus, list(dict.fromkeys(problems))
 
 
-def _let_through(masks: Sequence[Mask], gpus: Sequence[DriverGpu]) -> list[DriverGpu]:
+def _visible_under(masks: Sequence[Mask], gpus: Sequence[DriverGpu]) -> list[DriverGpu]:
     shown = list(gpus)
     for mask in masks:
         offered, shown = shown, []
@@ -85,7 +85,7 @@ def _has_uuid(gpu: DriverGpu, prefix: str | None) -> bool:
     return bool(prefix and gpu.uuid and gpu.uuid.startswith(prefix))
 
 
-def _twin(device: Device, gpus: Sequence[DriverGpu]) -> DriverGpu | None:
+def _matching_gpu(device: Device, gpus: Sequence[DriverGpu]) -> DriverGpu | None:
     by_uuid = [gpu for gpu in gpus if _has_uuid(gpu, device.uuid or device.physical_gpu)]
     by_number = [gpu for gpu in gpus if gpu.id == device.physical_gpu]
     return next(iter(by_uuid + by_number), None) if device.device.startswith("cuda") else None
@@ -113,7 +113,7 @@ def _is_a_fault(cuda_error: str | None) -> bool:
     return cuda_error is not None and not any(phrase in cuda_error for phrase in no_gpu)
 
 
-def _blindness(findings: Findings) -> Problem:
+def _gpu_not_seen(findings: Findings) -> Problem:
     torch, driver = findings.torch, findings.driver
     assert torch
     amd = bool(driver and driver.vendor == "AMD")

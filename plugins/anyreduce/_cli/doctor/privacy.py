@@ -1,4 +1,4 @@
-"""Keeps a report fit to paste in public."""
+"""Removes personal details from a report, so that it can be pasted in public."""
 
 import contextlib
 import getpass

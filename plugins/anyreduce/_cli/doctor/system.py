@@ -1,4 +1,4 @@
-"""Which kind of machine this is."""
+"""Detects the operating system, WSL, a container and a Jetson."""
 
 import importlib.metadata
 import os

@@ -1,6 +1,5 @@
-"""The report for people. ASCII and no colour, so that it reads alike in any console or pipe."""
+"""Formats doctor's report, in ASCII and without colour so that any console shows it."""
 
-import textwrap
 from collections.abc import Iterable, Sequence
 
 from tabulate import tabulate
@@ -8,9 +7,8 @@ from tabulate import tabulate
 from anyreduce._cli.doctor.diagnosis import Diagnosis
 from anyreduce._cli.doctor.findings import Findings, System, Torch
 from anyreduce._cli.doctor.gpus import USABLE
+from anyreduce._cli.output import WIDTH, fill
 from anyreduce._log import count
-
-_WIDTH = 79
 
 
 def render(findings: Findings, diagnosis: Diagnosis) -> str:
@@ -68,9 +66,9 @@ def _gpus(findings: Findings, diagnosis: Diagnosis) -> str:
 
 def _backends(diagnosis: Diagnosis) -> str:
     rows = []
-    for verdict in diagnosis.backends:
-        rows.append((verdict.backend, ": ".join(filter(None, [verdict.state, verdict.cause]))))
-        rows += [("", f"Fix: {verdict.fix}")] if verdict.fix else []
+    for status in diagnosis.backends:
+        rows.append((status.backend, ": ".join(filter(None, [status.state, status.cause]))))
+        rows += [("", f"Fix: {status.fix}")] if status.fix else []
     return f"Backends, for {describe_ranks(diagnosis.tried_on)}:\n{_pairs(rows)}"
 
 
@@ -106,9 +104,7 @@ def describe_ranks(devices: Sequence[str]) -> str:
 
 
 def _pairs(rows: Iterable[tuple[str, str]]) -> str:
-    """Lines break at spaces alone, so that an address or a setting can still be copied."""
     rows = list(rows)
-    width = _WIDTH - max(len(label) for label, _ in rows) - 2
-    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
-    wrapped = [(label, wrapper.fill(text)) for label, text in rows]
+    width = WIDTH - max(len(label) for label, _ in rows) - 2
+    wrapped = [(label, fill(text, width)) for label, text in rows]
     return tabulate(wrapped, tablefmt="plain", disable_numparse=True)

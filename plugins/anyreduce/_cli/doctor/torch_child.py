@@ -1,4 +1,4 @@
-"""Imports torch and uses each GPU. It reports before each step, which may be its last."""
+"""doctor's child process: imports torch and uses each GPU, reporting before each step."""
 
 import dataclasses
 import faulthandler

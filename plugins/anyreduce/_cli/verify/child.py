@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from anyreduce._cli.verify.frameworks import FRAMEWORKS, NotApplicable
+from anyreduce._cli.verify.frameworks import FRAMEWORKS
 from anyreduce._cli.verify.results import FAIL, PASS, SKIP, Check
 from anyreduce._ddp import parity
 from anyreduce._errors import DependencyError
@@ -40,7 +40,7 @@ def _check(name: str, devices: Sequence[str]) -> Check:
 
 def _explain(name: str, error: Exception) -> Check:
     lacks_a_package = isinstance(error, DependencyError) and "needs the extra" in str(error)
-    if lacks_a_package or isinstance(error, NotApplicable):
+    if lacks_a_package or isinstance(error, parity.NotApplicable):
         return Check(name, SKIP, str(error))
     traceback.print_exc()
     error = getattr(error, "cause", None) or error  # Ray's error holds a whole traceback.

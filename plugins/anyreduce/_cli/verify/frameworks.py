@@ -12,10 +12,6 @@ class Framework:
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Read on import.
 
 
-class NotApplicable(Exception):
-    """The framework has no way to use these devices."""
-
-
 # Ray then listens on loopback alone, and reports nothing.
 _OFFLINE_RAY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 FRAMEWORKS = {

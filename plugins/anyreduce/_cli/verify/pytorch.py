@@ -1,4 +1,4 @@
-"""The task in plain PyTorch, through launch(), init() and group.wrap()."""
+"""Trains the model of `anyreduce test` through launch(), init() and group.wrap()."""
 
 from anyreduce._ddp import parity
 from anyreduce._init.api import init

@@ -1,19 +1,15 @@
 """What `anyreduce test` found. Its JSON is these fields, so later releases may only add to them."""
 
 import dataclasses
-import json
-import textwrap
 
 import msgspec
 
 from anyreduce._cli.doctor.findings import System
 from anyreduce._cli.doctor.text import describe_ranks
+from anyreduce._cli.output import fill, to_json
 
 FORMAT = 1
 PASS, FAIL, SKIP = "pass", "fail", "skip"
-_WRAPPER = textwrap.TextWrapper(
-    79, " " * 6, " " * 6, break_long_words=False, break_on_hyphens=False
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,23 +40,22 @@ class Results:
 
 
 def dump(results: Results) -> str:
-    report = {"format": FORMAT, "passed": results.passed, **msgspec.to_builtins(results)}
-    return json.dumps(report, indent=1)
+    return to_json({"format": FORMAT, "passed": results.passed, **msgspec.to_builtins(results)})
 
 
 def render(results: Results) -> str:
     lines = [line for check in results.checks for line in _describe(check)]
     if results.passed:
         where = ", ".join(results.gpu_names) or "the CPU. No GPU is visible, so none was tested"
-        verdict = textwrap.fill(f"Passed: the weights match one process's, on {where}.", 79)
+        summary = fill(f"Passed: the weights match one process's, on {where}.")
     elif any(check.state == FAIL for check in results.checks):
-        verdict = (
+        summary = (
             "Failed. `anyreduce doctor` may say why. For a bug report, attach the output of\n"
             "`anyreduce doctor --json`, and of `anyreduce test --json`, which has tracebacks."
         )
     else:
-        verdict = "Failed: nothing could be tested."
-    return "\n".join([*lines, "", verdict])
+        summary = "Failed: nothing could be tested."
+    return "\n".join([*lines, "", summary])
 
 
 def _describe(check: Check) -> list[str]:
@@ -70,4 +65,4 @@ def _describe(check: Check) -> list[str]:
     if check.backend not in (None, "none"):
         heading += f", over {check.backend}"
     details = [*(check.cause or "").splitlines(), *(f"not {each}" for each in check.passed_over)]
-    return [heading, *map(_WRAPPER.fill, details)]
+    return [heading, *(fill(detail, indent=" " * 6) for detail in details)]

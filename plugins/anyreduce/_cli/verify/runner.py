@@ -10,17 +10,17 @@ from collections.abc import Sequence
 import click
 import msgspec
 
-from anyreduce._cli.doctor.bounded import run_bounded
-from anyreduce._cli.doctor.collect import Progress, survey
-from anyreduce._cli.doctor.gpus import USABLE, account_for_gpus
+from anyreduce._cli.doctor.collect import collect_environment
+from anyreduce._cli.doctor.gpus import USABLE, match_gpus
 from anyreduce._cli.doctor.privacy import anonymize
 from anyreduce._cli.doctor.system import installed_version
 from anyreduce._cli.doctor.text import describe_ranks
+from anyreduce._cli.output import show_progress
 from anyreduce._cli.verify.frameworks import FRAMEWORKS
 from anyreduce._cli.verify.results import FAIL, PASS, SKIP, Check, Results
 from anyreduce._init.probe.runner import TIMEOUT_VARIABLE, probe_timeout
 from anyreduce._options import Options, parse_choice
-from anyreduce._process.child import read_report
+from anyreduce._process.child import ChildProcess
 
 # A check imports a framework in every rank, and may probe two backends.
 _TIMEOUT_FACTOR = 15
@@ -28,13 +28,13 @@ _LINES_KEPT = 200
 _DISTRIBUTIONS = ("anyreduce", "torch", "lightning", "pytorch-lightning", "ray")
 
 
-def verify(names: Sequence[str], progress: Progress) -> Results:
-    """Without `names`, checks every framework."""
+def verify(names: Sequence[str]) -> Results:
+    """Run the checks of the named frameworks, or of all."""
     names = [parse_choice("FRAMEWORK", name, FRAMEWORKS) for name in names]
     names = list(dict.fromkeys(names or FRAMEWORKS))
     Options().with_environment()  # A mistyped variable is refused once, and not by each check.
-    findings = survey(progress)
-    gpus, problems = account_for_gpus(findings)
+    findings = collect_environment()
+    gpus, problems = match_gpus(findings)
     usable = [gpu for gpu in gpus if gpu.state == USABLE]
 
     checks = [Check("devices", FAIL, f"{each.cause}\n{each.fix}") for each in problems]
@@ -44,7 +44,7 @@ def verify(names: Sequence[str], progress: Progress) -> Results:
             checks.append(Check(name, SKIP, "It is not installed."))
             continue
         for ranks in _placements(devices):
-            progress(f"Training through {name}, {describe_ranks(ranks)}")
+            show_progress(f"Training through {name}, {describe_ranks(ranks)}")
             checks.append(_run(name, ranks))
 
     versions = {name: version for name in _DISTRIBUTIONS if (version := installed_version(name))}
@@ -54,7 +54,7 @@ def verify(names: Sequence[str], progress: Progress) -> Results:
 
 
 def _placements(devices: Sequence[str]) -> list[tuple[str, ...]]:
-    """A rank on each GPU. One CUDA GPU is tried alone, and then shared, which takes a backend."""
+    """Return each check's devices. One CUDA GPU is tried alone, and then shared by two ranks."""
     if list(devices) == ["cuda:0"]:
         return [("cuda:0",), ("cuda:0", "cuda:0")]
     return [tuple(devices) or ("cpu", "cpu")]
@@ -65,9 +65,9 @@ def _run(name: str, devices: tuple[str, ...]) -> Check:
     command = [sys.executable, "-m", "anyreduce._cli.verify.child", name, *devices]
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="anyreduce-", ignore_cleanup_errors=True) as folder:
-        lines, failure = run_bounded(command, _TIMEOUT_FACTOR * probe_timeout(), cwd=folder)
-    reports = [msgspec.convert(report, Check) for line in lines if (report := read_report(line))]
-    output = [click.unstyle(line) for line in lines if not read_report(line)]
+        child = ChildProcess(command, output="capture", cwd=folder)
+        failure = child.finish(_TIMEOUT_FACTOR * probe_timeout())
+    reports = msgspec.convert(child.reports, list[Check])
 
     check = reports[0] if reports else Check(name, PASS)
     if check.state == PASS and (failure or not reports):
@@ -79,5 +79,5 @@ def _run(name: str, devices: tuple[str, ...]) -> Check:
         check,
         devices=devices,
         seconds=round(time.monotonic() - started, 1),
-        output=tuple(output[-_LINES_KEPT:]) if check.state == FAIL else (),
+        output=tuple(map(click.unstyle, child.lines[-_LINES_KEPT:])) if check.state == FAIL else (),
     )

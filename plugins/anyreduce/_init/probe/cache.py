@@ -1,4 +1,4 @@
-"""Remembers verdicts for each user. Anything wrong with the cache is a miss."""
+"""Caches probe results for each user. Anything wrong with the cache is a miss."""
 
 import contextlib
 import dataclasses
@@ -37,7 +37,7 @@ def digest(*parts: object) -> str:
 
 
 def fingerprint() -> str:
-    """Changes with anything on this host that can cure or break a backend."""
+    """Return a digest of everything on this host that can cure or break a backend."""
     import torch  # Not at the top: doctor uses this module, and never imports torch itself.
 
     return digest(
@@ -70,11 +70,11 @@ def recall(key: str) -> ProbeResult | None:
     )
 
 
-def remember(key: str, verdict: ProbeResult) -> None:
-    # Not atomic, and it need not be: a torn entry is a miss, and ranks write the same verdict.
+def remember(key: str, result: ProbeResult) -> None:
+    # Not atomic, and it need not be: a torn entry is a miss, and ranks write the same result.
     with contextlib.suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True)
-        _path(key).write_text(json.dumps(vars(_Entry(verdict.failure, time.time()))))
+        _path(key).write_text(json.dumps(vars(_Entry(result.failure, time.time()))))
 
 
 def forget(key: str) -> None:

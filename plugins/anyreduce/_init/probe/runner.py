@@ -1,13 +1,21 @@
-"""Takes the children of one probe from their start to a verdict. It imports no torch."""
+"""Starts a probe's child processes, and waits for their result. It imports no torch."""
 
-import dataclasses
+import json
+import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from anyreduce._init.probe.child import FAILED, PASSED, READY, Child
+from anyreduce._backends.registry import BackendSpec
+from anyreduce._facts import RankFacts, all_have_distributed, on_one_host
 from anyreduce._log import name_ranks
 from anyreduce._options import seconds_from_environment
+from anyreduce._process.child import ChildProcess, describe_exit, module_command
+from anyreduce._process.supervisor import Supervisor
+from anyreduce._rendezvous.rendezvous import Rendezvous
+from anyreduce._rendezvous.sockets import LOOPBACK
 
+STARTING, READY, PASSED, FAILED = "starting", "ready", "passed", "failed"
 IMPORT_TIMEOUT = 300.0
 TIMEOUT_VARIABLE = "ANYREDUCE_PROBE_TIMEOUT"
 _DEFAULT_TIMEOUT = 20.0
@@ -15,11 +23,21 @@ _LONGEST_TIMEOUT = 86400.0  # A child's own watchdog cannot count much further.
 _POLL_INTERVAL = 0.05
 
 Status = Sequence[str]  # A state and its detail.
-Share = Callable[[list[Status]], list[Status]]
 
 
-@dataclasses.dataclass(frozen=True)
-class ProbeResult:
+class ProbeJob(NamedTuple):
+    implementation: str
+    device: str
+    rank: int
+    world_size: int
+    address: str  # Of rank 0.
+    local: bool
+    with_store: bool
+    reduction: str
+    timeout: float
+
+
+class ProbeResult(NamedTuple):
     failure: str | None  # None is a pass.
     conclusive: bool = True
 
@@ -28,17 +46,28 @@ def probe_timeout() -> float:
     return min(seconds_from_environment(TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT), _LONGEST_TIMEOUT)
 
 
-def judge(children: Sequence[Child], timeout: float, share: Share = list) -> ProbeResult:
-    """Where other processes have children too, `share` turns our statuses into everyone's."""
+def run_probe(
+    spec: BackendSpec,
+    ranks: Sequence[RankFacts],
+    timeout: float,
+    rendezvous: Rendezvous | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> ProbeResult:
+    """Try a backend in a child for each of `ranks`. With a `rendezvous`, each starts its own."""
+    local = on_one_host(ranks)
+    address = rendezvous.address if rendezvous and not local else LOOPBACK
+    # Between hosts, only the link is on trial, and not the shm within each.
+    reduction = spec.auto_reduction(ranks) if local else spec.reductions[0]
+    shared = len(ranks), address, local, all_have_distributed(ranks), reduction, timeout
 
     def wait_for(goal: str, seconds: float, late: str) -> tuple[str | None, list[Status]]:
-        """In step with the other parents, so that one child's failure ends every wait."""
+        """Poll in step with the other parents, so that one child's failure ends every wait."""
         deadline = time.monotonic() + seconds
         while True:
-            own: list[Status] = [child.status for child in children]
+            own = [_status(child) for child in supervisor.children]
             if time.monotonic() > deadline:
                 own = [status if status[0] in (goal, FAILED) else (FAILED, late) for status in own]
-            statuses = share(own)
+            statuses = rendezvous.gather(own[0]) if rendezvous else own
             if first := next((status for status in statuses if status[0] == FAILED), None):
                 failed = name_ranks(rank for rank, status in enumerate(statuses) if status == first)
                 return (late if first[1] == late else f"on {failed} {first[1]}"), statuses
@@ -46,12 +75,29 @@ def judge(children: Sequence[Child], timeout: float, share: Share = list) -> Pro
                 return None, statuses
             time.sleep(_POLL_INTERVAL)
 
-    # A slow disk, or a GPU that is busy or full, says nothing about the backend.
-    failure, statuses = wait_for(READY, IMPORT_TIMEOUT, "did not start")
-    if failure:
-        return ProbeResult(f"it could not be tried: the probe {failure}", conclusive=False)
-    for child in children:
-        child.begin(statuses[0][1])
-    late = f"hung for {timeout:g} s ({TIMEOUT_VARIABLE} sets the limit)"
-    failure, _ = wait_for(PASSED, timeout, late)
-    return ProbeResult(failure and f"the probe {failure}")
+    with Supervisor[ChildProcess]() as supervisor:
+        for rank in [rendezvous.rank] if rendezvous else range(len(ranks)):
+            job = ProbeJob(spec.implementation, ranks[rank].device, rank, *shared)
+            # A module, so that the user's script is not imported again.
+            command = module_command("anyreduce._init.probe", json.dumps(job))
+            supervisor.children.append(
+                ChildProcess(command, variables, "capture", stdin=subprocess.PIPE)
+            )
+        # A slow disk, or a GPU that is busy or full, says nothing about the backend.
+        failure, statuses = wait_for(READY, IMPORT_TIMEOUT, "did not start")
+        if failure:
+            return ProbeResult(f"it could not be tried: the probe {failure}", conclusive=False)
+        for child in supervisor.children:
+            child.write_line(statuses[0][1])  # Rank 0's port and token.
+        late = f"hung for {timeout:g} s ({TIMEOUT_VARIABLE} sets the limit)"
+        failure, _ = wait_for(PASSED, timeout, late)
+        return ProbeResult(failure and f"the probe {failure}")
+
+
+def _status(child: ChildProcess) -> Status:
+    if (code := child.exit_code) is not None:
+        child.close()
+    status = child.reports[-1] if child.reports else (STARTING, "")
+    if code is not None and status[0] in (STARTING, READY):
+        return FAILED, f"crashed with {describe_exit(code)}{child.last_words}"
+    return status

@@ -1,49 +1,37 @@
 """Reduction "hierarchical" on several hosts: shm within each, and Gloo between their leaders."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
 from anyreduce._backends.arithmetic import accumulator, divide
-from anyreduce._backends.base import Transfer, Transport
+from anyreduce._backends.base import BackendContext
+from anyreduce._backends.gloo.flat import Gloo
 from anyreduce._backends.shm.backend import Shm
 from anyreduce._rendezvous.deadline import REPORT_DELAY
-from anyreduce._rendezvous.rendezvous import Rendezvous
-
-if TYPE_CHECKING:
-    from torch.distributed import Store
 
 
-class Hierarchy(Transport):
-    """Reductions and broadcasts cross between hosts once. All else goes over `flat`.
+class Hierarchy(Gloo):
+    """Sends reductions and broadcasts between hosts once. All else is flat, between all ranks.
 
     A host's leader is its lowest rank. A host with one rank has no shm.
     """
 
-    def __init__(
-        self,
-        connect: Callable[["Store", int, int, float], Transport],
-        store: "Store",
-        hosts: Sequence[Sequence[int]],
-        rendezvous: Rendezvous,
-    ) -> None:
+    def __init__(self, context: BackendContext, address: str) -> None:
+        rendezvous, store, self._hosts = context.rendezvous, context.store, context.hosts
+        assert store
         rank, timeout = rendezvous.rank, rendezvous.timeout
-        super().__init__(rank, rendezvous.world_size, timeout)
-        self._hosts = hosts
+        super().__init__(store, rank, rendezvous.world_size, timeout, address)
         host = self._host_of(rank)
-        self._neighbours = hosts[host]
+        self._neighbours = self._hosts[host]
         self._local = self._leaders = None
         with contextlib.ExitStack() as parts:
-            self._flat = connect(store, rank, self.world_size, timeout)
-            parts.callback(self._flat.close)
+            parts.callback(super()._close)
             if rank == self._neighbours[0]:
-                self._leaders = connect(
-                    dist.PrefixStore("leaders", store), host, len(hosts), timeout
-                )
+                leaders = dist.PrefixStore("leaders", store)
+                self._leaders = Gloo(leaders, host, len(self._hosts), timeout, address)
                 parts.callback(self._leaders.close)
             if len(self._neighbours) > 1:
                 self._local = Shm.through_store(
@@ -58,23 +46,8 @@ class Hierarchy(Transport):
             self._parts = parts.pop_all()
 
     @override
-    def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:
-        with self.guarded():
-            return self._flat.send(tensor, destination, tag)
-
-    @override
-    def receive(self, tensor: Tensor, source: int | None, tag: int) -> Transfer:
-        with self.guarded():
-            return self._flat.receive(tensor, source, tag)
-
-    @override
-    def _begin(self, description: str) -> None:
-        if not self.roll_call:
-            self._flat._begin(description)
-
-    @override
-    def _reduce(self, tensor: Tensor, op: str, *, keep: bool) -> None:
-        total = tensor.to("cpu", accumulator(tensor.dtype, op), copy=not keep)
+    def _all_reduce(self, tensor: Tensor, op: str) -> None:
+        total = tensor.to("cpu", accumulator(tensor.dtype, op))
         partial_op = "sum" if op == "mean" else op
         if self._local:
             self._local.reduce(total, partial_op, 0)
@@ -84,8 +57,7 @@ class Hierarchy(Transport):
                 divide(total, self.world_size)
         if self._local:
             self._local.broadcast(total, 0)
-        if keep:
-            tensor.copy_(total)
+        tensor.copy_(total)
 
     @override
     def _broadcast(self, tensor: Tensor, source: int) -> None:
@@ -96,24 +68,6 @@ class Hierarchy(Transport):
             self._leaders._broadcast(tensor, self._host_of(source))
         if self._local and not from_here:
             self._local.broadcast(tensor, 0)
-
-    @override
-    def _all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-        self._flat._all_gather(outputs, tensor)
-
-    @override
-    def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
-        self._flat._reduce_scatter(output, inputs, op)
-
-    @override
-    def _all_to_all(
-        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], longest: int
-    ) -> None:
-        self._flat._all_to_all(outputs, inputs, longest)
-
-    @override
-    def _barrier(self) -> None:
-        self._flat._barrier()
 
     @override
     def _report(self, error: BaseException) -> None:

@@ -7,10 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anyreduce
+from anyreduce._backends.registry import BACKENDS
 from anyreduce._facts import RankFacts
-from anyreduce._init.choose import PREFERENCE, choose
-from anyreduce._options import BACKENDS, Options
+from anyreduce._init.api import init_single_rank
+from anyreduce._init.choose import choose
+from anyreduce._options import Options
 
+PREFERENCE = tuple(BACKENDS)
 FULL = ("distributed", "nccl", "gloo")
 
 
@@ -23,7 +26,6 @@ def rank(gpu=None, host="a", built_with=FULL):
 @pytest.mark.parametrize(
     ("ranks", "failures", "backend", "reasons"),
     [
-        ([rank(0, built_with=())], {}, "none", []),
         ([rank(0), rank(1)], {}, "nccl", []),
         ([rank(0), rank(0, "b")], {}, "nccl", []),
         ([rank(0), rank(1)], {"nccl": "it hung"}, "shm", ["it hung"]),
@@ -40,6 +42,12 @@ def test_what_auto_picks(ranks, failures, backend, reasons):
     for reason, said in zip(reasons, plan.passed_over.values(), strict=True):
         assert reason in said
         assert said in str(plan)
+
+
+@pytest.mark.parametrize("options", [Options(), Options("nccl"), Options(reduction="first_gpu")])
+def test_one_rank_gets_no_backend(options):
+    plan = init_single_rank(options, rank(built_with=())).plan
+    assert (plan.backend, plan.reduction, plan.passed_over) == ("none", "none", {})
 
 
 def test_a_named_reduction_rules_out_nccl():
@@ -61,7 +69,6 @@ TWO_HOSTS = [rank(), rank(host="b"), rank()]
         ("auto", [*[rank()] * 17, rank(host="b")], "gloo", "cpu"),
         ("cpu", TWO_HOSTS, "gloo", "cpu"),
         ("hierarchical", [rank(0), rank(1)], "shm", "hierarchical"),
-        ("first_gpu", [rank(0)], "none", "none"),
     ],
 )
 def test_which_reduction(asked, ranks, backend, reduction):
@@ -94,7 +101,7 @@ any_rank = st.builds(
 
 @given(
     st.lists(any_rank, min_size=2, max_size=4),
-    st.sampled_from(BACKENDS),
+    st.sampled_from(["auto", "none", *BACKENDS]),
     st.dictionaries(st.sampled_from(PREFERENCE), st.just("it failed")),
 )
 def test_only_auto_falls_back_and_facts_survive_json(ranks, asked, failures):

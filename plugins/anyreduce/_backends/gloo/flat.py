@@ -1,5 +1,6 @@
-"""Backend "gloo". Gloo only ever sees host memory: some builds crash on a GPU tensor."""
+"""Collectives over Gloo, through host memory: some builds of it crash on a GPU tensor."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -10,11 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from anyreduce._backends.base import Transfer, Transport
+from anyreduce._backends.base import Backend, Transfer
 from anyreduce._backends.descriptions import disagreement
 from anyreduce._backends.library import (
-    blank,
-    blank_bytes,
+    empty,
+    empty_bytes,
     errors_from,
     from_bytes,
     reduced,
@@ -25,12 +26,13 @@ _HOST = torch.device("cpu")
 _DESCRIPTION_BYTES = 128
 
 
-class Gloo(Transport):
+class Gloo(Backend):
     def __init__(
-        self, store: "dist.Store", rank: int, world_size: int, timeout: float, *, address: str
+        self, store: "dist.Store", rank: int, world_size: int, timeout: float, address: str
     ) -> None:
         """`address` is where this rank listens, unless the user has named an interface."""
         super().__init__(rank, world_size, timeout)
+        self._address = address
         gloo: Any = dist.ProcessGroupGloo
         if not os.environ.get("GLOO_SOCKET_IFNAME"):
             # Left to itself, Gloo listens wherever the host's name points, or fails to look it up.
@@ -42,37 +44,43 @@ class Gloo(Transport):
             self._gloo = gloo(store, rank, world_size, timedelta(seconds=timeout))
 
     @override
+    def new_group(self, store: "dist.Store", rank: int, world_size: int, timeout: float) -> Backend:
+        place = store, rank, world_size, timeout, self._address
+        return self.monitor.run(lambda: Gloo(*place), timeout)
+
+    @override
     def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:
         with self.guarded(), errors_from("Gloo"):
             work = self._gloo.send([to_bytes(tensor.detach(), _HOST)], destination, tag)
-        return _Transfer(lambda: self._finish(work, destination))
+        return self._transfer(work, destination)
 
     @override
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Transfer:
-        data = blank_bytes(tensor, _HOST)
+        data = empty_bytes(tensor, _HOST)
         with self.guarded(), errors_from("Gloo"):
             if source is None:
                 work = self._gloo.recv_anysource([data], tag)
             else:
                 work = self._gloo.recv([data], source, tag)
+        return self._transfer(work, source, lambda: from_bytes(tensor, data))
 
-        def finish() -> int:
-            sender = self._finish(work, source)
+    def _transfer(
+        self, work: "dist.Work", peer: int | None, then: Callable[[], object] = bool
+    ) -> Transfer:
+        @functools.cache
+        def wait() -> int:
+            with self.guarded(), errors_from("Gloo"):
+                work.wait()
+                other = work._source_rank() if peer is None else peer
             with torch.inference_mode():
-                from_bytes(tensor, data)
-            return sender
+                then()
+            return other
 
-        return _Transfer(finish)
-
-    def _finish(self, work: "dist.Work", peer: int | None) -> int:
-        with self.guarded(), errors_from("Gloo"):
-            work.wait()
-            return work._source_rank() if peer is None else peer
+        # Gloo cannot say that a transfer is done before it has been waited for.
+        return Transfer(lambda: wait.cache_info().currsize > 0, wait)
 
     @override
-    def _begin(self, description: str) -> None:
-        if self.roll_call:  # It has compared the calls.
-            return
+    def _compare_calls(self, description: str) -> None:
         # Gloo itself returns wrong numbers, with no error, to ranks that disagree.
         text = bytearray(description.encode().ljust(_DESCRIPTION_BYTES))
         parts = self._gather_bytes(torch.frombuffer(text, dtype=torch.uint8))
@@ -81,10 +89,8 @@ class Gloo(Transport):
             raise disagreement(dict(enumerate(texts)))
 
     @override
-    def _reduce(self, tensor: Tensor, op: str, *, keep: bool) -> None:
-        total = reduced(tensor, op, _HOST, self.world_size, self._reduce_host, may_overwrite=keep)
-        if keep:
-            tensor.copy_(total)
+    def _all_reduce(self, tensor: Tensor, op: str) -> None:
+        tensor.copy_(reduced(tensor, op, _HOST, self.world_size, self._reduce_host))
 
     @override
     def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
@@ -95,7 +101,7 @@ class Gloo(Transport):
     @errors_from("Gloo")
     def _broadcast(self, tensor: Tensor, source: int) -> None:
         sending = self.rank == source
-        data = to_bytes(tensor, _HOST) if sending else blank_bytes(tensor, _HOST)
+        data = to_bytes(tensor, _HOST) if sending else empty_bytes(tensor, _HOST)
         self._gloo.broadcast(data, source).wait()
         if not sending:
             from_bytes(tensor, data)
@@ -112,7 +118,7 @@ class Gloo(Transport):
     ) -> None:
         sent = torch.cat([to_bytes(tensor, _HOST) for tensor in inputs])
         sizes = [tensor.nbytes for tensor in outputs]
-        received = blank([sum(sizes)], torch.uint8, _HOST)
+        received = empty([sum(sizes)], torch.uint8, _HOST)
         self._gloo.alltoall_base(received, sent, sizes, [tensor.nbytes for tensor in inputs]).wait()
         for output, part in zip(outputs, received.split(sizes), strict=True):
             from_bytes(output, part)
@@ -131,23 +137,7 @@ class Gloo(Transport):
 
     @errors_from("Gloo")
     def _gather_bytes(self, data: Tensor) -> list[Tensor]:
-        parts = [blank_bytes(data, _HOST) for _ in range(self.world_size)]
+        parts = [empty_bytes(data, _HOST) for _ in range(self.world_size)]
         if data.numel():
             self._gloo.allgather([parts], [data]).wait()
         return parts
-
-
-class _Transfer:
-    """Gloo cannot say that a transfer is done before it has been waited for."""
-
-    def __init__(self, finish: Callable[[], int]) -> None:
-        self._finish = finish
-        self._peer: int | None = None
-
-    def done(self) -> bool:
-        return self._peer is not None
-
-    def wait(self) -> int:
-        if self._peer is None:
-            self._peer = self._finish()
-        return self._peer

@@ -1,0 +1,50 @@
+"""All that the adapters may import from the core, beside its public API. It is not public."""
+
+from anyreduce._backends.base import Backend
+from anyreduce._backends.objects import broadcast_object, gather_objects
+from anyreduce._ddp import parity
+from anyreduce._ddp.coalesced import average_gradients, broadcast_all
+from anyreduce._ddp.replica import (
+    DDP_OPTIONS,
+    Replica,
+    refuse_sync_batch_norm,
+    shared_buffers,
+    synchronize_state,
+)
+from anyreduce._devices.discovery import Machine, host_id, this_machine
+from anyreduce._devices.placement import (
+    DeviceLike,
+    best_kind,
+    facts_of,
+    locate,
+    make_current,
+    parse_device,
+    require_on_device,
+    resolve,
+)
+from anyreduce._errors import DependencyError
+from anyreduce._facts import RankFacts
+from anyreduce._group import backend_of, current_group, lifetime_of
+from anyreduce._init.api import init_group, init_single_rank
+from anyreduce._launch.function import run_ranks
+from anyreduce._log import announce, count, log, summarize
+from anyreduce._options import (
+    BACKEND_VARIABLE,
+    DEFAULT_TIMEOUT,
+    Options,
+    TimeoutLike,
+    refuse_unknown,
+)
+from anyreduce._patch import Stock, patch, replace, require_attributes
+from anyreduce._plan import announce_once, uses_torch_distributed
+from anyreduce._process.first_cause import CAUSE_TIMEOUT, Failure, first_cause, is_secondary
+from anyreduce._rendezvous.config import RendezvousConfig, new_token
+from anyreduce._rendezvous.deadline import POLL_INTERVAL
+from anyreduce._rendezvous.environment import (
+    STARTER_VARIABLE,
+    TOKEN_VARIABLE,
+    config_from_address,
+    job_token,
+)
+from anyreduce._rendezvous.sockets import LOOPBACK
+from anyreduce._versions import LIGHTNING, RAY, Dependency, warn_if_untested

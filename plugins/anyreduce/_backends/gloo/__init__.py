@@ -1,0 +1,19 @@
+"""Backend "gloo": `flat` between all ranks, or a `hierarchy` with shm inside each host."""
+
+from anyreduce._backends.base import Backend, BackendContext
+from anyreduce._backends.gloo.flat import Gloo
+from anyreduce._backends.gloo.hierarchy import Hierarchy
+from anyreduce._backends.shm.backend import explain_os_errors
+from anyreduce._rendezvous.deadline import let_threads_see_ctrl_c
+
+
+def open_gloo(context: BackendContext) -> Backend:
+    rendezvous, store, timeout = context.rendezvous, context.store, context.rendezvous.timeout
+    assert store
+    place = store, rendezvous.rank, rendezvous.world_size, timeout
+    address = rendezvous.agree_on_own_address()
+    if context.reduction != "hierarchical":
+        return rendezvous.monitor.run(lambda: Gloo(*place, address), timeout)
+    let_threads_see_ctrl_c()
+    with explain_os_errors(rendezvous, fix='reduction="cpu"'):
+        return rendezvous.monitor.run(lambda: Hierarchy(context, address), timeout)

@@ -1,0 +1,68 @@
+"""Replaces attributes of other people's code. docs/architecture.md lists every use.
+
+A target that is not what we expect raises AttributeError, which an adapter's import turns into a
+DependencyError.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Stock = Callable[..., Any]
+Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
+
+
+def require_attributes(owner: object, *names: str) -> None:
+    """Raise if one is gone, since an override of it would never be called."""
+    for name in names:
+        getattr(owner, name)
+
+
+def replace(
+    owner: object, name: str, value: object, *, must_exist: bool = True
+) -> contextlib.ExitStack:
+    """Set the attribute. Used in a `with` statement, this puts the old one back afterwards."""
+    if must_exist:
+        require_attributes(owner, name)
+    undo = contextlib.ExitStack()
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, value)
+    return undo
+
+
+def patch(owner: object, name: str) -> Callable[[Wrapper], Wrapper]:
+    """Decorate `wrapper(stock, *arguments)`, to replace a function, method or property by it."""
+
+    def install(wrapper: Wrapper) -> Wrapper:
+        found = inspect.getattr_static(owner, name)
+        if isinstance(found, property):
+            replace(owner, name, property(_wrap(found.fget, wrapper)))
+        elif isinstance(found, classmethod):
+            replace(owner, name, classmethod(_wrap(found.__func__, wrapper)))
+        else:
+            replace(owner, name, _wrap(getattr(owner, name), wrapper))
+        return wrapper
+
+    return install
+
+
+def _wrap(stock: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        parameters = inspect.signature(stock).parameters.values()
+        required = [each for each in parameters if each.default is each.empty]
+        positional = [each for each in required if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        keywords = {each.name: each for each in required if each.kind is each.KEYWORD_ONLY}
+        inspect.signature(wrapper).bind_partial(stock, *positional, **keywords)
+    except TypeError as error:
+        raise AttributeError(f"{stock!r} cannot be called as it once was: {error}") from error
+
+    @functools.wraps(stock, updated=() if isinstance(stock, type) else functools.WRAPPER_UPDATES)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
+
+    return patched
