@@ -51,7 +51,6 @@ class Supervisor(Generic[Child]):
         def failures() -> Iterator[Failure]:
             pending, deadline = dict(enumerate(self.children)), math.inf
             while pending and not until() and time.monotonic() < deadline:
-                time.sleep(_POLL_INTERVAL)
                 codes = {rank: child.exit_code for rank, child in pending.items()}
                 found = [failure for each in codes.items() if (failure := failure_of(*each))]
                 pending = {rank: pending[rank] for rank, code in codes.items() if code is None}
@@ -59,5 +58,6 @@ class Supervisor(Generic[Child]):
                     pending.pop(failure.rank, None)
                     deadline = min(deadline, time.monotonic() + cause_timeout)
                     yield failure
+                time.sleep(_POLL_INTERVAL if pending else 0)
 
         return first_cause(failures())
