@@ -54,7 +54,7 @@ def join(
 class InfiniteBarrier:
     """Lightning's barrier with no timeout. It waits when called, and at the end of a block."""
 
-    wait: Callable[[], None]
+    wait: Callable[[], object]
 
     def __call__(self) -> None:
         self.wait()
@@ -68,8 +68,8 @@ class InfiniteBarrier:
 
 
 def infinite_barrier() -> InfiniteBarrier | None:
-    group = current_group()
-    return InfiniteBarrier(backend_of(group).barrier_without_timeout) if group else None
+    wait = backend_of(group).untimed_barrier() if (group := current_group()) else None
+    return InfiniteBarrier(wait) if wait else None
 
 
 def _describe_default_group(device: torch.device) -> Plan:

@@ -179,7 +179,9 @@ class AnyReduce(Hooks):
             local_world_size=self.num_processes,
             timeout=self._options.timeout,
         )
-        group = init_group(self._options, lambda: facts_of(self.root_device), config)
+        group = init_group(
+            self._options, lambda: facts_of(self.root_device), config, monitored=True
+        )
         # A multiprocessing child has a parent to end it, and may exit with no goodbye.
         if multiprocessing.parent_process() is None:
             # On one host, a launcher watches the others, and can tell a crash from os._exit(0).

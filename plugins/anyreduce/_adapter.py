@@ -37,7 +37,7 @@ from anyreduce._options import (
 )
 from anyreduce._patch import Stock, patch, replace, require_attributes
 from anyreduce._plan import announce_once, uses_torch_distributed
-from anyreduce._process.first_cause import CAUSE_TIMEOUT, Failure, first_cause, is_secondary
+from anyreduce._process.first_cause import Failure, first_cause, is_secondary
 from anyreduce._rendezvous.config import RendezvousConfig, new_token
 from anyreduce._rendezvous.deadline import POLL_INTERVAL
 from anyreduce._rendezvous.environment import (

@@ -41,9 +41,6 @@ class Group:
         self._backend = backend
         self._lifetime = GroupLifetime(backend, cleanup, uses_torch_distributed(plan))
         if self.world_size > 1:
-            for earlier in list(_groups):
-                if not earlier._lifetime.is_open:  # After destroy_process_group(), sockets remain.
-                    earlier.close()
             _groups.append(self)
             cleanup.callback(_groups.remove, self)
 

@@ -43,7 +43,7 @@ def average_kl(learner: Any, backend: Backend) -> None:
 
 
 def share_kl_coefficients(learner: Any, backend: Backend) -> None:
-    """Broadcast rank 0's, since whether a learner adapts its own depends on its metrics."""
+    """Copy rank 0's KL coefficients to all, since a learner may skip adapting its own."""
     if hasattr(learner, _KL_COEFFICIENTS):
         load(learner, broadcast_object(backend, _save(learner, _KL_COEFFICIENTS), 0))
 

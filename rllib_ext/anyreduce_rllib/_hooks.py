@@ -31,7 +31,7 @@ def install() -> None:
     algorithm.wrap_learner_class(with_anyreduce)
     algorithm.before_validation(_apply_device_option)
     algorithm.amend_resource_request(amend_trial_resources)
-    # Before the env runners start, so that bad news comes at once.
+    # Before the env runners start, so that an error comes at once.
     algorithm.before_algorithm_setup(_check)
     algorithm.place_env_runners(place_env_runner)
     algorithm.around_learner_group_init(_build_learners)

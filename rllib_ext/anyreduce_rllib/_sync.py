@@ -179,7 +179,7 @@ def _open_group(config: Any) -> Group:
     options = Settings.of(config).options
     place = functools.partial(place_learner, config, this_machine())
     if config.num_learners > 1:
-        group = init_group(options, place, own_rendezvous_config())
+        group = init_group(options, place, own_rendezvous_config(), monitored=True)
         backend_of(group).monitor_calls()
         return group
     return init_single_rank(options, place())

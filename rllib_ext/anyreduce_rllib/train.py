@@ -85,7 +85,7 @@ def _join(options: Options, workers: int) -> None:
     if workers == 1:
         group = init_single_rank(options, _place())
     else:
-        group = init_group(options, _place, own_rendezvous_config())
+        group = init_group(options, _place, own_rendezvous_config(), monitored=True)
         if not uses_torch_distributed(group.plan):
             _serve_prepare_model(group)
     if group.rank == 0:

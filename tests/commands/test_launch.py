@@ -1,5 +1,6 @@
 """anyreduce.launch(), from a script with no guard and from a notebook."""
 
+import os
 import threading
 import time
 import traceback
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import anyreduce
+from anyreduce._process.shutdown import GRACE
 from tests.commands.scripts import regression
 from tests.support.machines import CPU, Host, weights
 from tests.support.notebook import notebook
@@ -102,6 +104,35 @@ def test_a_ranks_exception_is_raised_here_with_its_traceback():
     assert "on rank 1" in shown
     assert "return numerator / 0" in shown
     assert children == []
+
+
+def time_out_on_a_rank_that_then_exits():
+    with anyreduce.init(device="cpu") as group:
+        if group.rank == 0:
+            raise anyreduce.CollectiveError("Gave up on rank 1")
+        time.sleep(GRACE)  # As a watchdog does.
+        os._exit(1)
+
+
+def fail_in_a_library_that_aborts_the_peer():
+    with anyreduce.init(device="cpu") as group:
+        if group.rank == 0:
+            raise torch.distributed.DistBackendError("NCCL error")
+        caught(group.barrier)
+        time.sleep(0.3)
+        os._exit(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (time_out_on_a_rank_that_then_exits, "Gave up on rank 1"),
+        (fail_in_a_library_that_aborts_the_peer, "NCCL error"),
+    ],
+)
+def test_an_exit_that_follows_from_an_error_does_not_hide_it(function, cause):
+    assert str(run(caught, anyreduce.launch, function, 2)) == cause
 
 
 def with_no_gpu():

@@ -53,6 +53,8 @@ def test_one_rank_gets_no_backend(options):
 def test_a_named_reduction_rules_out_nccl():
     plan = choose(Options(reduction="cpu"), [rank(0), rank(1)], {})
     assert (plan.backend, plan.reduction) == ("shm", "cpu")
+    assert plan.passed_over == {"nccl": 'NCCL cannot do reduction="cpu"'}
+    assert "is on cpu" in choose(Options(reduction="cpu"), [rank()] * 2, {}).passed_over["nccl"]
 
 
 TWO_HOSTS = [rank(), rank(host="b"), rank()]

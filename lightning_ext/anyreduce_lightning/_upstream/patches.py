@@ -1,6 +1,5 @@
 """Patches for the parts of Lightning that bypass a strategy. With any other, stock runs."""
 
-import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -17,18 +16,21 @@ _ACCELERATOR_CONNECTOR = "trainer.connectors.accelerator_connector"
 def check_devices_first(package: Package, check: Callable[[object, object], None]) -> None:
     """Call `check` first, since Lightning chooses devices, and fails, before it asks a strategy."""
     module = package.module("connector" if package.is_fabric else _ACCELERATOR_CONNECTOR)
-    require_attributes(module, "ParallelStrategy")
+    refused_on_mps = module.ParallelStrategy
 
     @patch(module._Connector if package.is_fabric else module._AcceleratorConnector, "__init__")
     def init(stock: Stock, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
         strategy = given.get("strategy")
         named = isinstance(strategy, str) and strategy.lower() == STRATEGY_NAME
-        if ours := named or isinstance(strategy, Hooks):
+        if named or isinstance(strategy, Hooks):
             check(given.get("accelerator", "auto"), given.get("devices", "auto"))
-        # The name serves only to refuse DDP on MPS, which is one device and so no DDP to us.
-        with replace(module, "ParallelStrategy", ()) if ours else contextlib.nullcontext():
+            # The name serves only to refuse DDP on MPS, which is one device and so no DDP to us.
+            replace(module, "ParallelStrategy", ())
+        try:
             stock(*args, **kwargs)
+        finally:  # To stock's value, since another thread may be making a Trainer too.
+            replace(module, "ParallelStrategy", refused_on_mps)
 
 
 def count_one_device_as_not_distributed(package: Package) -> None:

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import math
 import os
 import threading
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from anyreduce._backends.arithmetic import require_reducible
 from anyreduce._backends.descriptions import describe, describe_dtype, disagreement
+from anyreduce._backends.library import HOST, empty
 from anyreduce._errors import BackendError, CollectiveError, OptionError
 from anyreduce._log import count, summarize
 from anyreduce._rendezvous.monitor import PeerMonitor
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class BackendContext(NamedTuple):
-    """What a backend is opened with. The rendezvous stays open for as long as the backend."""
+    """What a backend is opened with."""
 
     rendezvous: Rendezvous
     device: torch.device
@@ -48,7 +50,7 @@ class Backend(abc.ABC):
 
     Attributes:
         seconds: The time spent in collectives so far, waiting for other ranks included.
-        monitor: The rendezvous' monitor. That of a subgroup has no peers.
+        monitor: The rendezvous' monitor if that was kept open, and otherwise one with no peers.
     """
 
     is_default_group: ClassVar[bool] = False  # Whether it calls init_process_group() itself.
@@ -79,9 +81,10 @@ class Backend(abc.ABC):
     def barrier(self) -> None:
         self._run("barrier", self._barrier)
 
-    def barrier_without_timeout(self) -> None:
-        """Wait however long a rank takes, as for a download. A death still ends the wait."""
-        self.monitor.gather(None, "at a barrier", math.inf)
+    def untimed_barrier(self) -> Callable[[], object] | None:
+        """Return a barrier with no timeout, which a death still ends, if there can be one."""
+        wait = functools.partial(self.monitor.gather, None, "at a barrier", math.inf)
+        return wait if self.monitor.connections.inbox else None
 
     def reduce(self, tensor: Tensor, op: str, destination: int) -> None:
         require_reducible(tensor.dtype, op)
@@ -179,7 +182,8 @@ class Backend(abc.ABC):
 
     def _reduce(self, tensor: Tensor, op: str, keep: bool) -> None:
         """Reduce over all ranks, and write the result into `tensor` only if `keep`."""
-        self._all_reduce(tensor if keep else tensor.to("cpu", copy=True), op)
+        total = tensor if keep else empty(tensor.shape, tensor.dtype, HOST).copy_(tensor)
+        self._all_reduce(total, op)
 
     def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
         self._unsupported("reduce_scatter")

@@ -11,6 +11,7 @@ from anyreduce._backends.arithmetic import accumulator, divide
 from anyreduce._errors import AnyReduceError, CollectiveError
 from anyreduce._log import summarize
 
+HOST = torch.device("cpu")
 _LOGICAL = {"sum": "max", "product": "min"}
 
 

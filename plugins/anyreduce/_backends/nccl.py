@@ -78,6 +78,6 @@ class Nccl(Backend):
 
 
 class StockGloo(Nccl):
-    """Gloo as a script's own call gets it, for the probe: it finds its address, and sees GPUs."""
+    """Plain init_process_group("gloo"), for probing. Unlike ours, it is given GPU tensors."""
 
     _library = "gloo"

@@ -42,9 +42,11 @@ class BackendSpec:
 
     def objection(self, ranks: Ranks, reduction: str = "auto") -> str | None:
         """Return what rules this backend out before any trial."""
+        if reason := self.requirements(ranks, reduction):
+            return reason
         if reduction not in ("auto", *self.reductions, *self.multi_host_reductions):
             return f'{self.library or "it"} cannot do reduction="{reduction}"'
-        return self.requirements(ranks, reduction) or self.missing_library(ranks)
+        return self.missing_library(ranks)
 
     def missing_library(self, ranks: Ranks) -> str | None:
         for name in ("torch.distributed", self.library) if self.library else ():

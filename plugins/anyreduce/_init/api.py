@@ -88,8 +88,12 @@ def init_group(
     config: RendezvousConfig,
     *,
     one_gpu_each: bool = False,
+    monitored: bool = False,
 ) -> Group:
-    """Join the other ranks and open a backend. All get the same Plan, or raise the same error."""
+    """Join the other ranks and open a backend. All get the same Plan, or raise the same error.
+
+    With `monitored`, the backend keeps the rendezvous' PeerMonitor, whichever backend it is.
+    """
     try:
         _require_no_default_group()
         options = options.with_environment()
@@ -108,6 +112,7 @@ def init_group(
         ranks = [msgspec.convert(report["facts"], RankFacts) for report in reports]
         if any(report["one_gpu_each"] for report in reports):
             require_distinct_gpus(ranks)
+        rendezvous.keep_open = monitored
         return open_first_working(options, ranks, rendezvous, failures={})
 
 

@@ -11,6 +11,7 @@ import torch
 from anyreduce._backends.base import BackendContext
 from anyreduce._backends.registry import BACKENDS
 from anyreduce._backends.self_test import check_values
+from anyreduce._backends.shm.buffer import SLOT_BYTES
 from anyreduce._ddp.metrics import redirect_torchmetrics
 from anyreduce._devices.placement import make_current
 from anyreduce._errors import BackendError, CollectiveError
@@ -23,8 +24,8 @@ from anyreduce._plan import Plan, uses_torch_distributed
 from anyreduce._rendezvous.rendezvous import Rendezvous
 from anyreduce._rendezvous.store import shared_store
 
-# Just over 3 MiB, so that shm goes through all of its stages and uses a slot again.
-_SELF_TEST_ELEMENTS = (3 << 20) // 4 + 1000
+# Enough float32s for shm to go through all of its stages, and use a slot again.
+_SELF_TEST_ELEMENTS = 3 * SLOT_BYTES // 4 + 1000
 
 
 def open_first_working(
@@ -70,7 +71,7 @@ def _try_to_open(plan: Plan, rendezvous: Rendezvous, named: bool, start_cuda: bo
             backend = pkgutil.resolve_name(spec.implementation)(context)
             cleanup.callback(backend.close)
             rendezvous.gather_results(partial(check_values, backend, device, _SELF_TEST_ELEMENTS))
-        except RuntimeError as error:
+        except (OSError, RuntimeError) as error:
             if not spec.probed:
                 if isinstance(error, BackendError):
                     return f"it failed its self-test ({error})"
@@ -91,6 +92,6 @@ def _try_to_open(plan: Plan, rendezvous: Rendezvous, named: bool, start_cuda: bo
             from anyreduce._c10d.process_group import open_default_group
 
             cleanup.callback(open_default_group(plan.backend, backend, store, rendezvous.timeout))
-        backend.monitor, rendezvous.keep_open = rendezvous.monitor, True
-        cleanup.callback(backend.monitor.close)
+        if rendezvous.keep_open:
+            backend.monitor = cleanup.enter_context(contextlib.closing(rendezvous.monitor))
         return Group(plan, backend, cleanup.pop_all())

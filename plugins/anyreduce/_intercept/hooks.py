@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib
 import os
+import re
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -21,6 +22,7 @@ _WRAPPED = {
     "torch.distributed.distributed_c10d": ("init_process_group", "new_group", "get_backend"),
     "torch.distributed.rendezvous": ("rendezvous",),
 }
+_GLOO_LOST_PEER = re.compile(r"gloo.*(by peer|Broken pipe)")  # In a plain RuntimeError.
 _NO_DISTRIBUTED = (
     "This torch was built without torch.distributed, so a script that uses it cannot run "
     "unedited.\nReplace init_process_group() with `group = anyreduce.init()`, and "
@@ -71,6 +73,10 @@ def _explain_absence(dist: ModuleType) -> None:
 
 
 def _mark_secondary_failure(marker: Path) -> None:
-    if is_secondary(uncaught_error()):
+    """Leave `marker` if this rank has only lost a peer, over our backends or over torch's."""
+    error = uncaught_error()
+    from_torch = any(kind.__name__ == "DistError" for kind in type(error).__mro__)
+    from_gloo = isinstance(error, RuntimeError) and _GLOO_LOST_PEER.search(str(error))
+    if is_secondary(error) or from_torch or from_gloo:
         with contextlib.suppress(OSError):
             marker.touch()

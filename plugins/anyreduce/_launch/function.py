@@ -24,6 +24,10 @@ from anyreduce._process.supervisor import Supervisor
 
 T = TypeVar("T")
 
+# Peers learn of a death a moment before its parent can. Well under GRACE, after which a rank's
+# watchdog may end it, and that exit would look like the cause.
+_CAUSE_TIMEOUT = 1.0
+
 
 class RankTraceback(Exception):
     """Shown as the cause of an error that a rank raised."""
@@ -54,7 +58,8 @@ def run_ranks(
                 else ChildProcess(command, {"PYTHONUNBUFFERED": "1", **own}, "relay")
             )
         try:
-            if failure := supervisor.wait_for_failure(functools.partial(_failure_of, context)):
+            failure_of = functools.partial(_failure_of, context)
+            if failure := supervisor.wait_for_failure(failure_of, _CAUSE_TIMEOUT):
                 raise failure.error
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):

@@ -37,7 +37,7 @@ class ChildProcess:
     Attributes:
         lines: What it has printed, but for its reports.
         reports: What it has given to `report_to_parent`.
-        last_words: Its last line since the last report, as a phrase to end a message with.
+        last_output: Its last line since the last report, as a phrase to end a message with.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class ChildProcess:
     ) -> None:
         self.lines: list[str] = []
         self.reports: list[Any] = []
-        self.last_words = ""
+        self.last_output = ""
         path = [entry for entry in sys.path if isinstance(entry, str) and entry]
         path.append(str(Path(__file__).parents[2]))  # We may be only in the current folder.
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path), **(variables or {})}
@@ -103,10 +103,10 @@ class ChildProcess:
             for line in filter(None, map(str.strip, text)):
                 if line.startswith(_MARKER):
                     self.reports.append(json.JSONDecoder().raw_decode(line, len(_MARKER))[0])
-                    self.last_words = ""
+                    self.last_output = ""
                 else:
                     self.lines.append(line)
-                    self.last_words = f", after printing: {line[:200]}"
+                    self.last_output = f", after printing: {line[:200]}"
 
 
 class MultiprocessingChild:
@@ -114,16 +114,16 @@ class MultiprocessingChild:
 
     def __init__(self, start_method: str, target: Callable[..., None], *arguments: object) -> None:
         context: Any = multiprocessing.get_context(start_method)
-        self._process: multiprocessing.Process = context.Process(target=target, args=arguments)
-        self._process.start()
+        process = context.Process(target=target, args=arguments)
+        process.start()
+        self._process: multiprocessing.Process = process
+        self.pid: int = process.pid
 
     @property
     def exit_code(self) -> int | None:
         return self._process.exitcode
 
     def close(self) -> None:
-        if self._process.pid and self.exit_code is None:
-            kill_tree(self._process.pid)
         self._process.join()
 
 

@@ -1,13 +1,12 @@
 """Watches a job's child processes from their parent."""
 
-import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
-from anyreduce._process.child import ChildProcess, MultiprocessingChild
-from anyreduce._process.first_cause import CAUSE_TIMEOUT, Failure, first_cause
+from anyreduce._process.child import ChildProcess, MultiprocessingChild, kill_tree
+from anyreduce._process.first_cause import Failure, first_cause
 
 Child = TypeVar("Child", bound=ChildProcess | MultiprocessingChild)
 
@@ -24,9 +23,10 @@ class Supervisor(Generic[Child]):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with contextlib.ExitStack() as each:  # Also the rest, if Ctrl-C interrupts one.
-            for child in self.children:
-                each.callback(child.close)
+        for child in self.running():
+            kill_tree(child.pid)
+        for child in self.children:
+            child.close()
 
     def running(self) -> list[Child]:
         return [child for child in self.children if child.exit_code is None]
@@ -40,12 +40,13 @@ class Supervisor(Generic[Child]):
     def wait_for_failure(
         self,
         failure_of: Callable[[int, int | None], Failure | None],
-        cause_timeout: float = CAUSE_TIMEOUT,
+        cause_timeout: float,
         until: Callable[[], object] = bool,
     ) -> Failure | None:
         """Return the first cause, or None if all succeed or `until()` comes true.
 
         `failure_of(rank, exit_code)` says whether a rank has failed, which it can before it exits.
+        After a secondary failure, the others have `cause_timeout` seconds to show a primary one.
         """
 
         def failures() -> Iterator[Failure]:

@@ -34,7 +34,7 @@ class RendezvousConfig:
     def through_store(
         cls, store: "Store", rank: int, world_size: int, address: str, secret: str, timeout: float
     ) -> "RendezvousConfig":
-        """Share rank 0's config through a store. Anyone can read that, hence `secret`."""
+        """Share rank 0's config through a store. `secret` is the part of the token not in it."""
         # A store can outlive a group, so each rendezvous has a key of its own.
         key = f"anyreduce/config/{store.add(f'anyreduce/rounds/{rank}', 1)}"
         if rank == 0:

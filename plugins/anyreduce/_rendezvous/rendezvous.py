@@ -27,7 +27,7 @@ class Rendezvous:
     """The ranks of one job, once all have connected.
 
     Attributes:
-        keep_open: Set by whoever takes over `monitor`, and with it the job of closing it.
+        keep_open: Set it to keep the connections after start-up, for as long as the group.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class Rendezvous:
 @contextlib.contextmanager
 def join_rendezvous(config: RendezvousConfig, timeout: float) -> Iterator[Rendezvous]:
     """Wait for every rank to join. An error inside the block is reported to the others."""
-    monitor, rendezvous = PeerMonitor(config.rank), None
+    monitor, keep_open = PeerMonitor(config.rank), False
     try:
         join = _accept_peers if config.rank == 0 else _connect_to_rank_0
         sockets = join(config, monitor, Deadline(timeout, "to join"))
@@ -81,11 +81,12 @@ def join_rendezvous(config: RendezvousConfig, timeout: float) -> Iterator[Rendez
             enable_keepalive(sock, timeout)
         rendezvous = Rendezvous(config, monitor, timeout, next(iter(outward.values()), None))
         yield rendezvous
+        keep_open = rendezvous.keep_open
     except BaseException as error:
         monitor.report(error)
         raise
     finally:
-        if not (rendezvous and rendezvous.keep_open):
+        if not keep_open:
             monitor.close()
 
 

@@ -23,7 +23,7 @@ CONSTRUCTOR_FILE = Checkpointable.CLASS_AND_CTOR_ARGS_FILE_NAME
 
 
 def wrap_learner_class(wrap: Callable[[type], type]) -> None:
-    """Wrap it as it is read, so that the user's class can be set before or after configure()."""
+    """Wrap the Learner class on each read, so it can be set before or after configure()."""
 
     @patch(AlgorithmConfig, "learner_class")
     def learner_class(stock: Stock, config: AlgorithmConfig) -> Any:

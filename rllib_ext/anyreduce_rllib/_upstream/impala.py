@@ -25,7 +25,7 @@ def hands_to_the_thread(update_method: str) -> bool:
 
 
 def no_process_group_needed() -> contextlib.ExitStack:
-    """Answer build(), which asks for a process group even of a torch without torch.distributed."""
+    """Add torch.distributed.is_initialized for a block, where it is missing. build() calls it."""
     if hasattr(torch.distributed, "is_initialized"):
         return contextlib.ExitStack()
     return replace(torch.distributed, "is_initialized", lambda: False, must_exist=False)

@@ -22,7 +22,6 @@ from typing_extensions import override
 
 from anyreduce import CollectiveError
 from anyreduce._adapter import (
-    CAUSE_TIMEOUT,
     Failure,
     Stock,
     first_cause,
@@ -35,6 +34,8 @@ from anyreduce._adapter import (
 
 require_attributes(FaultTolerantActorManager, "_fetch_result")
 
+# How long a learner's own error may take to arrive, after another has complained of it.
+_CAUSE_TIMEOUT = 3.0
 _RESUME = "then call stop(), and resume with anyreduce_rllib.restore()."
 
 
@@ -152,7 +153,7 @@ def check_learners_after_errors() -> None:
         except RayError:
             manager = getattr(algorithm.learner_group, "_worker_manager", None)
             if isinstance(manager, _LearnerManager):
-                manager.foreach_actor(lambda _: None, timeout_seconds=CAUSE_TIMEOUT)
+                manager.foreach_actor(lambda _: None, timeout_seconds=_CAUSE_TIMEOUT)
             raise
 
 
@@ -202,7 +203,7 @@ def _next_ready(pending: Mapping[Any, int], deadline: float | None) -> Any:
 
 def _failures(learner: int, error: RayError, pending: dict[Any, int]) -> Iterator[Failure]:
     """Yield `learner`'s failure, and then those of the `pending` calls as they arrive."""
-    deadline = time.monotonic() + CAUSE_TIMEOUT
+    deadline = time.monotonic() + _CAUSE_TIMEOUT
     yield Failure(learner, error, is_secondary(getattr(error, "cause", None)))
     while (call := _next_ready(pending, deadline)) is not None:
         learner = pending.pop(call)

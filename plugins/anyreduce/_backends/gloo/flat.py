@@ -14,6 +14,7 @@ from typing_extensions import override
 from anyreduce._backends.base import Backend, Transfer
 from anyreduce._backends.descriptions import disagreement
 from anyreduce._backends.library import (
+    HOST,
     empty,
     empty_bytes,
     errors_from,
@@ -21,8 +22,8 @@ from anyreduce._backends.library import (
     reduced,
     to_bytes,
 )
+from anyreduce._rendezvous.monitor import PeerMonitor
 
-_HOST = torch.device("cpu")
 _DESCRIPTION_BYTES = 128
 
 
@@ -46,17 +47,18 @@ class Gloo(Backend):
     @override
     def new_group(self, store: "dist.Store", rank: int, world_size: int, timeout: float) -> Backend:
         place = store, rank, world_size, timeout, self._address
-        return self.monitor.run(lambda: Gloo(*place), timeout)
+        # For the timeout alone: a rank outside the new group may have left already.
+        return PeerMonitor(self.rank).run(lambda: Gloo(*place), timeout)
 
     @override
     def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:
         with self.guarded(), errors_from("Gloo"):
-            work = self._gloo.send([to_bytes(tensor.detach(), _HOST)], destination, tag)
+            work = self._gloo.send([to_bytes(tensor.detach(), HOST)], destination, tag)
         return self._transfer(work, destination)
 
     @override
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Transfer:
-        data = empty_bytes(tensor, _HOST)
+        data = empty_bytes(tensor, HOST)
         with self.guarded(), errors_from("Gloo"):
             if source is None:
                 work = self._gloo.recv_anysource([data], tag)
@@ -90,25 +92,25 @@ class Gloo(Backend):
 
     @override
     def _all_reduce(self, tensor: Tensor, op: str) -> None:
-        tensor.copy_(reduced(tensor, op, _HOST, self.world_size, self._reduce_host))
+        tensor.copy_(reduced(tensor, op, HOST, self.world_size, self._reduce_host))
 
     @override
     def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
-        stacked = torch.stack([part.to(_HOST).reshape(output.shape) for part in inputs])
-        output.copy_(reduced(stacked, op, _HOST, self.world_size, self._reduce_host)[self.rank])
+        stacked = torch.stack([part.to(HOST).reshape(output.shape) for part in inputs])
+        output.copy_(reduced(stacked, op, HOST, self.world_size, self._reduce_host)[self.rank])
 
     @override
     @errors_from("Gloo")
     def _broadcast(self, tensor: Tensor, source: int) -> None:
         sending = self.rank == source
-        data = to_bytes(tensor, _HOST) if sending else empty_bytes(tensor, _HOST)
+        data = to_bytes(tensor, HOST) if sending else empty_bytes(tensor, HOST)
         self._gloo.broadcast(data, source).wait()
         if not sending:
             from_bytes(tensor, data)
 
     @override
     def _all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-        for output, part in zip(outputs, self._gather_bytes(to_bytes(tensor, _HOST)), strict=True):
+        for output, part in zip(outputs, self._gather_bytes(to_bytes(tensor, HOST)), strict=True):
             from_bytes(output, part)
 
     @override
@@ -116,9 +118,9 @@ class Gloo(Backend):
     def _all_to_all(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], longest: int
     ) -> None:
-        sent = torch.cat([to_bytes(tensor, _HOST) for tensor in inputs])
+        sent = torch.cat([to_bytes(tensor, HOST) for tensor in inputs])
         sizes = [tensor.nbytes for tensor in outputs]
-        received = empty([sum(sizes)], torch.uint8, _HOST)
+        received = empty([sum(sizes)], torch.uint8, HOST)
         self._gloo.alltoall_base(received, sent, sizes, [tensor.nbytes for tensor in inputs]).wait()
         for output, part in zip(outputs, received.split(sizes), strict=True):
             from_bytes(output, part)
@@ -137,7 +139,7 @@ class Gloo(Backend):
 
     @errors_from("Gloo")
     def _gather_bytes(self, data: Tensor) -> list[Tensor]:
-        parts = [empty_bytes(data, _HOST) for _ in range(self.world_size)]
+        parts = [empty_bytes(data, HOST) for _ in range(self.world_size)]
         if data.numel():
             self._gloo.allgather([parts], [data]).wait()
         return parts

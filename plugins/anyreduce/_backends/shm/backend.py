@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -71,7 +71,7 @@ class Shm(Backend):
             return cls(rendezvous, reduction, names)
 
     def __init__(self, rendezvous: Rendezvous, reduction: str, names: Sequence[int] = ()) -> None:
-        """Errors call the ranks by `names`, where these are some of a larger group."""
+        """Connect the ranks. In a subgroup, `names` are their global ranks, for error messages."""
         rank, world_size = rendezvous.rank, rendezvous.world_size
         super().__init__(rank, world_size, rendezvous.timeout)
         self._token, self._reduction = rendezvous.token, reduction
@@ -101,9 +101,8 @@ class Shm(Backend):
         pass  # Every step compares the calls, and sees a lost rank.
 
     @override
-    def barrier_without_timeout(self) -> None:
-        with self.with_timeout(math.inf):
-            self.barrier()
+    def untimed_barrier(self) -> Callable[[], object]:
+        return self.with_timeout(math.inf)(self.barrier)
 
     @override
     def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:

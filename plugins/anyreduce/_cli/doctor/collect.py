@@ -52,7 +52,7 @@ def _inspect_torch(timeout: float, first_gpu: int = 0) -> tuple[Torch | None, st
             found = msgspec.convert(report, Torch)
     if failure and failure.startswith("hung"):
         failure += f" ({_START_FACTOR} times {TIMEOUT_VARIABLE})"
-    ending = ending or f"the process {failure or 'exited'}{child.last_words}"
+    ending = ending or f"the process {failure or 'exited'}{child.last_output}"
     if found is None:
         return None, ending
 

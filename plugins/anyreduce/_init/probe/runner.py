@@ -99,5 +99,5 @@ def _status(child: ChildProcess) -> Status:
         child.close()
     status = child.reports[-1] if child.reports else (STARTING, "")
     if code is not None and status[0] in (STARTING, READY):
-        return FAILED, f"crashed with {describe_exit(code)}{child.last_words}"
+        return FAILED, f"crashed with {describe_exit(code)}{child.last_output}"
     return status
