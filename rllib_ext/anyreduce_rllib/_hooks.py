@@ -41,9 +41,7 @@ def install() -> None:
     algorithm.before_callbacks(on_algorithm_init=_amend, on_train_result=_report)
     offline.restore_without_env_runners()
     impala.leave_averaging_to(AnyReduceLearner)
-    learner_manager.check_learners_after_errors()
-    learner_manager.read_state_from_survivors()
-    learner_manager.shut_down_quietly_after_ray()
+    learner_manager.handle_lost_learners()
 
 
 def plan_of_learners(learners: object) -> Plan | None:

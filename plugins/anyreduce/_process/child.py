@@ -76,15 +76,15 @@ class ChildProcess:
         with contextlib.suppress(OSError):  # Its exit code says more.
             os.write(self._process.stdin.fileno(), f"{line}\n".encode())
 
-    def finish(self, timeout: float | None = None) -> str | None:
-        """End its input, wait for it, and close it. Return how it failed, if it did."""
+    def finish(self, timeout: float | None = None, limit: str = "") -> str | None:
+        """End its input, wait for it, and close it. Return how it failed, naming the `limit`."""
         with contextlib.closing(self):
             if self._process.stdin:
                 self._process.stdin.close()
             try:
                 code = self._process.wait(timeout)
             except subprocess.TimeoutExpired:
-                return f"hung for {timeout:g} s"
+                return f"hung for {timeout:g} s{limit and f' ({limit})'}"
         return f"ended with {describe_exit(code)}" if code else None
 
     def close(self) -> None:

@@ -143,11 +143,10 @@ def ask_each(learners: LearnerGroup, question: Callable[[Any], Any], timeout: fl
     return list(answers.values())
 
 
-def check_learners_after_errors() -> None:
-    """Look for a dead learner after any error of Ray's, since a death can first show elsewhere."""
-
+def handle_lost_learners() -> None:
     @patch(Algorithm, "step")
     def step(stock: Stock, algorithm: Algorithm) -> Any:
+        """Look for a dead learner after any error of Ray's, where a death can first show."""
         try:
             return stock(algorithm)
         except RayError:
@@ -156,13 +155,10 @@ def check_learners_after_errors() -> None:
                 manager.foreach_actor(lambda _: None, timeout_seconds=_CAUSE_TIMEOUT)
             raise
 
-
-def read_state_from_survivors() -> None:
-    """Retry the methods that ask the first learner, if that turns out to be dead."""
-
     @patch(LearnerGroup, "get_state")
     @patch(LearnerGroup, "save_to_path")
     def retry(stock: Stock, learners: LearnerGroup, *args: Any, **kwargs: Any) -> Any:
+        """Ask a survivor, if the first learner turns out to be dead."""
         manager = learners._worker_manager
         while isinstance(manager, _LearnerManager):
             known = len(manager.lost)
@@ -175,12 +171,9 @@ def read_state_from_survivors() -> None:
                     raise
         return stock(learners, *args, **kwargs)
 
-
-def shut_down_quietly_after_ray() -> None:
-    """Keep stock's __del__ from starting a new cluster, to end learners that are gone already."""
-
     @patch(LearnerGroup, "shutdown")
     def shutdown(stock: Stock, learners: LearnerGroup) -> None:
+        """Keep __del__ from starting a new cluster, to end learners that are gone already."""
         ours = isinstance(vars(learners).get("_worker_manager"), _LearnerManager)
         if ours and not ray.is_initialized():
             learners._is_shut_down = True

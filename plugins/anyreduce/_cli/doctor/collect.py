@@ -44,14 +44,13 @@ def collect_environment() -> Findings:
 
 def _inspect_torch(timeout: float, first_gpu: int = 0) -> tuple[Torch | None, str | None]:
     child = ChildProcess(module_command(torch_child.__name__, timeout, first_gpu), output="capture")
-    failure, found, ending = child.finish(timeout), None, None
+    failure = child.finish(timeout, f"{_START_FACTOR} times {TIMEOUT_VARIABLE}")
+    found, ending = None, None
     for report in child.reports:
         if isinstance(report, str):
             ending = report
         else:
             found = msgspec.convert(report, Torch)
-    if failure and failure.startswith("hung"):
-        failure += f" ({_START_FACTOR} times {TIMEOUT_VARIABLE})"
     ending = ending or f"the process {failure or 'exited'}{child.last_output}"
     if found is None:
         return None, ending

@@ -20,7 +20,8 @@ _LONGEST_CAUSE = 600
 
 
 def _check(name: str, devices: Sequence[str]) -> Check:
-    os.environ.update(FRAMEWORKS[name].variables)
+    # Read as Ray is imported. It then listens on loopback alone, and reports nothing.
+    os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
     kind = devices[0].partition(":")[0]
     device = devices[0] if len(set(devices)) == 1 else kind
     plan, ranks = importlib.import_module(FRAMEWORKS[name].module).train(device, len(devices))

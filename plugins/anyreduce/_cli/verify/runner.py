@@ -22,8 +22,8 @@ from anyreduce._init.probe.runner import TIMEOUT_VARIABLE, probe_timeout
 from anyreduce._options import Options, parse_choice
 from anyreduce._process.child import ChildProcess
 
-# A check imports a framework in every rank, and may probe two backends.
-_TIMEOUT_FACTOR = 15
+# Times the probe's timeout: a check imports a framework in every rank, and may probe twice.
+_FACTOR = 15
 _LINES_KEPT = 200
 _DISTRIBUTIONS = ("anyreduce", "torch", "lightning", "pytorch-lightning", "ray")
 
@@ -66,14 +66,12 @@ def _run(name: str, devices: tuple[str, ...]) -> Check:
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="anyreduce-", ignore_cleanup_errors=True) as folder:
         child = ChildProcess(command, output="capture", cwd=folder)
-        failure = child.finish(_TIMEOUT_FACTOR * probe_timeout())
+        failure = child.finish(_FACTOR * probe_timeout(), f"{_FACTOR} times {TIMEOUT_VARIABLE}")
     reports = msgspec.convert(child.reports, list[Check])
 
     check = reports[0] if reports else Check(name, PASS)
     if check.state == PASS and (failure or not reports):
         cause = f"The process {failure or 'exited'}{' after it had trained' if reports else ''}"
-        if failure and failure.startswith("hung"):
-            cause += f" ({_TIMEOUT_FACTOR} times {TIMEOUT_VARIABLE})"
         check = dataclasses.replace(check, state=FAIL, cause=f"{cause}.")
     return dataclasses.replace(
         check,
