@@ -58,6 +58,13 @@ class LearnerSync:
         self._updates_so_far = 0
         self._timings = (0.0, 0.0)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_lockstep" in state:  # From release 0.1.0. Only a lone learner can be pickled.
+            del state["_lockstep"], state["_collectives"]
+            state["_backend"] = backend = backend_of(state["group"])
+            state["_uneven_shards"] = UnevenShards(backend, needed=False)
+        vars(self).update(state)
+
     def build(self, stock_build: Callable[[], None]) -> None:
         with self.reporting_errors():
             if impala.trains_on_a_thread(self._learner):
