@@ -22,6 +22,7 @@ from anyreduce._errors import DependencyError
 from anyreduce._facts import RankFacts
 from anyreduce._group import backend_of, current_group, lifetime_of
 from anyreduce._init.api import init_group, init_single_rank
+from anyreduce._intercept.hooks import is_serving
 from anyreduce._launch.function import run_ranks
 from anyreduce._log import announce, count, log, summarize
 from anyreduce._options import (

@@ -5,6 +5,7 @@ checkpoints, so its form must stay readable.
 """
 
 import dataclasses
+import functools
 import pydoc
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,15 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune.search.sample import Domain
 
 from anyreduce import OptionError
-from anyreduce._adapter import Options, parse_device, refuse_unknown
+from anyreduce._adapter import (
+    RAY,
+    Options,
+    announce,
+    is_serving,
+    parse_device,
+    refuse_unknown,
+    warn_if_untested,
+)
 
 KEY = "anyreduce"
 _MARKER_KEY = "plugin"
@@ -78,6 +87,23 @@ def store(config: AlgorithmConfig, given: Mapping[str, Any]) -> None:
     settings = Settings.parse(fixed, "configure()")
     ours = {"device": settings.device, **dataclasses.asdict(settings.options), **searched}
     config.learner_config_dict = {**config.learner_config_dict, KEY: {**ours, _MARKER_KEY: MARKER}}
+
+
+def served(config: AlgorithmConfig, *, in_place: bool = False) -> AlgorithmConfig:
+    """Return `config`, which under `anyreduce run` or `enable` is opted in as by configure()."""
+    if opted_in(config) or not (is_serving() and config.enable_rl_module_and_learner):
+        return config
+    if config.framework_str == "torch":
+        config = config if in_place else config.copy(copy_frozen=False)
+        store(config, {})
+        warn_if_untested(RAY)
+        _announce_opting_in()
+    return config
+
+
+@functools.cache
+def _announce_opting_in() -> None:
+    announce("anyreduce: RLlib runs as if anyreduce_rllib.configure(config) had been called")
 
 
 def renew_marker(trial_config: object) -> None:

@@ -2,12 +2,14 @@
 
 import io
 import sys
-from pathlib import Path
 from typing import BinaryIO
 
 import click
 
+from anyreduce._cli.run import run
 from anyreduce._errors import AnyReduceError
+from anyreduce._intercept import enabling
+from anyreduce._intercept.site._anyreduce_hook import DISABLE_VARIABLE, is_disabled
 from anyreduce._options import parse_rank_count
 
 
@@ -76,37 +78,26 @@ def bench(ranks: str, device: str, as_json: bool) -> None:
     sys.exit(recommendation is None or any(setting.wrong_values for setting in results.settings))
 
 
-@anyreduce.command(context_settings={"allow_interspersed_args": False})
-@click.option(
-    "-n",
-    "--nproc-per-node",
-    "--nproc_per_node",
-    "ranks",
-    metavar="N",
-    help='Start N ranks, or with "auto" one for each GPU.',
-)
-@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m.")
-@click.argument("script")
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def run(ranks: str | None, module: bool, script: str, arguments: tuple[str, ...]) -> None:
-    """Run a script unedited, even one that has "nccl" written into it.
+anyreduce.add_command(run)
 
-    With -n, this stands in for torchrun. Without, SCRIPT runs once and may start ranks of its own.
-    All that follows SCRIPT is passed to it.
-    """
-    from anyreduce._intercept.hooks import variables_to_install
-    from anyreduce._launch.script import run_script
 
-    if not (module or Path(script).exists()):
-        raise click.UsageError(f"There is no file {script}. For a module, use -m.")
-    count = None
-    if ranks is not None and (count := parse_rank_count("-n", ranks)) is None:
-        from anyreduce._devices.placement import one_rank_per_gpu
+@anyreduce.command()
+def enable() -> None:
+    """Serve every Python of this environment from now on, as `run` serves one command."""
+    file = enabling.enable()
+    click.echo(
+        f"Enabled for {sys.prefix}, by {file.name} in {file.parent}.\n"
+        "Restart any kernel or GUI that is running. `anyreduce disable` undoes this, and "
+        f"{DISABLE_VARIABLE}=1 switches it off for one command."
+    )
+    if is_disabled():
+        click.echo(f"{DISABLE_VARIABLE} is set here, so unset it first.")
 
-        count = one_rank_per_gpu()
-    command = [*(["-m"] if module else []), script, *arguments]
-    code = run_script(command, count, variables_to_install())
-    sys.exit(code if code < 2**31 else code - 2**32)  # Windows' crash codes overflow a C int.
+
+@anyreduce.command()
+def disable() -> None:
+    """Undo `enable`."""
+    click.echo(f"{'Disabled' if enabling.disable() else 'It was not enabled'} for {sys.prefix}.")
 
 
 def main() -> None:

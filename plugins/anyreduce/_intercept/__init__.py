@@ -1,1 +1,1 @@
-"""Serves a script's own calls to torch.distributed, under `anyreduce run`."""
+"""Serves programs that know nothing of us, under `anyreduce run` or `anyreduce enable`."""

@@ -1,20 +1,24 @@
-"""Installs the wrappers as each Python process of a job starts. It imports no torch."""
+"""Installs the wrappers, each as its module is imported. It imports no torch."""
 
-import atexit
 import contextlib
 import functools
 import importlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import wrapt
 
-from anyreduce._errors import BackendError
+from anyreduce._errors import DependencyError
+from anyreduce._intercept.availability import answer_callers
+from anyreduce._intercept.libuv import allow_stores_without_libuv
+from anyreduce._intercept.one_process import add_missing_names
 from anyreduce._launch.job import JOB_VARIABLE, secondary_marker
-from anyreduce._patch import patch, replace
+from anyreduce._log import print_to_stderr
+from anyreduce._patch import patch
 from anyreduce._process.first_cause import is_secondary
 from anyreduce._process.shutdown import uncaught_error
 
@@ -23,31 +27,28 @@ _WRAPPED = {
     "torch.distributed.rendezvous": ("rendezvous",),
 }
 _GLOO_LOST_PEER = re.compile(r"gloo.*(by peer|Broken pipe)")  # In a plain RuntimeError.
-_NO_DISTRIBUTED = (
-    "This torch was built without torch.distributed, so a script that uses it cannot run "
-    "unedited.\nReplace init_process_group() with `group = anyreduce.init()`, and "
-    "DistributedDataParallel(model) with `group.wrap(model)`."
-)
 
 # Closed after the script's own exit handlers, which may still use the default group.
 after_the_script = contextlib.ExitStack()
+_installed = False
 
 
-def variables_to_install() -> dict[str, str]:
-    """Return the variables under which a new Python calls `install` as it starts."""
-    path = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
-    return {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+def install() -> Callable[[], None]:
+    """Return what must run at exit. The hooks that earlier releases have enabled call this too."""
+    global _installed
+    if not _installed:
+        _installed = True
+        # Each runs before torch.distributed, or anything else, takes names from its module.
+        for module in _WRAPPED:
+            wrapt.register_post_import_hook(_patch_module, module)
+        wrapt.register_post_import_hook(_patch_package, "torch.distributed")
+        wrapt.register_post_import_hook(_import_rllib_adapter, "ray.rllib")
+    return _at_exit
 
 
-def install() -> None:
-    # Each hook runs before torch.distributed, or anything else, takes names from its module.
-    for module in _WRAPPED:
-        wrapt.register_post_import_hook(_patch_module, module)
-    wrapt.register_post_import_hook(_explain_absence, "torch.distributed")
-    atexit.register(after_the_script.close)
-    if JOB_VARIABLE in os.environ and "RANK" in os.environ:
-        marker = secondary_marker(os.environ[JOB_VARIABLE], os.environ["RANK"])
-        atexit.register(_mark_secondary_failure, marker)
+def is_serving() -> bool:
+    """Whether this process has opted in, by `anyreduce run` or `anyreduce enable`."""
+    return _installed
 
 
 def _patch_module(module: ModuleType) -> None:
@@ -60,16 +61,25 @@ def _call_wrapper(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(wrappers, name)(*args, **kwargs)
 
 
-def _explain_absence(dist: ModuleType) -> None:
-    def init_process_group(*args: object, **kwargs: object) -> NoReturn:
-        raise BackendError(_NO_DISTRIBUTED)
+def _patch_package(dist: ModuleType) -> None:
+    if dist.is_available():
+        allow_stores_without_libuv(dist)
+    else:
+        add_missing_names(dist)
+    answer_callers(dist)
 
-    def missing(name: str) -> NoReturn:  # hasattr() must go on saying no.
-        raise AttributeError(f"torch.distributed has no attribute {name!r}. {_NO_DISTRIBUTED}")
 
-    if not dist.is_available():
-        replace(dist, "init_process_group", init_process_group, must_exist=False)
-        replace(dist, "__getattr__", missing, must_exist=False)
+def _import_rllib_adapter(rllib: ModuleType) -> None:
+    try:
+        importlib.import_module("anyreduce_rllib")
+    except DependencyError as error:
+        print_to_stderr(f"anyreduce: RLlib is not served, and runs as stock. {error}")
+
+
+def _at_exit() -> None:
+    if JOB_VARIABLE in os.environ and "RANK" in os.environ:
+        _mark_secondary_failure(secondary_marker(os.environ[JOB_VARIABLE], os.environ["RANK"]))
+    after_the_script.close()
 
 
 def _mark_secondary_failure(marker: Path) -> None:

@@ -3,8 +3,6 @@
 Nothing here starts CUDA: a script may go on to set CUDA_VISIBLE_DEVICES, or to fork.
 """
 
-import os
-import sys
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlparse
@@ -21,7 +19,6 @@ from anyreduce._log import announce
 from anyreduce._options import Options
 from anyreduce._patch import named_arguments
 from anyreduce._rendezvous.rendezvous import join_rendezvous
-from anyreduce._rendezvous.store import HAS_OLDER_STORE
 
 _LIBRARIES = {"nccl", "gloo"}
 _OURS = "anyreduce_"
@@ -57,8 +54,6 @@ def init_process_group(stock: Callable[..., None], /, *args: Any, **kwargs: Any)
 
     if fallback is None:
         _found_working.add(library)
-        if sys.platform == "win32" and HAS_OLDER_STORE:
-            os.environ.setdefault("USE_LIBUV", "0")
         return stock(**call)
     _fell_back = True
     if config.rank == 0:

@@ -1,12 +1,14 @@
-"""The launcher of `anyreduce run`: starts a script's ranks, and stops them together."""
+"""The launcher of `anyreduce run`: starts a command or its ranks, and stops them together."""
 
 import contextlib
 import os
 import signal
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from anyreduce._errors import OptionError
+from anyreduce._launch.command import for_popen
 from anyreduce._launch.job import JOB_VARIABLE, secondary_marker
 from anyreduce._launch.reaper import start_reaper
 from anyreduce._log import print_to_stderr
@@ -15,7 +17,6 @@ from anyreduce._process.exits import EXITS_VARIABLE, note_exit
 from anyreduce._process.first_cause import Failure
 from anyreduce._process.shutdown import GRACE
 from anyreduce._process.supervisor import Supervisor
-from anyreduce._rendezvous.environment import variables_for_ranks
 
 # Once told to stop, a rank may be saving a checkpoint.
 _STOP_TIMEOUT = 30.0
@@ -24,19 +25,25 @@ _CAUSE_TIMEOUT = 10.0
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK")
 
 
-def run_script(arguments: Sequence[str], ranks: int | None, shared: Mapping[str, str]) -> int:
-    """Run `python *arguments`, and return the exit code. Without `ranks`, run it once, as no rank.
+def run_job(
+    commands: Sequence[Sequence[str]],
+    ranks: Sequence[Mapping[str, str]],
+    shared: Mapping[str, str],
+    at_end: Callable[[str], None],
+) -> int:
+    """Run each command with its rank's variables and the `shared` ones, and return the exit code.
 
-    Every process gets the `shared` variables.
+    With no `ranks`, the one command runs as no rank. `at_end` is given the job's folder.
     """
-    variables = variables_for_ranks(ranks) if ranks else [{}]
     folder = tempfile.mkdtemp(prefix="anyreduce-")
     job, reaper = _Job(folder, named_ranks=bool(ranks)), start_reaper(folder)
     folders = {JOB_VARIABLE: folder, EXITS_VARIABLE: folder}
     try:
-        for own in variables:
-            reaper.write_line(job.start(arguments, {**shared, **own, **folders}))
-        return job.supervise()
+        for command, own in zip(commands, ranks or [{}], strict=True):
+            reaper.write_line(job.start(command, {**shared, **own, **folders}))
+        code = job.supervise()
+        at_end(folder)
+        return code
     finally:
         reaper.finish()
 
@@ -57,10 +64,15 @@ class _Job:
             for number in (signal.SIGUSR1, signal.SIGUSR2):  # Schedulers ask for a checkpoint so.
                 signal.signal(number, self._forward)
 
-    def start(self, arguments: Sequence[str], variables: Mapping[str, str]) -> int:
-        # Unbuffered, or the last output of a rank that is stopped would be lost. In a session of
-        # its own, so that it gets each signal once: from us, and not from the terminal too.
-        rank = ChildProcess([sys.executable, "-u", *arguments], variables, start_new_session=True)
+    def start(self, command: Sequence[str], variables: Mapping[str, str]) -> int:
+        try:
+            # In a session of its own, so that it gets each signal once, and not the terminal's too.
+            rank = ChildProcess(for_popen(command), variables, start_new_session=True)
+        except OSError as error:
+            raise OptionError(
+                f"Cannot start {command[0]}: {error.strerror}.\nIf it is a script, check its #! "
+                "line and its line endings, or name the program that runs it."
+            ) from error
         self._supervisor.children.append(rank)
         return rank.pid
 

@@ -11,8 +11,8 @@ from anyreduce._rendezvous.rendezvous import Rendezvous
 from anyreduce._rendezvous.sockets import LOOPBACK, listen
 
 # Windows builds have no libuv, yet ask for it by default. From 2.16 there is nothing else.
-HAS_OLDER_STORE = TorchVersion(torch.__version__) < "2.16"
-_NO_LIBUV: dict[str, Any] = {"use_libuv": False} if HAS_OLDER_STORE else {}
+_HAS_OLDER_STORE = TorchVersion(torch.__version__) < "2.16"
+_NO_LIBUV: dict[str, Any] = {"use_libuv": False} if _HAS_OLDER_STORE else {}
 
 
 def _host_store(timeout: float, *, local: bool) -> "dist.TCPStore":

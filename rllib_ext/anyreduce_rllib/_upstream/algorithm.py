@@ -16,7 +16,7 @@ from ray.rllib.utils.checkpoints import Checkpointable
 from ray.tune import PlacementGroupFactory
 
 from anyreduce._adapter import Stock, patch
-from anyreduce_rllib._settings import opted_in, renew_marker
+from anyreduce_rllib._settings import opted_in, renew_marker, served
 
 Build = Callable[[AlgorithmConfig], None]
 CONSTRUCTOR_FILE = Checkpointable.CLASS_AND_CTOR_ARGS_FILE_NAME
@@ -29,11 +29,15 @@ def wrap_learner_class(wrap: Callable[[type], type]) -> None:
     def learner_class(stock: Stock, config: AlgorithmConfig) -> Any:
         return wrap(stock(config)) if opted_in(config) else stock(config)
 
+    @patch(AlgorithmConfig, "build_learner")
+    def build_learner(stock: Stock, config: AlgorithmConfig, **kwargs: Any) -> Any:
+        return stock(served(config), **kwargs)
+
 
 def before_validation(apply: Callable[[AlgorithmConfig], None]) -> None:
     @patch(AlgorithmConfig, "validate")
     def validate(stock: Stock, config: AlgorithmConfig) -> None:
-        if opted_in(config) and not config._is_frozen:
+        if not config._is_frozen and opted_in(served(config, in_place=True)):
             apply(config)
         stock(config)
 
@@ -45,11 +49,13 @@ def amend_resource_request(
     def request(stock: Stock, cls: type[Algorithm], config: Any) -> Any:
         renew_marker(config)  # Tune asks this of every trial that it is about to start.
         resources = stock(cls, config)
-        config = cls.get_default_config().update_from_dict(config)
-        if not opted_in(config):
+        stated = cls.get_default_config().update_from_dict(config)
+        if not opted_in(full := served(stated)):
             return resources
-        config.validate()
-        return amend(config, resources)
+        if full is not stated and isinstance(config, dict):  # The trial's actor may not be served.
+            config["learner_config_dict"] = full.learner_config_dict
+        full.validate()
+        return amend(full, resources)
 
 
 def before_algorithm_setup(check: Callable[[AlgorithmConfig], None]) -> None:
@@ -143,7 +149,7 @@ def around_learner_group_init(
     def init(
         stock: Stock, learners: LearnerGroup, *, config: AlgorithmConfig, **kwargs: Any
     ) -> None:
-        if not opted_in(config):
+        if not opted_in(config := served(config)):
             stock(learners, config=config, **kwargs)
             return
         try:

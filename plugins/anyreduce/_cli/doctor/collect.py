@@ -17,6 +17,7 @@ from anyreduce._cli.output import show_progress
 from anyreduce._facts import RankFacts
 from anyreduce._init.probe import cache
 from anyreduce._init.probe.runner import TIMEOUT_VARIABLE, ProbeResult, probe_timeout, run_probe
+from anyreduce._intercept.enabling import state
 from anyreduce._process.child import ChildProcess, module_command
 
 # Importing torch and starting CUDA may take this many times as long as a probe.
@@ -40,7 +41,9 @@ def collect_environment() -> Findings:
     driver = ask_driver(system, timeout)
     torch, torch_error = _inspect_torch(_START_FACTOR * timeout)
     version = installed_version("anyreduce") or "(not installed)"
-    return Findings(version, system, relevant_variables(), driver, torch, torch_error)
+    return Findings(
+        version, system, relevant_variables(), driver, torch, torch_error, enabled=state()
+    )
 
 
 def _inspect_torch(timeout: float, first_gpu: int = 0) -> tuple[Torch | None, str | None]:

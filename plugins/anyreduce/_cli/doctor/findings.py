@@ -1,7 +1,7 @@
 """doctor's raw observations of a machine. Users keep these as JSON: see document.py."""
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -70,3 +70,4 @@ class Findings:
     torch: Torch | None
     torch_error: str | None = None
     trials: tuple[Trial, ...] = ()
+    enabled: Literal["on", "off", "overridden"] | None = None  # By `anyreduce enable`.

@@ -13,7 +13,7 @@ Report = TypeVar("Report")
 
 _RELEVANT = re.compile(
     r"(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|(TORCH_)?NCCL_.*|GLOO_.*|USE_LIBUV"
-    r"|ANYREDUCE_(BACKEND|PROBE_TIMEOUT)"
+    r"|ANYREDUCE_(BACKEND|DISABLE|PROBE_TIMEOUT)"
 )
 _SECRET = re.compile("TOKEN|SECRET|PASSWORD|KEY")
 # Text that other programs, or the user, wrote. The rest must stay as it is to be replayed.

@@ -10,6 +10,12 @@ from anyreduce._cli.doctor.gpus import USABLE
 from anyreduce._cli.output import WIDTH, fill
 from anyreduce._log import count
 
+_ENABLED = {
+    "on": "yes, for every Python of this environment",
+    "off": "no, only under `anyreduce run`",
+    "overridden": "yes, but ANYREDUCE_DISABLE switches it off",
+}
+
 
 def render(findings: Findings, diagnosis: Diagnosis) -> str:
     sections = [_machine(findings), _gpus(findings, diagnosis)]
@@ -32,6 +38,8 @@ def _machine(findings: Findings) -> str:
     ]
     if driver:
         rows.append(("Driver", driver.error or f"{driver.vendor} {driver.version or ''}"))
+    if findings.enabled:
+        rows.append(("Enabled", _ENABLED[findings.enabled]))
     rows += (("Variable", f"{name}={value}") for name, value in findings.variables.items())
     return _pairs(rows)
 
@@ -89,7 +97,8 @@ def _advice(torch: Torch, diagnosis: Diagnosis) -> str:
         config = f"config.learners(num_learners={learners}, num_gpus_per_learner=1)"
     indices = [int(device.partition(":")[2] or 0) for device in devices]
     choice = ranks if indices == list(range(ranks)) else indices
-    lines += ["", "RLlib:", "  import anyreduce_rllib"]
+    lines += ["", "With no edit, put this in front of your command:", "  anyreduce run"]
+    lines += ["RLlib:", "  import anyreduce_rllib"]
     lines.append(f"  config = anyreduce_rllib.configure({config})")
     if kind != "xpu":  # Lightning has no such accelerator.
         lines += ["Lightning:", "  import anyreduce_lightning"]

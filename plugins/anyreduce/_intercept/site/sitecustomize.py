@@ -5,6 +5,8 @@ import importlib.util
 import os
 import sys
 
+import _anyreduce_hook
+
 
 def _run_shadowed() -> None:
     here = os.path.realpath(os.path.dirname(__file__))
@@ -18,8 +20,8 @@ def _run_shadowed() -> None:
 try:
     _run_shadowed()
 finally:
-    # A script may call a tool that has a Python of its own.
-    if importlib.util.find_spec("anyreduce"):
-        from anyreduce._intercept.hooks import install
+    _anyreduce_hook.start()
+    if importlib.util.find_spec("anyreduce"):  # A script may call a tool with a Python of its own.
+        from anyreduce._intercept.activation import pass_on_to_children
 
-        install()
+        pass_on_to_children()

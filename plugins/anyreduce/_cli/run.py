@@ -1,0 +1,126 @@
+"""`anyreduce run`: its options, which are torchrun's for one host, and the command it starts."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from anyreduce._errors import OptionError
+from anyreduce._intercept.activation import starts_hook, variables_to_install
+from anyreduce._intercept.site._anyreduce_hook import MARKER
+from anyreduce._launch.command import find_program, is_python_script
+from anyreduce._launch.script import run_job
+from anyreduce._log import print_to_stderr
+from anyreduce._options import parse_rank_count
+from anyreduce._rendezvous.environment import variables_for_ranks
+
+_USE_TORCHRUN = "Put `anyreduce run` in front of the whole line: anyreduce run torchrun ..."
+_USE_ENABLE = "To serve every process of a Python, run `python -m anyreduce enable` with it."
+_LAUNCHERS = ("torchrun", "accelerate")
+
+
+def _torchrun_option(name: str, *aliases: str, **settings: Any) -> Callable[[Any], Any]:
+    spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
+    return click.option(*spellings, *aliases, **settings)
+
+
+@click.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
+@_torchrun_option(
+    "nproc-per-node",
+    "--nproc",
+    "-n",
+    "ranks",
+    metavar="N",
+    help='Start N ranks, or with "auto" one for each GPU.',
+)
+@click.option("-m", "--module", is_flag=True, help="COMMAND is a module, as with python -m.")
+@_torchrun_option("master-addr", metavar="HOST", help="The ranks' MASTER_ADDR.")
+@_torchrun_option("master-port", type=click.IntRange(0, 65535), help="By default, a free one.")
+@_torchrun_option("standalone", is_flag=True, help="Use loopback and a free port.")
+@_torchrun_option("nnodes", "--nnode", metavar="1", help="For more, use `anyreduce run torchrun`.")
+@_torchrun_option("node-rank", hidden=True)
+@_torchrun_option("max-restarts", hidden=True)
+@_torchrun_option("rdzv-id", hidden=True)
+@_torchrun_option("rdzv-backend", hidden=True)  # The ranks of one host need no such service.
+@_torchrun_option("rdzv-endpoint", hidden=True)
+@_torchrun_option("no-python", is_flag=True, hidden=True)
+# For the stand-in of torch.distributed.launch.
+@_torchrun_option("local-rank-argument", is_flag=True, hidden=True)
+@_torchrun_option("use-env", is_flag=True, hidden=True)
+@click.argument("command")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run(command: str, arguments: tuple[str, ...], module: bool, **options: Any) -> None:
+    """Run a script or any command unedited, even one that has "nccl" written into it.
+
+    With -n, this stands in for torchrun. Without, COMMAND runs once, and may start ranks of its
+    own. All that follows COMMAND is passed to it.
+    """
+    _require_one_host(command, options)
+    shared = variables_to_install()
+    # An embedded Python ignores PYTHONPATH. So does one started with -E, but not its children.
+    is_hooked = not sys.flags.ignore_environment or starts_hook({**os.environ, **shared})
+    if module or (is_python_script(command) and not options["no_python"]):
+        # Unbuffered, or the last output of a rank that is stopped would be lost.
+        python = [sys.executable, "-u", *([] if is_hooked else ["-m", "anyreduce._intercept"])]
+        program = [*python, *(["-m"] if module else []), command]
+    else:
+        program = [find_program(command)]
+        shared["PYTHONUNBUFFERED"] = "1"
+
+    ranks = _variables_for_ranks(options)
+    if len(ranks) > 1 and not module and Path(command).stem in _LAUNCHERS:
+        raise OptionError(f"{command} starts the ranks itself. Leave out -n, and tell it instead.")
+    if not is_hooked:
+        print_to_stderr(
+            f"anyreduce: {sys.executable} ignores PYTHONPATH, so the hook cannot be installed in "
+            f"the processes that {command} starts. {_USE_ENABLE}"
+        )
+    numbered = options["local_rank_argument"] and not options["use_env"]
+    commands = [
+        [*program, *([f"--local-rank={rank}"] if numbered else []), *arguments]
+        for rank in range(len(ranks) or 1)
+    ]
+    code = run_job(commands, ranks, shared, _note_if_unhooked)
+    sys.exit(code if code < 2**31 else code - 2**32)  # Windows' crash codes overflow a C int.
+
+
+def _require_one_host(command: str, options: dict[str, Any]) -> None:
+    if command.startswith("-") and not os.path.exists(command):
+        option = command.partition("=")[0]
+        raise click.UsageError(f"No such option: {option}. Is it torchrun's? {_USE_TORCHRUN}")
+    allowed = {"nnodes": ("1", "1:1"), "node_rank": ("0",), "max_restarts": ("0",)}
+    for name, values in allowed.items():
+        if options[name] is not None and options[name].strip() not in values:
+            raise OptionError(
+                f"--{name}={options[name]} needs torchrun: this launcher starts the ranks of one "
+                f"host, once.\n{_USE_TORCHRUN}"
+            )
+
+
+def _variables_for_ranks(options: dict[str, Any]) -> Sequence[dict[str, str]]:
+    if all(value is None or value is False for value in options.values()):
+        return []
+    # With any option of torchrun's, this is a torchrun line, whose default is one rank.
+    asked = "1" if options["ranks"] is None else options["ranks"]
+    count = os.cpu_count() if asked == "cpu" else parse_rank_count("-n", asked)
+    if count is None:
+        from anyreduce._devices.placement import one_rank_per_gpu
+
+        count = one_rank_per_gpu()
+    named = {"TORCHELASTIC_RUN_ID": options["rdzv_id"]}
+    if not options["standalone"]:
+        named |= {"MASTER_ADDR": options["master_addr"], "MASTER_PORT": options["master_port"]}
+    given = {name: str(value) for name, value in named.items() if value}
+    return [own | given for own in variables_for_ranks(count)]
+
+
+def _note_if_unhooked(folder: str) -> None:
+    if not Path(folder, MARKER).exists():
+        print_to_stderr(
+            "anyreduce: nothing was served, since the hook reached no Python of this command. It "
+            "is lost on an embedded Python, under python -I, -E or -S, and where PYTHONPATH is "
+            f"overwritten. {_USE_ENABLE}"
+        )

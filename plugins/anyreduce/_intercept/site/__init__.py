@@ -1,0 +1,1 @@
+"""The folder that `anyreduce run` puts on PYTHONPATH."""
