@@ -10,19 +10,17 @@ import sys
 from collections.abc import Callable
 from types import FrameType, ModuleType
 
-from anyreduce._intercept.callers import describe_caller
+from anyreduce._intercept.callers import is_ours_or_torchs, module_of, statement_in
 from anyreduce._log import announce
 from anyreduce._patch import replace
 
-# These go on to use what is really built in, or report on it.
-_NEED_THE_TRUTH = ("torch", "anyreduce", "anyreduce_rllib", "anyreduce_lightning")
 _SAMPLER = "torch.utils.data.distributed"  # It asks only for the rank and the size.
 
 
 def answer_callers(dist: ModuleType) -> None:
     """Patch the package alone. distributed_c10d keeps the functions that it calls itself."""
     if not dist.is_available():
-        replace(dist, "is_available", _true_if(_insists, dist.is_available))
+        replace(dist, "is_available", _true_if(_needs_distributed, dist.is_available))
     elif not dist.is_nccl_available():
         replace(dist, "is_nccl_available", _true_if(can_serve_nccl, dist.is_nccl_available))
         stock = dist.is_backend_available
@@ -40,8 +38,8 @@ def can_serve_nccl(frame: FrameType, function: str) -> bool:
     """Whether to tell the code in `frame`, which has called `function`, that NCCL is there."""
     if _needs_the_truth(frame):
         return False
-    caller = describe_caller(frame, function)
-    if not caller.insists and (caller.falls_back_to_gloo or caller.uses_nccl_api):
+    statement = statement_in(frame, function)
+    if not statement.insists and (statement.names_gloo or statement.file_uses_nccl_api):
         return False
     if not importlib.import_module("anyreduce._devices.discovery").count_gpus():
         return False
@@ -49,9 +47,13 @@ def can_serve_nccl(frame: FrameType, function: str) -> bool:
     return True
 
 
-def _insists(frame: FrameType, function: str) -> bool:
-    """Others would go on to import submodules of torch.distributed, which stay missing."""
-    return not _needs_the_truth(frame) and describe_caller(frame, function).insists
+def _needs_distributed(frame: FrameType, function: str) -> bool:
+    """Any other caller has a path for one process, which needs no stand-in."""
+    if _needs_the_truth(frame):
+        return False
+    statement = statement_in(frame, function)
+    # Lightning imports these only if they are available, and then uses them regardless.
+    return statement.insists or statement.names >= {"ReduceOp", "ProcessGroup"}
 
 
 def _true_if(
@@ -61,8 +63,7 @@ def _true_if(
 
 
 def _needs_the_truth(frame: FrameType) -> bool:
-    module = str(frame.f_globals.get("__name__"))
-    return module.partition(".")[0] in _NEED_THE_TRUTH and module != _SAMPLER
+    return is_ours_or_torchs(frame) and module_of(frame) != _SAMPLER
 
 
 @functools.cache

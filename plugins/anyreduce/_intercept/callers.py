@@ -1,4 +1,4 @@
-"""Reads the source of a call such as `is_nccl_available()`, to see what hangs on the answer."""
+"""Reads the source of code that asks what torch has, to see what it does if the answer is no."""
 
 import ast
 import dataclasses
@@ -7,44 +7,79 @@ import linecache
 import warnings
 from types import FrameType
 
+_OURS_AND_TORCH = ("torch", "anyreduce", "anyreduce_rllib", "anyreduce_lightning")
 _NCCL_API = {"nccl", "ProcessGroupNCCL"}  # The first is the module torch.cuda.nccl.
 
 
 @dataclasses.dataclass(frozen=True)
-class Caller:
-    """What the source shows. Where there is none, all are false.
+class Statement:
+    """What the source says of the statement that asks. The defaults are for code without source.
 
     Attributes:
-        insists: It raises at once if the answer is False.
-        falls_back_to_gloo: The same statement names Gloo.
-        uses_nccl_api: Its file uses parts of torch that exist only with NCCL.
+        names: The variables, attributes and imported names in it, also those of an `if`'s branches.
+        probes: It asks by hasattr() or getattr(), or does not spell out what it asks for.
+        in_try: It is in a `try` block that has a handler.
+        insists: It raises at once if the function that it calls answers False.
+        names_gloo: It has the string "gloo", or Backend.GLOO.
+        file_uses_nccl_api: Its file uses parts of torch that exist only with NCCL.
     """
 
+    names: frozenset[str] = frozenset()
+    probes: bool = True
+    in_try: bool = False
     insists: bool = False
-    falls_back_to_gloo: bool = False
-    uses_nccl_api: bool = False
+    names_gloo: bool = False
+    file_uses_nccl_api: bool = False
 
 
-def describe_caller(frame: FrameType, function: str) -> Caller:
-    return _describe(frame.f_code.co_filename, frame.f_lineno, function)
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def is_ours_or_torchs(frame: FrameType) -> bool:
+    """Such code goes on to use what is really built in, or reports on it."""
+    return module_of(frame).partition(".")[0] in _OURS_AND_TORCH
+
+
+def outside_importlib(frame: FrameType) -> FrameType:
+    while frame.f_back and "importlib" in module_of(frame).partition(".")[0]:
+        frame = frame.f_back
+    return frame
+
+
+def statement_in(frame: FrameType, asked: str = "") -> Statement:
+    """Describe the statement that `frame` is running, which has called or looked up `asked`."""
+    return _describe(frame.f_code.co_filename, frame.f_lineno, asked)
 
 
 @functools.cache
-def _describe(file: str, line: int, function: str) -> Caller:
+def _describe(file: str, line: int, asked: str) -> Statement:
+    nodes = _parse(file)
+    around = [node for node in nodes if isinstance(node, ast.stmt) and _head_has(node, line)]
+    if not around:
+        return Statement()
+    parts = list(ast.walk(around[-1]))
+    names = frozenset(filter(None, map(_name_of, parts)))
+    strings = {str(part.value).lower() for part in parts if isinstance(part, ast.Constant)}
+    not_variables = (node for node in nodes if not isinstance(node, ast.Name))
+    return Statement(
+        names=names,
+        probes=bool(asked) and (asked not in names or asked.lower() in strings),
+        in_try=any(isinstance(node, ast.Try) and node.handlers for node in around),
+        insists=_raises_if_false(around[-1], asked),
+        names_gloo="gloo" in strings or "GLOO" in names,
+        file_uses_nccl_api=any(_name_of(node) in _NCCL_API for node in not_variables),
+    )
+
+
+@functools.lru_cache(1)
+def _parse(file: str) -> list[ast.AST]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The import has already shown any.
-            nodes = list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
+            return list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
     except SyntaxError:  # The file has changed since.
-        return Caller()
-    around = [node for node in nodes if isinstance(node, ast.stmt) and _head_has(node, line)]
-    if not around:
-        return Caller()
-    return Caller(
-        insists=_raises_if_false(around[-1], function),
-        falls_back_to_gloo=any(map(_is_gloo, ast.walk(around[-1]))),
-        uses_nccl_api=any(_name_of(node) in _NCCL_API for node in nodes),
-    )
+        return []
 
 
 def _head_has(statement: ast.stmt, line: int) -> bool:
@@ -62,12 +97,7 @@ def _raises_if_false(statement: ast.stmt, function: str) -> bool:
     return any(isinstance(s, ast.Raise) for s in (statement.body if negated else statement.orelse))
 
 
-def _is_gloo(node: ast.AST) -> bool:
-    return str(node.value if isinstance(node, ast.Constant) else _name_of(node)).lower() == "gloo"
-
-
 def _name_of(node: ast.AST) -> str | None:
-    """Return the last part of the name of an attribute, or of what is imported."""
     if isinstance(node, ast.alias):
         return node.name.rpartition(".")[2]
-    return node.attr if isinstance(node, ast.Attribute) else None
+    return node.id if isinstance(node, ast.Name) else getattr(node, "attr", None)

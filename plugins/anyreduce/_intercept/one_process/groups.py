@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from typing import ClassVar
 from urllib.parse import parse_qsl, urlparse
 
 from anyreduce._errors import BackendError, OptionError
@@ -12,6 +13,8 @@ from anyreduce._log import announce
 __all__ = [
     "Backend",
     "GroupMember",
+    "ProcessGroup",
+    "_get_default_group",
     "destroy_process_group",
     "get_backend",
     "get_global_rank",
@@ -40,6 +43,7 @@ UNREACHABLE_RANKS = (
 
 class Backend(str):
     UNDEFINED, GLOO, NCCL, MPI, UCC, XCCL = "undefined", "gloo", "nccl", "mpi", "ucc", "xccl"
+    default_device_backend_map: ClassVar = {"cpu": GLOO, "cuda": NCCL}
 
     def __new__(cls, name: str) -> "Backend":
         return super().__new__(cls, name.lower())
@@ -108,6 +112,10 @@ def is_initialized() -> bool:
     if has_other_ranks():  # False would leave each of them with its own values, in silence.
         raise BackendError(UNREACHABLE_RANKS)
     return GroupMember.WORLD is not None
+
+
+def _get_default_group() -> ProcessGroup:
+    return require_group(None)
 
 
 def get_rank(group: ProcessGroup | None = None) -> int:

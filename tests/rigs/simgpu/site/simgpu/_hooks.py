@@ -1,4 +1,4 @@
-"""Steps into `import torch` at three points. Costs nothing in a process that never imports it."""
+"""Steps into `import torch` at three points, and into torchvision's. Costs nothing until then."""
 
 import os
 import sys
@@ -33,6 +33,8 @@ def _after_bindings(bindings):
 
 
 def _before_c10d(_):
+    if os.environ["SIMGPU_DISTRIBUTED"] == "0":
+        return  # Its own imports fail, with the error of such a build.
     from simgpu import _collectives
 
     if os.environ["NCCL_SIMGPU"] != "absent":
@@ -51,8 +53,14 @@ def _after_torch(torch):
         _collectives.add_kernels()
 
 
+def _after_torchvision(_):
+    from simgpu import _cuda
+
+    _cuda.add_nms()
+
+
 _BEFORE = {"torch.distributed.distributed_c10d": _before_c10d}
-_AFTER = {"torch._C": _after_bindings, "torch": _after_torch}
+_AFTER = {"torch._C": _after_bindings, "torch": _after_torch, "torchvision": _after_torchvision}
 
 
 class _Finder:
