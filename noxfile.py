@@ -30,10 +30,14 @@ TEST_TOOLS = ("hypothesis", "numpy", "pytest", "pytest-timeout", "pytest-xdist",
 LINTERS = ("import-linter==2.18", "mypy==2.5.0", "nox", "ruff==0.17.8", "types-tabulate")
 DREAMER_NEEDS = "pillow"
 JUPYTER_AND_CLI = ("ipykernel", "jsonargparse[signatures]>=4.39,<5")
-HUGGING_FACE = ("accelerate==1.16.0", "transformers==5.27.1")
+ACCELERATE, TRANSFORMERS = "accelerate==1.16.0", "transformers==5.27.1"
+PROJECTS = ("ultralytics-opencv-headless==8.4.190", "pytorch-ignite==0.5.5")
+TORCHVISION = "torchvision=0.28"  # The one for TORCH.
 VARY_WITH_TORCH = ("conformance", "like_gloo", "probe", "torch_distributed", "waits", "wrap")
 TRAINING_ON_WINDOWS = (
     "tests/commands/test_serving.py::test_on_the_windows_builds",
+    "tests/commands/test_serving.py::test_every_store_of_torchrun_starts_on_the_windows_builds",
+    "tests/commands/test_run_commands.py::test_a_batch_file",
     "tests/lightning/test_training.py::test_where_gloo_is_dead_stock_fails_and_ours_trains",
 )
 ON_TWO_CORES = ("--numprocesses=2", "--dist=loadgroup")
@@ -130,8 +134,21 @@ def every_ray(session: nox.Session) -> None:
 @nox.session
 def hugging_face(session: nox.Session) -> None:
     """Accelerate and the Trainer, unedited. Apart, since they slow Lightning's import."""
-    install(session, *HUGGING_FACE, *TEST_TOOLS)
-    run_pytest(session, "-m", "hugging_face", "tests/commands/test_serving.py")
+    install(session, ACCELERATE, TRANSFORMERS, *TEST_TOOLS)
+    run_pytest(session, "-m", "hugging_face", "tests/commands")
+
+
+@nox.session
+def projects(session: nox.Session) -> None:
+    """Ultralytics, Ignite and RLlib's own examples, unedited. Needs Linux and micromamba."""
+    # PyPI's torchvision needs a CUDA build of torch, and simgpu needs the CPU's.
+    conda, tag = Path(session.virtualenv.location, "conda"), "".join(map(str, sys.version_info[:2]))
+    create = f"micromamba create --quiet --yes --no-deps --channel conda-forge --prefix={conda}"
+    session.run_install(*create.split(), f"{TORCHVISION}=cpu_py{tag}*", "libstdcxx", external=True)
+    (site_packages(session) / "conda.pth").write_text(str(next(conda.glob("lib/*/site-packages"))))
+    install(session, RAY, *PROJECTS, *TEST_TOOLS)
+    session.env["LD_PRELOAD"] = str(conda / "lib" / "libstdc++.so.6")
+    run_pytest(session, "-m", "projects", "tests/projects", *session.posargs)
 
 
 @nox.session(python="3.10")
@@ -190,7 +207,8 @@ def run_under_wine(session: nox.Session, torch: str, *arguments: str) -> None:
     python = str(RIGS / "windows-python")
     frameworks = [RAY, LIGHTNING, "ipykernel"] if torch == DEAD_GLOO_TORCH else []
     own = nox.project.load_toml("pyproject.toml")["project"]["dependencies"]
-    session.run_install(python, "--setup", torch, *frameworks, *own, *TEST_TOOLS, env=variables)
+    packages = [torch, *frameworks, ACCELERATE, *own, *TEST_TOOLS]
+    session.run_install(python, "--setup", *packages, env=variables)
     session.run(str(RIGS / "loopback-only"), python, "-m", "pytest", *arguments, env=variables)
 
 
@@ -209,13 +227,15 @@ def install(session: nox.Session, *requirements: str) -> list[str]:
     if not (note := shared / "requirement.json").exists():
         torch = install_torch(session, build, "--upgrade", f"--target={shared}")
         note.write_text(json.dumps(torch))
-    folders = {"base": session.virtualenv.location}
-    packages = Path(
-        sysconfig.get_path("purelib", "nt" if os.name == "nt" else "posix_prefix", folders)
-    )
+    packages = site_packages(session)
     (packages / "shared-torch.pth").write_text(os.path.relpath(shared, packages))
     session.install("-e", ".", *requirements)
     return list(json.loads(note.read_text()))
+
+
+def site_packages(session: nox.Session) -> Path:
+    scheme = "nt" if os.name == "nt" else "posix_prefix"
+    return Path(sysconfig.get_path("purelib", scheme, {"base": session.virtualenv.location}))
 
 
 def require_supported_python(session: nox.Session) -> None:

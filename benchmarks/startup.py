@@ -3,9 +3,14 @@
 import functools
 import logging
 import os
+import subprocess
+import sys
+import sysconfig
 import tempfile
 import time
+import venv
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -46,7 +51,33 @@ def until_the_first_sum(start: Callable[[torch.Tensor], None], ranks: int) -> fl
     return max(run_ranks(time_it, variables_for_ranks(ranks), "fork"))
 
 
+def environment(folder: Path, command: str) -> Path:
+    """Make one that sees this one's packages, and run `anyreduce <command>` in it."""
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(folder)}))
+    (packages / "packages.pth").write_text("\n".join(sys.path))
+    python = folder / "bin" / "python"
+    subprocess.run([python, "-m", "anyreduce", command], check=True, capture_output=True)
+    return python
+
+
+def start_python(python: Path, is_enabled: bool) -> float:
+    code = "import sys; sys.exit('_anyreduce_hook' in sys.modules)"
+    started = time.perf_counter()
+    require(subprocess.call([python, "-E", "-c", code]) == is_enabled, "whether the hook started")
+    return time.perf_counter() - started
+
+
 def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        pythons = {
+            name: functools.partial(
+                start_python, environment(Path(folder, name), name), name == "enable"
+            )
+            for name in ("disable", "enable")
+        }
+        show("a Python without torch", interleave(pythons, 200), against="disable")
+
     torch.set_num_threads(1)
     logging.getLogger("anyreduce").setLevel(logging.WARNING)
     starts: dict[str, tuple[Callable[[torch.Tensor], None], int]] = {

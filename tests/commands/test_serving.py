@@ -13,6 +13,7 @@ from tests.support.processes import ROOT, Job
 SCRIPTS = ROOT / "tests" / "commands" / "scripts"
 WINDOWS_PC = Host(2, nccl="absent", gloo="no-transport")
 NCCL = json.dumps({"backend": "nccl"})
+TORCHRUN = "python -m torch.distributed.run --nproc_per_node=2"
 SERVED = 'anyreduce: init_process_group("nccl") is served by shm: torch was built without NCCL'
 
 
@@ -48,8 +49,9 @@ def test_a_script_that_spawns_its_own_ranks():
 
 
 @pytest.mark.hugging_face
-def test_accelerate():
-    ranks, output = train("-n2", SCRIPTS / "with_accelerate.py")
+@pytest.mark.parametrize("launcher", ["-n2", "accelerate launch --multi_gpu --num_processes=2"])
+def test_accelerate(launcher):
+    ranks, output = train(*launcher.split(), SCRIPTS / "with_accelerate.py")
     assert_as_one_process(ranks)
     assert all(rank["seen"].equal(regression.samples()) for rank in ranks)
     assert output.count("is served by shm") == 1
@@ -166,11 +168,38 @@ def test_the_backend_can_be_named():
 
 @pytest.mark.wine
 @pytest.mark.skipif(sys.platform != "win32", reason="the tests above cover other systems")
-@pytest.mark.parametrize("backend", ["nccl", "gloo"])
-def test_on_the_windows_builds(backend):
+@pytest.mark.parametrize(("launcher", "backend"), [("-n2", "nccl"), (TORCHRUN, "gloo")])
+def test_on_the_windows_builds(launcher, backend):
     asked = json.dumps({"backend": backend})
-    ranks, _ = train("-n2", SCRIPTS / "plain_ddp.py", asked, host=CPU)
+    ranks, _ = train(*launcher.split(), SCRIPTS / "plain_ddp.py", asked, host=CPU)
     assert_as_one_process(ranks, devices=("cpu", "cpu"))
+
+
+@pytest.mark.wine
+@pytest.mark.hugging_face
+@pytest.mark.skipif(sys.platform != "win32", reason="test_accelerate covers other systems")
+def test_accelerates_launcher_on_the_windows_builds():
+    launcher = "python -m accelerate.commands.launch --multi_gpu --num_processes=2"
+    ranks, _ = train(*launcher.split(), SCRIPTS / "with_accelerate.py", host=CPU)
+    assert_as_one_process(ranks, devices=("cpu", "cpu"))
+
+
+@pytest.mark.wine
+@pytest.mark.skipif(sys.platform != "win32", reason="only the Windows builds lack libuv")
+def test_every_store_of_torchrun_starts_on_the_windows_builds():
+    code = """
+import sys
+from torch.distributed.run import main
+for options in sys.argv[1:]:
+    main([*options.split(), "--no-python", sys.executable, "-c", "print('it ran')"])
+"""
+    with Job() as job:
+        c10d = f"--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{job.port} --rdzv-id=1"
+        (job.folder / "script.py").write_text(code)
+        process = job.start("-m", "anyreduce", "run", "script.py", "", "--standalone", c10d)
+        job.wait()
+        assert (process.returncode, job.output().count("it ran")) == (0, 3)
+        assert job.output().count("built without libuv") == (torch.__version__ < "2.16")
 
 
 def test_outside_run_nothing_is_served():
@@ -182,10 +211,31 @@ def test_outside_run_nothing_is_served():
         assert "doesn't have NCCL built in" in job.output()
 
 
-def test_without_torch_distributed_it_says_what_to_change():
-    with Job(host=Host(2, distributed=False)) as job:
-        process = job.start("-m", "anyreduce", "run", "-n2", SCRIPTS / "plain_ddp.py", NCCL)
+@pytest.mark.parametrize("gpus", [1, pytest.param(0, marks=pytest.mark.exhaustive)])
+def test_nccl_is_reported_to_those_who_need_it_and_can_be_served(gpus):
+    with Job(host=Host(gpus, nccl="absent")) as job:
+        process = job.start("-m", "anyreduce", "run", "-n1", SCRIPTS / "checks_for_nccl.py")
         job.wait()
-        assert "BackendError: This torch was built without torch.distributed" in job.output()
-        assert "group.wrap(model)" in job.output()
-        assert process.returncode == 1
+        assert process.returncode == 0
+        answers, output = json.loads((job.folder / "answers.json").read_text()), job.output()
+    truthful = {"chooses": ["gloo"] * 2, "version": False, "torch": False, "doctor": False}
+    served = {"lists": ["nccl"], "by name": True, "insists": True}
+    assert answers == truthful | (served if gpus else {"lists": [], "by name": False})
+    assert output.count("NCCL is reported as available") == output.count(SERVED) == gpus
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"strategy": "ddp"}, marks=pytest.mark.exhaustive),
+        pytest.param({"strategy": "ddp_spawn"}, marks=pytest.mark.exhaustive),
+        pytest.param({"strategy": "ddp", "fabric": True}, marks=pytest.mark.exhaustive),
+    ],
+    ids=json.dumps,
+)
+def test_stock_lightning(options):
+    ranks, output = train(SCRIPTS / "with_lightning.py", json.dumps(options))
+    assert_as_one_process(ranks)
+    assert [(rank["ranks"], rank["mean"]) for rank in ranks] == [([0, 1], 0.5)] * 2
+    assert output.count(SERVED) == 1

@@ -90,3 +90,12 @@ def test_the_example_runs(user, sources, source, extra, absent, framework):
     refusal = user.python("-c", f"import anyreduce_{absent}")
     assert f"needs the extra anyreduce[{absent}]" in refusal
     assert f'pip install "{framework}' in refusal
+
+
+def test_enable_serves_from_a_wheel_and_is_harmless_after_pip_uninstall(user, sources):
+    user.pip("install", f"anyreduce @ {sources['wheel']}")
+    opens = "torch.distributed.init_process_group('nccl', 'tcp://127.0.0.1:0', None, 1, 0)"
+    assert "Enabled for" in user.command("anyreduce", "enable")
+    assert "is served by shm" in user.python("-W", "ignore", "-c", f"import torch; {opens}")
+    user.pip("uninstall", "--yes", "anyreduce")
+    assert user.python("-W", "ignore", "-c", "import torch; print('fine')").strip() == "fine"

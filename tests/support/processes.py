@@ -99,7 +99,7 @@ class Job:
         self.port = reserve_port()
         self.processes = []
 
-    def start(self, *arguments, launcher=(), env=None, preload=None, stdout=None):
+    def start(self, *arguments, launcher=(), env=None, preload=None, stdout=None, python=None):
         """Start `python *arguments`, which by default calls the job's function.
 
         Other programs get a new interpreter, or are forked if `preload` names what they import.
@@ -114,7 +114,7 @@ class Job:
             if preload and self._forks:
                 process = self._fork(arguments, variables, output, preload)
             else:
-                python, own_variables = interpreter()
+                python, own_variables = (python, {}) if python else interpreter()
                 process = subprocess.Popen(
                     [*self._prefix, python, *map(str, arguments)],
                     env=variables | own_variables,

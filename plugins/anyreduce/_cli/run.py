@@ -59,6 +59,9 @@ def run(command: str, arguments: tuple[str, ...], module: bool, **options: Any) 
     own. All that follows COMMAND is passed to it.
     """
     _require_one_host(command, options)
+    ranks = _variables_for_ranks(options)
+    if len(ranks) > 1 and not module and command in _LAUNCHERS:
+        raise OptionError(f"{command} starts the ranks itself. Leave out -n, and tell it instead.")
     shared = variables_to_install()
     # An embedded Python ignores PYTHONPATH. So does one started with -E, but not its children.
     is_hooked = not sys.flags.ignore_environment or starts_hook({**os.environ, **shared})
@@ -70,9 +73,6 @@ def run(command: str, arguments: tuple[str, ...], module: bool, **options: Any) 
         program = [find_program(command)]
         shared["PYTHONUNBUFFERED"] = "1"
 
-    ranks = _variables_for_ranks(options)
-    if len(ranks) > 1 and not module and Path(command).stem in _LAUNCHERS:
-        raise OptionError(f"{command} starts the ranks itself. Leave out -n, and tell it instead.")
     if not is_hooked:
         print_to_stderr(
             f"anyreduce: {sys.executable} ignores PYTHONPATH, so the hook cannot be installed in "

@@ -28,9 +28,8 @@ def variables_to_install(environment: Mapping[str, str] = os.environ) -> dict[st
 
 def starts_hook(environment: Mapping[str, str]) -> bool:
     """Find out by trial whether a new process of this Python starts the hook."""
-    trial = subprocess.run(
-        [sys.executable, "-c", _IS_STARTED], env=environment, capture_output=True
-    )
+    variables = {**environment, _anyreduce_hook.DISABLE_VARIABLE: ""}
+    trial = subprocess.run([sys.executable, "-c", _IS_STARTED], env=variables, capture_output=True)
     return trial.returncode == 0
 
 

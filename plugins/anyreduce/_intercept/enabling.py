@@ -10,7 +10,7 @@ from typing import Literal
 
 from anyreduce._errors import AnyReduceError
 from anyreduce._intercept.activation import HOOK_FILE, starts_hook
-from anyreduce._intercept.site._anyreduce_hook import DISABLE_VARIABLE, is_disabled
+from anyreduce._intercept.site._anyreduce_hook import is_disabled
 
 State = Literal["on", "off", "overridden"]
 _PTH_LINE = f"import {HOOK_FILE.stem}; {HOOK_FILE.stem}.start()\n"
@@ -25,7 +25,7 @@ def enable() -> Path:
         pth.write_text(_PTH_LINE, "ascii")
     except OSError as error:
         raise _refusal(error) from error
-    if not starts_hook({**os.environ, DISABLE_VARIABLE: "", "PYTHONPATH": ""}):
+    if not starts_hook({**os.environ, "PYTHONPATH": ""}):
         disable()
         raise AnyReduceError(
             f"{sys.executable} does not read the .pth files in {pth.parent}, so nothing was "

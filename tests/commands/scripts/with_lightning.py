@@ -40,6 +40,7 @@ def with_fabric(options):
         model = regression.make_model(fabric.global_rank)
     model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), regression.RATE))
     batch = fabric.to_device(regression.samples()[fabric.global_rank :: fabric.world_size])
+    torch.set_default_dtype(torch.float64)  # Fabric gives outputs that type.
     for _ in range(regression.STEPS):
         optimizer.zero_grad()
         fabric.backward(regression.loss_on(model, batch))

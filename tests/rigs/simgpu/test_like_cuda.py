@@ -66,6 +66,7 @@ def test_views_out_arguments_and_resizing():
             lambda: nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.MaxPool2d(2)),
             (2, 2, 6, 6),
         ),
+        (lambda: nn.Conv2d(2, 2, 3, groups=2), (2, 2, 6, 6)),
         (lambda: nn.LSTM(4, 3, 2), (5, 2, 4)),
         (lambda: nn.GRU(4, 3, 2), (5, 2, 4)),
         (lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0), (5, 2, 4)),

@@ -45,11 +45,14 @@ class Backend(str):
     UNDEFINED, GLOO, NCCL, MPI, UCC, XCCL = "undefined", "gloo", "nccl", "mpi", "ucc", "xccl"
     default_device_backend_map: ClassVar = {"cpu": GLOO, "cuda": NCCL}
 
-    def __new__(cls, name: str) -> "Backend":
-        return super().__new__(cls, name.lower())
+    def __new__(cls, name: str) -> str:  # type: ignore[misc]
+        return name.lower()  # A plain string, as in stock, so that a saved one opens anywhere.
 
 
 class ProcessGroup:
+    def name(self) -> str:
+        return Backend.GLOO
+
     def rank(self) -> int:
         return 0
 
@@ -126,10 +129,10 @@ def get_world_size(group: ProcessGroup | None = None) -> int:
     return require_group(group).size()
 
 
-def get_backend(group: ProcessGroup | None = None) -> Backend:
+def get_backend(group: ProcessGroup | None = None) -> str:
     """Say "gloo", as where shm serves a script."""
     require_group(group)
-    return Backend(Backend.GLOO)
+    return Backend.GLOO
 
 
 def get_global_rank(group: ProcessGroup, group_rank: int) -> int:

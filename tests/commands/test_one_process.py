@@ -1,0 +1,94 @@
+"""Other people's code on one GPU, where torch was built without torch.distributed."""
+
+import json
+
+import pytest
+
+from tests.commands.test_serving import NCCL, SCRIPTS, assert_as_one_process, train
+from tests.support.machines import Host
+from tests.support.processes import Job
+
+JETSON = Host(1, distributed=False)
+SERVED = "is served by a group of one: torch was built without torch.distributed"
+
+
+def fail(*arguments, host=JETSON, code=None):
+    with Job(host=host) as job:
+        (job.folder / "script.py").write_text(code or "")
+        process = job.start("-m", "anyreduce", "run", *arguments)
+        job.wait()
+        assert process.returncode == 1
+        return job.output()
+
+
+def test_every_call_gives_what_stock_gloo_gives():
+    script, stock = SCRIPTS / "group_of_one.py", Host(1, gloo="working")
+    (expected,), output = train("-n1", script, "gloo", host=stock)
+    assert "anyreduce:" not in output
+    (found,), output = train("-n1", script, "nccl", host=JETSON)
+    assert SERVED in output
+    assert found["seen"] == expected["seen"]
+    assert sum("refused" in result for result in found["seen"].values()) == 15
+    assert_as_one_process([found], ("cuda:0",))
+
+
+@pytest.mark.parametrize("launcher", ["run", pytest.param("launch", marks=pytest.mark.exhaustive)])
+def test_torchs_launchers(launcher):
+    options = ["--use-env"] if launcher == "launch" else []
+    command = "python", "-m", f"torch.distributed.{launcher}", *options, "--nproc_per_node=1"
+    ranks, _ = train(*command, SCRIPTS / "plain_ddp.py", NCCL, host=JETSON)
+    assert_as_one_process(ranks, ("cuda:0",))
+
+
+def test_the_older_launcher_passes_the_local_rank():
+    code = "import sys; sys.exit(str(sys.argv[1:]))"
+    output = fail("-m", "torch.distributed.launch", "script.py", "x", code=code)
+    assert "['--local-rank=0', 'x']" in output
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, marks=pytest.mark.slow),
+        pytest.param({"strategy": "ddp"}, marks=pytest.mark.old_releases),
+        pytest.param({"strategy": "ddp_spawn"}, marks=pytest.mark.exhaustive),
+        pytest.param({"strategy": "ddp", "fabric": True}, marks=pytest.mark.exhaustive),
+    ],
+    ids=json.dumps,
+)
+def test_stock_lightning(options):
+    ranks, _ = train(SCRIPTS / "with_lightning.py", json.dumps(options), host=JETSON)
+    assert_as_one_process(ranks, ("cuda:0",))
+    assert ranks[0]["ranks"] == [0]
+
+
+@pytest.mark.hugging_face
+def test_the_hugging_face_trainer():
+    script, offline = SCRIPTS / "with_trainer.py", {"HF_HUB_OFFLINE": 1}
+    (found,), output = train("-n1", script, host=JETSON, env=offline)
+    assert SERVED in output
+    assert found["device"] == "cuda:0"
+    assert (found["weights"] - found["before"]).abs().max() > 1e-3
+
+
+def test_the_rest_can_be_imported_and_raises_only_when_it_is_used():
+    output = fail(SCRIPTS / "imports_the_rest.py")
+    assert "wrapped: False\nseen: False False None None\nserved: True True" in output
+    assert "BackendError: torch.distributed.fsdp.FullyShardedDataParallel is missing" in output
+
+
+def test_several_ranks_are_refused_with_advice():
+    output = fail("-n2", SCRIPTS / "plain_ddp.py", NCCL, host=Host(2, distributed=False))
+    assert "can run as one process, and not as 2.\nStart one rank" in output
+    assert "group.wrap(model)" in output
+
+
+def test_ranks_in_a_group_of_ours_are_not_told_that_they_are_alone():
+    code = """
+import anyreduce, torch
+from torch.distributed import is_initialized
+with anyreduce.init(device="cpu"):
+    assert not hasattr(torch.distributed, "is_initialized")
+    is_initialized()
+"""
+    assert "BackendError: This torch was built without" in fail("-n2", "script.py", code=code)

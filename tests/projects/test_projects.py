@@ -1,0 +1,94 @@
+"""Other people's trainers from PyPI, unedited, on simulated GPUs: `nox -s projects`."""
+
+import contextlib
+import csv
+import json
+import math
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from tests.commands.test_one_process import JETSON
+from tests.commands.test_serving import SCRIPTS, WINDOWS_PC, assert_as_one_process, train
+from tests.rllib.test_unedited import OPTED_IN, UTF8
+from tests.support.processes import Job
+
+pytestmark = pytest.mark.projects
+
+
+@contextlib.contextmanager
+def finished(line, host, **variables):
+    with Job(host=host, env=UTF8 | variables) as job:
+        process = job.start("-m", "anyreduce", "run", *line)
+        job.wait()
+        assert process.returncode == 0
+        yield job
+
+
+def draw_boxes(folder):
+    """A dataset for detection, with one square in each picture."""
+    from PIL import Image, ImageDraw
+
+    generator = random.Random(0)
+    for kind in ("images", "labels"):
+        (folder / kind).mkdir()
+    for number in range(8):
+        x, y = generator.randrange(16, 48), generator.randrange(16, 48)
+        image = Image.new("RGB", (64, 64))
+        ImageDraw.Draw(image).rectangle([x - 12, y - 12, x + 12, y + 12], "white")
+        image.save(folder / "images" / f"{number}.png")
+        (folder / "labels" / f"{number}.txt").write_text(f"0 {x / 64} {y / 64} 0.375 0.375")
+    settings = {"path": str(folder), "train": "images", "val": "images", "names": ["square"]}
+    (folder / "data.yaml").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize(("host", "device"), [(WINDOWS_PC, "0,1"), (JETSON, "0")], ids=str)
+def test_ultralytics(host, device, tmp_path):
+    draw_boxes(tmp_path)
+    (tmp_path / "Ultralytics").mkdir()
+    (tmp_path / "Ultralytics" / "Arial.ttf").touch()  # Or it would be downloaded.
+    line = [
+        "yolo",
+        "train",
+        "model=yolo11n.yaml",
+        "epochs=2",
+        "imgsz=64",
+        "batch=4",
+        "workers=0",
+        "plots=False",
+    ]
+    line += [f"device={device}", f"data={tmp_path / 'data.yaml'}", f"project={tmp_path}"]
+    with finished(line, host, YOLO_OFFLINE="true", YOLO_CONFIG_DIR=tmp_path) as job:
+        assert job.output().count("is served by shm") == (host.gpus > 1)
+        assert "CUDA:0 (simgpu" in job.output()
+    epochs = list(csv.DictReader((tmp_path / "train" / "results.csv").read_text().splitlines()))
+    assert [0 < float(epoch["train/cls_loss"]) < math.inf for epoch in epochs] == [True] * 2
+    assert (tmp_path / "train" / "weights" / "last.pt").exists()
+
+
+def test_ignite_which_checks_for_nccl_first():
+    ranks, output = train("torchrun", "--nproc_per_node=2", SCRIPTS / "with_ignite.py")
+    assert_as_one_process(ranks)
+    assert "NCCL is reported as available" in output
+
+
+@pytest.mark.parametrize(
+    ("example", "host", "backend"),
+    [
+        ("learners.separate_vf_lr_and_optimizer", JETSON, "none"),
+        ("multi_agent.multi_agent_cartpole --num-agents 2", WINDOWS_PC, "shm"),
+    ],
+    ids=["one_gpu", "two_gpus"],
+)
+def test_rllibs_own_examples(example, host, backend):
+    line = f"-m ray.rllib.examples.{example} --num-learners {host.gpus} --num-gpus-per-learner 1"
+    line += " --stop-iters 1 --num-cpus 4 --num-env-runners 0"
+    gpus = json.dumps({"GPU": host.gpus})  # Ray does not detect simgpu's.
+    with finished(line.split(), host, RAY_OVERRIDE_RESOURCES=gpus) as job:
+        assert OPTED_IN in job.output()
+    path = max(Path.home().glob("ray_results/**/result.json"), key=os.path.getmtime)
+    result = json.loads(path.read_text())
+    assert result["anyreduce"].items() >= {"device": "cuda:0", "backend": backend}.items()
+    assert result["anyreduce"][f"learners/cuda/{backend}"] == host.gpus
