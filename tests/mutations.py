@@ -196,6 +196,27 @@ MUTATIONS = {
     "a rank speaks before it has read": Mutation(
         CORE + "_rendezvous/connections.py", "self.read(0)", "pass", "core/test_resets.py"
     ),
+    "NCCL is reported to code that would use its API": Mutation(
+        CORE + "_intercept/availability.py",
+        "statement.names_gloo or statement.file_uses_nccl_api",
+        "statement.names_gloo",
+        "commands/test_serving.py",
+        "nccl_is_reported",
+    ),
+    "several ranks each get a group of one": Mutation(
+        CORE + "_intercept/one_process/groups.py",
+        "world_size > 1",
+        "False",
+        "commands/test_one_process.py",
+        "several_ranks",
+    ),
+    "an old-stack config is opted in": Mutation(
+        RLLIB + "_settings.py",
+        "is_serving() and config.enable_rl_module_and_learner",
+        "is_serving()",
+        "rllib/test_unedited.py",
+        "only_new_stack",
+    ),
     "a death goes unseen while Gloo starts": Mutation(
         CORE + "_rendezvous/monitor.py",
         "self.check()\n                # Later",

@@ -180,7 +180,8 @@ def test_on_the_windows_builds(launcher, backend):
 @pytest.mark.skipif(sys.platform != "win32", reason="test_accelerate covers other systems")
 def test_accelerates_launcher_on_the_windows_builds():
     launcher = "python -m accelerate.commands.launch --multi_gpu --num_processes=2"
-    ranks, _ = train(*launcher.split(), SCRIPTS / "with_accelerate.py", host=CPU)
+    on_cpus = {"ACCELERATE_USE_CPU": "true"}  # --cpu would not start torchrun.
+    ranks, _ = train(*launcher.split(), SCRIPTS / "with_accelerate.py", host=CPU, env=on_cpus)
     assert_as_one_process(ranks, devices=("cpu", "cpu"))
 
 

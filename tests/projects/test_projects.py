@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.commands.test_one_process import JETSON
-from tests.commands.test_serving import SCRIPTS, WINDOWS_PC, assert_as_one_process, train
+from tests.commands.test_serving import SCRIPTS, TORCHRUN, WINDOWS_PC, assert_as_one_process, train
 from tests.rllib.test_unedited import OPTED_IN, UTF8
 from tests.support.processes import Job
 
@@ -49,18 +49,9 @@ def test_ultralytics(host, device, tmp_path):
     draw_boxes(tmp_path)
     (tmp_path / "Ultralytics").mkdir()
     (tmp_path / "Ultralytics" / "Arial.ttf").touch()  # Or it would be downloaded.
-    line = [
-        "yolo",
-        "train",
-        "model=yolo11n.yaml",
-        "epochs=2",
-        "imgsz=64",
-        "batch=4",
-        "workers=0",
-        "plots=False",
-    ]
-    line += [f"device={device}", f"data={tmp_path / 'data.yaml'}", f"project={tmp_path}"]
-    with finished(line, host, YOLO_OFFLINE="true", YOLO_CONFIG_DIR=tmp_path) as job:
+    line = f"yolo train model=yolo11n.yaml device={device} epochs=2 imgsz=64 batch=4 workers=0"
+    words = [*line.split(), "plots=False", f"data={tmp_path / 'data.yaml'}", f"project={tmp_path}"]
+    with finished(words, host, YOLO_OFFLINE="true", YOLO_CONFIG_DIR=tmp_path) as job:
         assert job.output().count("is served by shm") == (host.gpus > 1)
         assert "CUDA:0 (simgpu" in job.output()
     epochs = list(csv.DictReader((tmp_path / "train" / "results.csv").read_text().splitlines()))
@@ -69,7 +60,7 @@ def test_ultralytics(host, device, tmp_path):
 
 
 def test_ignite_which_checks_for_nccl_first():
-    ranks, output = train("torchrun", "--nproc_per_node=2", SCRIPTS / "with_ignite.py")
+    ranks, output = train(*TORCHRUN.split(), SCRIPTS / "with_ignite.py")
     assert_as_one_process(ranks)
     assert "NCCL is reported as available" in output
 
@@ -91,4 +82,4 @@ def test_rllibs_own_examples(example, host, backend):
     path = max(Path.home().glob("ray_results/**/result.json"), key=os.path.getmtime)
     result = json.loads(path.read_text())
     assert result["anyreduce"].items() >= {"device": "cuda:0", "backend": backend}.items()
-    assert result["anyreduce"][f"learners/cuda/{backend}"] == host.gpus
+    assert result["anyreduce"]["learners"] == {"cuda": {backend: host.gpus}}

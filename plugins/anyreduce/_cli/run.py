@@ -9,7 +9,8 @@ from typing import Any
 import click
 
 from anyreduce._errors import OptionError
-from anyreduce._intercept.activation import starts_hook, variables_to_install
+from anyreduce._intercept.enabling import starts_hook
+from anyreduce._intercept.pythonpath import variables_to_install
 from anyreduce._intercept.site._anyreduce_hook import MARKER
 from anyreduce._launch.command import find_program, is_python_script
 from anyreduce._launch.script import run_job

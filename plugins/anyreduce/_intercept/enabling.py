@@ -3,17 +3,22 @@
 import os
 import shutil
 import site
+import subprocess
 import sys
 import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
 from anyreduce._errors import AnyReduceError
-from anyreduce._intercept.activation import HOOK_FILE, starts_hook
-from anyreduce._intercept.site._anyreduce_hook import is_disabled
+from anyreduce._intercept.site import _anyreduce_hook
 
 State = Literal["on", "off", "overridden"]
-_PTH_LINE = f"import {HOOK_FILE.stem}; {HOOK_FILE.stem}.start()\n"
+_HOOK_FILE = Path(_anyreduce_hook.__file__)
+_IS_STARTED = (
+    f"import sys; sys.exit(not getattr(sys.modules.get({_HOOK_FILE.stem!r}), 'started', 0))"
+)
+_PTH_LINE = f"import {_HOOK_FILE.stem}; {_HOOK_FILE.stem}.start()\n"
 
 
 def enable() -> Path:
@@ -21,7 +26,7 @@ def enable() -> Path:
     pth = _pth_file()
     try:
         pth.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(HOOK_FILE, pth.with_suffix(".py"))  # First, since the other imports it.
+        shutil.copyfile(_HOOK_FILE, pth.with_suffix(".py"))  # First, since the other imports it.
         pth.write_text(_PTH_LINE, "ascii")
     except OSError as error:
         raise _refusal(error) from error
@@ -51,7 +56,14 @@ def disable() -> bool:
 def state() -> State:
     if not _pth_file().exists():
         return "off"
-    return "overridden" if is_disabled() else "on"
+    return "overridden" if _anyreduce_hook.is_disabled() else "on"
+
+
+def starts_hook(environment: Mapping[str, str]) -> bool:
+    """Find out by trial whether a new process of this Python starts the hook."""
+    variables = {**environment, _anyreduce_hook.DISABLE_VARIABLE: ""}
+    trial = subprocess.run([sys.executable, "-c", _IS_STARTED], env=variables, capture_output=True)
+    return trial.returncode == 0
 
 
 def _pth_file() -> Path:
@@ -60,7 +72,7 @@ def _pth_file() -> Path:
     users = Path(site.getusersitepackages())
     if sys.prefix == sys.base_prefix and any(users.glob("anyreduce-*.dist-info")):
         folder = users
-    return folder / f"{HOOK_FILE.stem}.pth"
+    return folder / f"{_HOOK_FILE.stem}.pth"
 
 
 def _refusal(error: OSError) -> AnyReduceError:

@@ -20,8 +20,9 @@ started = False
 class _Finder:
     """Finds nothing of its own. It stays in sys.meta_path, which the caller is iterating over."""
 
-    waiting = True
-    at_exit = None
+    def __init__(self) -> None:
+        self.waiting = True
+        self.at_exit = lambda: None
 
     def find_spec(self, name, path=None, target=None):  # type: ignore[no-untyped-def]
         if not self.waiting or name not in ("torch", "ray.rllib"):
@@ -61,6 +62,6 @@ def start() -> None:
     started, finder = True, _Finder()
     sys.meta_path.insert(0, finder)
     # Now, so that it runs after the program's own handlers, which may still use the default group.
-    atexit.register(lambda: finder.at_exit and finder.at_exit())
+    atexit.register(lambda: finder.at_exit())
     if _job and os.access(_job, os.W_OK):
         os.close(os.open(os.path.join(_job, MARKER), os.O_CREAT | os.O_WRONLY))

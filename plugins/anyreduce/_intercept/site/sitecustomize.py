@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 
-import _anyreduce_hook
+import _anyreduce_hook  # type: ignore[import-not-found]
 
 
 def _run_shadowed() -> None:
@@ -22,6 +22,6 @@ try:
 finally:
     _anyreduce_hook.start()
     if importlib.util.find_spec("anyreduce"):  # A script may call a tool with a Python of its own.
-        from anyreduce._intercept.activation import pass_on_to_children
+        from anyreduce._intercept.pythonpath import pass_on_to_children
 
         pass_on_to_children()
