@@ -51,6 +51,7 @@ PROGRAMS = {
     "troubleshooting": (PLAIN_MODEL, "assert list(weights) == ['weight', 'bias']"),
 }
 START_RAY = ("lightning", "rllib")
+OTHERS_PROGRAMS = {"accelerate", "gui.bat", "torchrun", "yolo"}
 
 
 def blocks(page, *languages):
@@ -113,14 +114,16 @@ def test_the_yaml_trains_through_lightning_cli():
 
 @pytest.mark.slow
 def test_our_own_commands_run(empty_cache):
-    """But for bench and test, which have tests of their own. Their arguments are only parsed."""
+    """Those that have tests of their own are only parsed, and other people's programs left out."""
     ours = [words for page in PAGES for words in commands(page) if words[0] == "anyreduce"]
     with Job() as job:
         (job.folder / "package").mkdir()
         (job.folder / "train.py").write_text("print('it ran')")
         shutil.copy(job.folder / "train.py", job.folder / "package")
         for words in dict.fromkeys(map(tuple, ours)):
-            if words[1] in ("bench", "test"):
+            if OTHERS_PROGRAMS & set(words):
+                continue
+            if words[1] in ("bench", "test", "enable", "disable"):
                 assert "Usage" in succeed(job, "-m", *words, "--help")
             elif ">" in words:
                 output = succeed(job, "-m", *words[:-2])

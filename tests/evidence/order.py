@@ -3,6 +3,7 @@
 # These have never passed on a card. The most valuable are first.
 FIRST = [
     "test_anyreduce_test_passes",
+    "test_unedited.py",
     "test_fabric.py test_one_gpu",
     "test_masks_as_the_driver_reads_them",
     "test_gpus_are_counted_as_torch",

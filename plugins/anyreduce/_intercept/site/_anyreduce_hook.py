@@ -62,6 +62,6 @@ def start() -> None:
     started, finder = True, _Finder()
     sys.meta_path.insert(0, finder)
     # Now, so that it runs after the program's own handlers, which may still use the default group.
-    atexit.register(lambda: finder.at_exit())
+    atexit.register(lambda: finder.at_exit())  # type: ignore[no-untyped-call]
     if _job and os.access(_job, os.W_OK):
         os.close(os.open(os.path.join(_job, MARKER), os.O_CREAT | os.O_WRONLY))
