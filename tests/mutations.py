@@ -198,8 +198,8 @@ MUTATIONS = {
     ),
     "NCCL is reported to code that would use its API": Mutation(
         CORE + "_intercept/availability.py",
-        "statement.names_gloo or statement.file_uses_nccl_api",
-        "statement.names_gloo",
+        "statement.chooses_gloo or statement.file_uses_nccl_api",
+        "statement.chooses_gloo",
         "commands/test_serving.py",
         "nccl_is_reported",
     ),

@@ -3,9 +3,10 @@
 import json
 
 import pytest
+import torch
 
 from tests.commands.test_serving import NCCL, SCRIPTS, assert_as_one_process, train
-from tests.support.machines import Host
+from tests.support.machines import CPU, Host
 from tests.support.processes import Job
 
 JETSON = Host(1, distributed=False)
@@ -68,7 +69,9 @@ def test_the_hugging_face_trainer():
     (found,), output = train("-n1", script, host=JETSON, env=offline)
     assert SERVED in output
     assert found["device"] == "cuda:0"
-    assert (found["weights"] - found["before"]).abs().max() > 1e-3
+    (alone,), _ = train(script, host=CPU, env=offline, under=())
+    assert (alone["weights"] - alone["before"]).abs().max() > 1e-3
+    torch.testing.assert_close(found["weights"], alone["weights"], rtol=0, atol=1e-6)
 
 
 def test_the_rest_can_be_imported_and_raises_only_when_it_is_used():

@@ -220,8 +220,8 @@ def test_nccl_is_reported_to_those_who_need_it_and_can_be_served(gpus):
         assert process.returncode == 0
         answers, output = json.loads((job.folder / "answers.json").read_text()), job.output()
     truthful = {"chooses": ["gloo"] * 2, "version": False, "torch": False, "doctor": False}
-    served = {"lists": ["nccl"], "by name": True, "insists": True}
-    assert answers == truthful | (served if gpus else {"lists": [], "by name": False})
+    served = {"lists": ["nccl", "gloo"], "by name": True, "insists": True}
+    assert answers == truthful | (served if gpus else {"lists": ["gloo"], "by name": False})
     assert output.count("NCCL is reported as available") == output.count(SERVED) == gpus
 
 

@@ -25,14 +25,15 @@ def as_if_served(function):
         return function()
 
 
-def train_locally():
-    return train(small_ppo(num_learners=0, num_gpus_per_learner=1))
+def train_on_the_gpu(learners):
+    return as_if_served(lambda: train(small_ppo(num_learners=learners, num_gpus_per_learner=1)))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("host", [ONE_GPU], ids=str)
-def test_a_local_learner_takes_its_one_gpu(in_cluster):
-    _, before, after = in_cluster(as_if_served, train_locally)
+@pytest.mark.parametrize("learners", [0, 1])
+def test_one_gpu_is_used_though_the_clusters_workers_have_no_hook(in_cluster, learners):
+    _, before, after = in_cluster(train_on_the_gpu, learners)
     assert_trained_as_one_model(before, after, ["GPU 0"])
 
 

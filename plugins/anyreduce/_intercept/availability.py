@@ -39,7 +39,7 @@ def can_serve_nccl(frame: FrameType, function: str) -> bool:
     if _needs_the_truth(frame):
         return False
     statement = statement_in(frame, function)
-    if not statement.insists and (statement.names_gloo or statement.file_uses_nccl_api):
+    if not statement.insists and (statement.chooses_gloo or statement.file_uses_nccl_api):
         return False
     if not importlib.import_module("anyreduce._devices.discovery").count_gpus():
         return False

@@ -20,7 +20,7 @@ class Statement:
         probes: It asks by hasattr() or getattr(), or does not spell out what it asks for.
         in_try: It is in a `try` block that has a handler.
         insists: It raises at once if the function that it calls answers False.
-        names_gloo: It has the string "gloo", or Backend.GLOO.
+        chooses_gloo: It has an `if` with the string "gloo", or Backend.GLOO, in it.
         file_uses_nccl_api: Its file uses parts of torch that exist only with NCCL.
     """
 
@@ -28,7 +28,7 @@ class Statement:
     probes: bool = True
     in_try: bool = False
     insists: bool = False
-    names_gloo: bool = False
+    chooses_gloo: bool = False
     file_uses_nccl_api: bool = False
 
 
@@ -67,7 +67,7 @@ def _describe(file: str, line: int, asked: str) -> Statement:
         probes=bool(asked) and (asked not in names or asked.lower() in strings),
         in_try=any(isinstance(node, ast.Try) and node.handlers for node in around),
         insists=_raises_if_false(around[-1], asked),
-        names_gloo="gloo" in strings or "GLOO" in names,
+        chooses_gloo=any(_names_gloo(p) for p in parts if isinstance(p, ast.If | ast.IfExp)),
         file_uses_nccl_api=any(_name_of(node) in _NCCL_API for node in not_variables),
     )
 
@@ -95,6 +95,13 @@ def _raises_if_false(statement: ast.stmt, function: str) -> bool:
     if isinstance(statement, ast.Assert):
         return not negated
     return any(isinstance(s, ast.Raise) for s in (statement.body if negated else statement.orelse))
+
+
+def _names_gloo(node: ast.AST) -> bool:
+    return any(
+        _name_of(part) == "GLOO" or (isinstance(part, ast.Constant) and part.value == "gloo")
+        for part in ast.walk(node)
+    )
 
 
 def _name_of(node: ast.AST) -> str | None:

@@ -23,7 +23,7 @@ def chooses():
 
 chosen = "nccl" if dist.is_nccl_available() else "gloo"
 answers = {
-    "lists": [name for name in ("nccl", "mpi") if getattr(dist, f"is_{name}_available")()],
+    "lists": [name for name in ("nccl", "gloo") if getattr(dist, f"is_{name}_available")()],
     "by name": dist.is_backend_available("NCCL"),
     "chooses": [chooses(), chosen],
     "version": needs_nccls_api.has_bfloat16(),
