@@ -135,7 +135,8 @@ def every_ray(session: nox.Session) -> None:
 def hugging_face(session: nox.Session) -> None:
     """Accelerate and the Trainer, unedited. Apart, since they slow Lightning's import."""
     install(session, ACCELERATE, TRANSFORMERS, *TEST_TOOLS)
-    run_pytest(session, "-m", "hugging_face", "tests/commands")
+    files = "tests/commands/test_serving.py", "tests/commands/test_one_process.py"
+    run_pytest(session, "-m", "hugging_face", *files)
 
 
 @nox.session

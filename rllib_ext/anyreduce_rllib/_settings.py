@@ -7,6 +7,7 @@ checkpoints, so its form must stay readable.
 import dataclasses
 import functools
 import pydoc
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -93,7 +94,8 @@ def served(config: AlgorithmConfig, *, in_place: bool = False) -> AlgorithmConfi
     """Return `config`, which under `anyreduce run` or `enable` is opted in as by configure()."""
     if opted_in(config) or not (is_serving() and config.enable_rl_module_and_learner):
         return config
-    if config.framework_str == "torch":
+    # A package that failed to import has left only some of its patches.
+    if config.framework_str == "torch" and __package__ in sys.modules:
         config = config if in_place else config.copy(copy_frozen=False)
         store(config, {})
         warn_if_untested(RAY)

@@ -13,12 +13,12 @@ JETSON = Host(1, distributed=False)
 SERVED = "is served by a group of one: torch was built without torch.distributed"
 
 
-def fail(*arguments, host=JETSON, code=None):
+def fail(*arguments, host=JETSON, code=None, exit_code=1):
     with Job(host=host) as job:
         (job.folder / "script.py").write_text(code or "")
         process = job.start("-m", "anyreduce", "run", *arguments)
         job.wait()
-        assert process.returncode == 1
+        assert process.returncode == exit_code
         return job.output()
 
 
@@ -51,7 +51,8 @@ def test_the_older_launcher_passes_the_local_rank():
     "options",
     [
         pytest.param({}, marks=pytest.mark.slow),
-        pytest.param({"strategy": "ddp"}, marks=pytest.mark.old_releases),
+        pytest.param({"strategy": "ddp", "manual": True}, marks=pytest.mark.old_releases),
+        pytest.param({"strategy": "ddp"}, marks=pytest.mark.exhaustive),
         pytest.param({"strategy": "ddp_spawn"}, marks=pytest.mark.exhaustive),
         pytest.param({"strategy": "ddp", "fabric": True}, marks=pytest.mark.exhaustive),
     ],
@@ -80,8 +81,30 @@ def test_the_rest_can_be_imported_and_raises_only_when_it_is_used():
     assert "BackendError: torch.distributed.fsdp.FullyShardedDataParallel is missing" in output
 
 
+def test_a_guarded_import_fails_as_it_does_without_us(tmp_path):
+    code = """
+for name in "tensor _tensor optim checkpoint _functional_collectives distributed_c10d".split():
+    try:
+        __import__(f"torch.distributed.{name}")
+    except Exception as error:
+        print(name, type(error).__name__)
+"""
+    (script := tmp_path / "script.py").write_text(code)
+    _, stock = train(script, host=JETSON, under=())
+    assert stock.count("Error") == 6
+    assert train(script, host=JETSON)[1] == stock
+
+
+@pytest.mark.parametrize("option", ["--nproc_per_node=2", "--tee=3", "--max_restarts=3"])
+def test_the_stand_in_for_torchrun_says_what_it_cannot_do(option):
+    output = fail("-m", "torch.distributed.run", option, "script.py", exit_code=2)
+    assert "only to start one rank" in output
+    assert "anyreduce run torchrun" not in output
+
+
 def test_several_ranks_are_refused_with_advice():
-    output = fail("-n2", SCRIPTS / "plain_ddp.py", NCCL, host=Host(2, distributed=False))
+    code = "import torch.distributed as dist\nif dist.is_available():\n dist.init_process_group()"
+    output = fail("-n2", "script.py", code=code)
     assert "can run as one process, and not as 2.\nStart one rank" in output
     assert "group.wrap(model)" in output
 

@@ -203,6 +203,16 @@ for options in sys.argv[1:]:
         assert job.output().count("built without libuv") == (torch.__version__ < "2.16")
 
 
+def test_a_rank_that_is_served_alone_says_why_the_others_may_not_come():
+    code = "import datetime, torch; timeout = datetime.timedelta(seconds=1)\n"
+    code += "torch.distributed.init_process_group('gloo', timeout=timeout)"
+    with Job(env={"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}) as job:
+        job.start("-m", "anyreduce", "run", "python", "-c", code, env={"MASTER_PORT": job.port})
+        job.wait()
+        assert "Gave up on rank 1" in job.output()
+        assert "unless all of them are served, or none" in job.output()
+
+
 def test_outside_run_nothing_is_served():
     code = "import anyreduce, torch; anyreduce.init(); torch.distributed.init_process_group('nccl')"
     with Job(host=WINDOWS_PC) as job:

@@ -12,7 +12,7 @@ from tests.commands import test_serving
 from tests.commands.test_one_process import JETSON
 from tests.commands.test_serving import SCRIPTS, WINDOWS_PC, assert_as_one_process
 from tests.rllib.runs import assert_trained_as_one_model, look, on_each, small_ppo, train
-from tests.support.machines import ONE_GPU
+from tests.support.machines import CPU, ONE_GPU
 from tests.support.processes import caught
 
 OPTED_IN = "anyreduce: RLlib runs as if anyreduce_rllib.configure(config) had been called"
@@ -71,6 +71,21 @@ def test_only_new_stack_configs_are_opted_in_and_their_trials_too(in_cluster):
     keys, refusal = in_cluster(as_if_served, ask_for_a_trial)
     assert keys == ["anyreduce"]
     assert "the Ray cluster has 1 GPU" in refusal
+
+
+@pytest.mark.slow
+def test_a_ray_that_the_adapter_refuses_runs_as_stock():
+    code = """
+import wrapt
+rename = lambda module: delattr(module.LearnerGroup, "shutdown")
+wrapt.register_post_import_hook(rename, "ray.rllib.core.learner.learner_group")
+from ray.rllib.algorithms.ppo import PPOConfig
+(config := PPOConfig().environment("CartPole-v1")).validate()
+assert config.learner_config_dict == {}
+"""
+    _, output = test_serving.train("python", "-c", code, host=CPU)
+    assert "RLlib is not served, and runs as stock" in output
+    assert OPTED_IN not in output
 
 
 @pytest.mark.parametrize(

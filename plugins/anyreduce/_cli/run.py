@@ -19,6 +19,10 @@ from anyreduce._options import parse_rank_count
 from anyreduce._rendezvous.environment import variables_for_ranks
 
 _USE_TORCHRUN = "Put `anyreduce run` in front of the whole line: anyreduce run torchrun ..."
+_NO_TORCHRUN = (
+    "This torch was built without torch.distributed, and anyreduce stands in for its torchrun only "
+    "to start one rank, once."
+)
 _USE_ENABLE = "To serve every process of a Python, run `python -m anyreduce enable` with it."
 _LAUNCHERS = ("torchrun", "accelerate")
 
@@ -48,7 +52,8 @@ def _torchrun_option(name: str, *aliases: str, **settings: Any) -> Callable[[Any
 @_torchrun_option("rdzv-backend", hidden=True)  # The ranks of one host need no such service.
 @_torchrun_option("rdzv-endpoint", hidden=True)
 @_torchrun_option("no-python", is_flag=True, hidden=True)
-# For the stand-in of torch.distributed.launch.
+# For the stand-ins of torch's launchers, on a build without torch.distributed.
+@_torchrun_option("as-torchrun", is_flag=True, hidden=True)
 @_torchrun_option("local-rank-argument", is_flag=True, hidden=True)
 @_torchrun_option("use-env", is_flag=True, hidden=True)
 @click.argument("command")
@@ -61,6 +66,11 @@ def run(command: str, arguments: tuple[str, ...], module: bool, **options: Any) 
     """
     _require_one_host(command, options)
     ranks = _variables_for_ranks(options)
+    if len(ranks) > 1 and options["as_torchrun"]:
+        raise OptionError(
+            f"{_NO_TORCHRUN}\nTrain on one GPU. A script that uses anyreduce's own group or "
+            f"strategy can have more, with `anyreduce run -n {len(ranks)}`."
+        )
     if len(ranks) > 1 and not module and command in _LAUNCHERS:
         raise OptionError(f"{command} starts the ranks itself. Leave out -n, and tell it instead.")
     shared = variables_to_install()
@@ -89,15 +99,16 @@ def run(command: str, arguments: tuple[str, ...], module: bool, **options: Any) 
 
 
 def _require_one_host(command: str, options: dict[str, Any]) -> None:
+    fix = f"{_NO_TORCHRUN} Leave the option out." if options["as_torchrun"] else _USE_TORCHRUN
     if command.startswith("-") and not os.path.exists(command):
         option = command.partition("=")[0]
-        raise click.UsageError(f"No such option: {option}. Is it torchrun's? {_USE_TORCHRUN}")
+        raise click.UsageError(f"No such option: {option}. Is it torchrun's? {fix}")
     allowed = {"nnodes": ("1", "1:1"), "node_rank": ("0",), "max_restarts": ("0",)}
     for name, values in allowed.items():
         if options[name] is not None and options[name].strip() not in values:
             raise OptionError(
                 f"--{name}={options[name]} needs torchrun: this launcher starts the ranks of one "
-                f"host, once.\n{_USE_TORCHRUN}"
+                f"host, once.\n{fix}"
             )
 
 

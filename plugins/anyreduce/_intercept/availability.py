@@ -52,6 +52,8 @@ def _needs_distributed(frame: FrameType, function: str) -> bool:
     if _needs_the_truth(frame):
         return False
     statement = statement_in(frame, function)
+    if "init_process_group" in statement.names and os.environ.get("WORLD_SIZE", "1") != "1":
+        return True  # That call refuses. Without it, each rank would train alone.
     # Lightning imports these only if they are available, and then uses them regardless.
     return statement.insists or statement.names >= {"ReduceOp", "ProcessGroup"}
 

@@ -4,11 +4,16 @@ import ast
 import dataclasses
 import functools
 import linecache
+import re
 import warnings
 from types import FrameType
 
 _OURS_AND_TORCH = ("torch", "anyreduce", "anyreduce_rllib", "anyreduce_lightning")
-_NCCL_API = {"nccl", "ProcessGroupNCCL"}  # The first is the module torch.cuda.nccl.
+_IMPORT_SYSTEM = re.compile(r"(_frozen_)?importlib|wrapt\.importer")
+_NCCL_API = {"nccl", "ProcessGroupNCCL", "_nccl_version"}  # The first is torch.cuda.nccl.
+_CATCHES_ABSENCE = re.compile(
+    r"\b(ImportError|ModuleNotFoundError|AttributeError|(Base)?Exception)\b"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +23,7 @@ class Statement:
     Attributes:
         names: The variables, attributes and imported names in it, also those of an `if`'s branches.
         probes: It asks by hasattr() or getattr(), or does not spell out what it asks for.
-        in_try: It is in a `try` block that has a handler.
+        in_try: It is in a `try` block that would catch a missing name or module.
         insists: It raises at once if the function that it calls answers False.
         chooses_gloo: It has an `if` with the string "gloo", or Backend.GLOO, in it.
         file_uses_nccl_api: Its file uses parts of torch that exist only with NCCL.
@@ -42,7 +47,8 @@ def is_ours_or_torchs(frame: FrameType) -> bool:
 
 
 def outside_importlib(frame: FrameType) -> FrameType:
-    while frame.f_back and "importlib" in module_of(frame).partition(".")[0]:
+    """Return the frame of the import statement. wrapt's finder starts a search of its own."""
+    while frame.f_back and _IMPORT_SYSTEM.match(module_of(frame)):
         frame = frame.f_back
     return frame
 
@@ -65,7 +71,7 @@ def _describe(file: str, line: int, asked: str) -> Statement:
     return Statement(
         names=names,
         probes=bool(asked) and (asked not in names or asked.lower() in strings),
-        in_try=any(isinstance(node, ast.Try) and node.handlers for node in around),
+        in_try=any(_guards(node, line) for node in around),
         insists=_raises_if_false(around[-1], asked),
         chooses_gloo=any(_names_gloo(p) for p in parts if isinstance(p, ast.If | ast.IfExp)),
         file_uses_nccl_api=any(_name_of(node) in _NCCL_API for node in not_variables),
@@ -85,6 +91,13 @@ def _parse(file: str) -> list[ast.AST]:
 def _head_has(statement: ast.stmt, line: int) -> bool:
     head = statement.test if isinstance(statement, ast.If) else statement
     return head.lineno <= line <= (head.end_lineno or head.lineno)
+
+
+def _guards(statement: ast.stmt, line: int) -> bool:
+    if not isinstance(statement, ast.Try) or line > (statement.body[-1].end_lineno or line):
+        return False
+    caught = (handler.type for handler in statement.handlers)
+    return any(not kind or _CATCHES_ABSENCE.search(ast.unparse(kind)) for kind in caught)
 
 
 def _raises_if_false(statement: ast.stmt, function: str) -> bool:
@@ -107,4 +120,6 @@ def _names_gloo(node: ast.AST) -> bool:
 def _name_of(node: ast.AST) -> str | None:
     if isinstance(node, ast.alias):
         return node.name.rpartition(".")[2]
+    if isinstance(node, ast.ImportFrom):
+        return (node.module or "").rpartition(".")[2]
     return node.id if isinstance(node, ast.Name) else getattr(node, "attr", None)

@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -52,6 +53,8 @@ def is_serving() -> bool:
 
 
 def _patch_module(module: ModuleType) -> None:
+    if not sys.modules["torch.distributed"].is_available():
+        return  # The module is incomplete, and one_process stands in for it.
     for name in _WRAPPED[module.__name__]:
         patch(module, name)(functools.partial(_call_wrapper, name))
 

@@ -3,7 +3,9 @@
 Nothing here starts CUDA: a script may go on to set CUDA_VISIBLE_DEVICES, or to fork.
 """
 
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import urlparse
 
@@ -13,9 +15,10 @@ import torch.distributed as dist
 from anyreduce._backends.library import libraries_in, without_library
 from anyreduce._backends.nccl import opening_stock_group
 from anyreduce._devices.discovery import count_gpus
+from anyreduce._errors import CollectiveError
 from anyreduce._intercept.fallback import open_fallback
 from anyreduce._intercept.init_methods import config_from_store, config_from_url, open_store
-from anyreduce._log import announce
+from anyreduce._log import announce, print_to_stderr
 from anyreduce._options import Options
 from anyreduce._patch import named_arguments
 from anyreduce._rendezvous.rendezvous import join_rendezvous
@@ -42,14 +45,17 @@ def init_process_group(stock: Callable[..., None], /, *args: Any, **kwargs: Any)
     options = Options.parse("auto", "auto", call.get("timeout")).with_environment()
     rank, world_size = call.get("rank", -1), call.get("world_size", -1)
     url = url or "env://"
-    if store is None and _names_a_port(url) and not _torch_has_the_port:
-        config = config_from_url(url, rank, world_size, options.timeout)
-    else:
-        if store is None:
-            store, rank, world_size = open_store(url, rank, world_size, options.timeout)
-            call.update(init_method=None, store=store, rank=rank, world_size=world_size)
-        config = config_from_store(store, rank, world_size, options.timeout)
-    with join_rendezvous(config, options.timeout) as peers:
+    joined = contextlib.ExitStack()
+    with _noting_unserved_ranks():
+        if store is None and _names_a_port(url) and not _torch_has_the_port:
+            config = config_from_url(url, rank, world_size, options.timeout)
+        else:
+            if store is None:
+                store, rank, world_size = open_store(url, rank, world_size, options.timeout)
+                call.update(init_method=None, store=store, rank=rank, world_size=world_size)
+            config = config_from_store(store, rank, world_size, options.timeout)
+        peers = joined.enter_context(join_rendezvous(config, options.timeout))
+    with joined:
         fallback = open_fallback(library, options, call.get("device_id"), peers)
 
     if fallback is None:
@@ -86,6 +92,20 @@ def get_backend(stock: Callable[..., str], /, group: dist.ProcessGroup | None = 
     """Say "gloo" for ours: scripts want a known name, and torch's profiler acts on "nccl"."""
     name = stock(group)
     return "gloo" if _fell_back and name.startswith(_OURS) else name
+
+
+@contextlib.contextmanager
+def _noting_unserved_ranks() -> Iterator[None]:
+    try:
+        yield
+    except (CollectiveError, dist.DistError):
+        # Ranks that one launcher has started are all served alike.
+        if os.environ.get("LOCAL_WORLD_SIZE", "") != os.environ.get("WORLD_SIZE"):
+            print_to_stderr(
+                "anyreduce: ranks cannot join unless all of them are served, or none. Use "
+                "`anyreduce run` or `enable` for each, or here set ANYREDUCE_DISABLE=1."
+            )
+        raise
 
 
 def _names_a_port(url: str) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 
+import imports_nccls_api
 import needs_nccls_api
 import torch.distributed as dist
 
@@ -26,7 +27,7 @@ answers = {
     "lists": [name for name in ("nccl", "gloo") if getattr(dist, f"is_{name}_available")()],
     "by name": dist.is_backend_available("NCCL"),
     "chooses": [chooses(), chosen],
-    "version": needs_nccls_api.has_bfloat16(),
+    "version": needs_nccls_api.has_bfloat16() or imports_nccls_api.nccl_version(),
     "torch": dist.distributed_c10d.is_nccl_available(),
     "doctor": "nccl" in built_with(),
 }

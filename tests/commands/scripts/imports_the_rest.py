@@ -18,13 +18,17 @@ try:
     from torch.distributed import tensor
 except ImportError:
     tensor = None
+try:
+    from torch.distributed.tensor import DTensor
+except ImportError:
+    from torch.distributed._tensor import DTensor
 
 
 @record
 def main(store: Store | None = None, sharding=ShardingStrategy.FULL_SHARD):
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.AdamW(model.parameters())  # For this, torch tries to import FSDP.
-    print("wrapped:", isinstance(optimizer, ZeroRedundancyOptimizer | FullyShardedDataParallel))
+    print("wrapped:", isinstance(optimizer, ZeroRedundancyOptimizer | DTensor))
     print("seen:", dist.is_available(), hasattr(dist, "TCPStore"), MixedPrecision, tensor)
     print("served:", ReduceOp is dist.ReduceOp, callable(send))
     FullyShardedDataParallel(model, auto_wrap_policy=transformer_auto_wrap_policy)

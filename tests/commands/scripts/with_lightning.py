@@ -33,6 +33,17 @@ class Model(lightning.LightningModule):
         regression.save(self, self.global_rank, ranks=ranks, mean=mean)
 
 
+class Manual(Model):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch))
+        self.optimizers().step()
+
+
 def with_fabric(options):
     fabric = lightning.Fabric(precision="64-true", **options)
     fabric.launch()
@@ -55,8 +66,9 @@ if __name__ == "__main__":
     if options.pop("fabric", False):
         with_fabric(options)
     else:
+        model = Manual() if options.pop("manual", False) else Model()
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         trainer = lightning.Trainer(
             max_epochs=regression.STEPS, precision="64-true", **quiet, **options
         )
-        trainer.fit(Model())
+        trainer.fit(model)

@@ -7,6 +7,8 @@ import contextlib
 from types import ModuleType
 from typing import Any
 
+import wrapt
+
 from anyreduce._intercept.one_process.groups import require_group
 from anyreduce._patch import Stock, named_arguments, patch, replace
 
@@ -27,6 +29,14 @@ def install(module: ModuleType) -> None:
     replace(ddp, "register_comm_hook", lambda *_, **__: None)
     replace(ddp, "_set_static_graph", lambda _: None)
     replace(ddp, "_get_ddp_logging_data", lambda _: {})
+    replace(ddp, "_sync_buffers", lambda _: None)
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        wrapt.register_post_import_hook(_skip_the_reducer, f"{package}.overrides.distributed")
+
+
+def _skip_the_reducer(module: ModuleType) -> None:
+    """In manual optimization, Lightning drives DDP's reducer itself."""
+    replace(module, "prepare_for_backward", lambda *_, **__: None, must_exist=False)
 
 
 def _init(stock: Stock, self: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -42,6 +52,7 @@ def _init(stock: Stock, self: Any, /, *args: Any, **kwargs: Any) -> None:
     self.device_ids = [self.device.index] if on_gpu else None
     self.output_device = self.device.index if on_gpu else None
     self.broadcast_buffers = call.get("broadcast_buffers") is not False
+    self.parameters_to_ignore = set(getattr(self.module, "_ddp_params_and_buffers_to_ignore", ()))
     self.require_backward_grad_sync = self.require_forward_param_sync = True
     vars(self).update({name: call.get(name, False) for name in _KEPT})
 

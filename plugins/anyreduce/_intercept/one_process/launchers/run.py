@@ -6,7 +6,7 @@ import sys
 
 def main(*options: str) -> None:
     """Hand the arguments to `anyreduce run`, which takes torchrun's."""
-    sys.argv[1:1] = ["run", "--nnodes=1", *options]
+    sys.argv[1:1] = ["run", "--as-torchrun", *options]
     runpy.run_module("anyreduce", run_name="__main__")
 
 
