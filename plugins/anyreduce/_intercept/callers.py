@@ -9,7 +9,7 @@ import warnings
 from types import FrameType
 
 _OURS_AND_TORCH = ("torch", "anyreduce", "anyreduce_rllib", "anyreduce_lightning")
-_IMPORT_SYSTEM = re.compile(r"(_frozen_)?importlib|wrapt\.importer")
+_IN_A_FINDER = ("find_spec", "<genexpr>")
 _NCCL_API = {"nccl", "ProcessGroupNCCL", "_nccl_version"}  # The first is torch.cuda.nccl.
 _CATCHES_ABSENCE = re.compile(
     r"\b(ImportError|ModuleNotFoundError|AttributeError|(Base)?Exception)\b"
@@ -47,8 +47,10 @@ def is_ours_or_torchs(frame: FrameType) -> bool:
 
 
 def outside_importlib(frame: FrameType) -> FrameType:
-    """Return the frame of the import statement. wrapt's finder starts a search of its own."""
-    while frame.f_back and _IMPORT_SYSTEM.match(module_of(frame)):
+    """Return the frame of the import statement. A finder may start a search of its own."""
+    while frame.f_back and (
+        "importlib" in module_of(frame).partition(".")[0] or frame.f_code.co_name in _IN_A_FINDER
+    ):
         frame = frame.f_back
     return frame
 

@@ -19,6 +19,10 @@ try:
 except ImportError:
     tensor = None
 try:
+    from torch.distributed.checkpoint import load
+except ImportError:
+    load = None
+try:
     from torch.distributed.tensor import DTensor
 except ImportError:
     from torch.distributed._tensor import DTensor
@@ -29,7 +33,7 @@ def main(store: Store | None = None, sharding=ShardingStrategy.FULL_SHARD):
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.AdamW(model.parameters())  # For this, torch tries to import FSDP.
     print("wrapped:", isinstance(optimizer, ZeroRedundancyOptimizer | DTensor))
-    print("seen:", dist.is_available(), hasattr(dist, "TCPStore"), MixedPrecision, tensor)
+    print("seen:", dist.is_available(), hasattr(dist, "TCPStore"), MixedPrecision, tensor or load)
     print("served:", ReduceOp is dist.ReduceOp, callable(send))
     FullyShardedDataParallel(model, auto_wrap_policy=transformer_auto_wrap_policy)
 

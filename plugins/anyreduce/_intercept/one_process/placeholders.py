@@ -11,7 +11,12 @@ from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 from anyreduce._errors import BackendError
-from anyreduce._intercept.callers import is_ours_or_torchs, outside_importlib, statement_in
+from anyreduce._intercept.callers import (
+    is_ours_or_torchs,
+    module_of,
+    outside_importlib,
+    statement_in,
+)
 
 _incomplete: set[str] = set()  # The submodules that have failed, and are imported all the same.
 
@@ -63,9 +68,13 @@ def look_up(module: ModuleType, name: str, frame: FrameType) -> Any:
     message = _missing(f"{module.__name__}.{name}")
     if name.startswith("__") or statement_in(frame, name).probes:
         raise AttributeError(message)
+    is_submodule = PathFinder.find_spec(name, vars(module).get("__path__", []))
     if _copes(frame):
-        raise (ModuleNotFoundError if module.__name__ in _incomplete else AttributeError)(message)
-    if PathFinder.find_spec(name, vars(module).get("__path__", [])):
+        # Without us, such code would have stopped sooner, at the import of an incomplete module.
+        got_further = _incomplete and module_of(frame).startswith("torch.distributed.")
+        is_import = module.__name__ in _incomplete or (got_further and not is_submodule)
+        raise (ModuleNotFoundError if is_import else AttributeError)(message)
+    if is_submodule:
         raise AttributeError(message)  # `from` then imports that submodule.
     return _placeholder(module.__name__, name)
 
