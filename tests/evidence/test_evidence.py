@@ -71,7 +71,7 @@ def test_nothing_is_lost_to_a_failure_a_crash_or_a_hang(job):
     job.assert_none_is_left()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_part_ends_in_time_and_the_next_takes_up_the_check_that_was_cut_off(job):
     chosen = ("--", FAULTY, "-k", "finds or hangs or pin")
     assert start(job, "--seconds=20", *chosen).wait(120) == 3

@@ -37,7 +37,7 @@ def train_on_two_gpus(backend="auto"):
 
 def case(host, *expected):
     """To RLlib, these faults are as any other that the probe finds."""
-    marks = [pytest.mark.slow] if host.nccl in ("broken", "hangs", "corrupts") else []
+    marks = [pytest.mark.exhaustive] if host.nccl in ("broken", "hangs", "corrupts") else []
     return pytest.param(host, *expected, marks=marks)
 
 
