@@ -89,12 +89,9 @@ def run(command: str, arguments: tuple[str, ...], module: bool, **options: Any) 
             f"anyreduce: {sys.executable} ignores PYTHONPATH, so the hook cannot be installed in "
             f"the processes that {command} starts. {_USE_ENABLE}"
         )
-    numbered = options["local_rank_argument"] and not options["use_env"]
-    commands = [
-        [*program, *([f"--local-rank={rank}"] if numbered else []), *arguments]
-        for rank in range(len(ranks) or 1)
-    ]
-    code = run_job(commands, ranks, shared, _note_if_unhooked)
+    if options["local_rank_argument"] and not options["use_env"]:
+        program.append("--local-rank=0")  # The stand-ins start one rank.
+    code = run_job([*program, *arguments], ranks, shared, _note_if_unhooked)
     sys.exit(code if code < 2**31 else code - 2**32)  # Windows' crash codes overflow a C int.
 
 

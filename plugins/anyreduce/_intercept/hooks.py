@@ -16,7 +16,6 @@ import wrapt
 from anyreduce._errors import DependencyError
 from anyreduce._intercept.availability import answer_callers
 from anyreduce._intercept.libuv import allow_stores_without_libuv
-from anyreduce._intercept.one_process import add_missing_names
 from anyreduce._launch.job import JOB_VARIABLE, secondary_marker
 from anyreduce._log import print_to_stderr
 from anyreduce._patch import patch
@@ -68,6 +67,8 @@ def _patch_package(dist: ModuleType) -> None:
     if dist.is_available():
         allow_stores_without_libuv(dist)
     else:
+        from anyreduce._intercept.one_process import add_missing_names  # Few builds need it.
+
         add_missing_names(dist)
     answer_callers(dist)
 

@@ -26,20 +26,20 @@ _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK")
 
 
 def run_job(
-    commands: Sequence[Sequence[str]],
+    command: Sequence[str],
     ranks: Sequence[Mapping[str, str]],
     shared: Mapping[str, str],
     at_end: Callable[[str], None],
 ) -> int:
-    """Run each command with its rank's variables and the `shared` ones, and return the exit code.
+    """Run `command` with each rank's variables and the `shared` ones, and return the exit code.
 
-    With no `ranks`, the one command runs as no rank. `at_end` is given the job's folder.
+    With no `ranks`, it runs once, as no rank. `at_end` is given the job's folder.
     """
     folder = tempfile.mkdtemp(prefix="anyreduce-")
     job, reaper = _Job(folder, named_ranks=bool(ranks)), start_reaper(folder)
     folders = {JOB_VARIABLE: folder, EXITS_VARIABLE: folder}
     try:
-        for command, own in zip(commands, ranks or [{}], strict=True):
+        for own in ranks or [{}]:
             reaper.write_line(job.start(command, {**shared, **own, **folders}))
         code = job.supervise()
         at_end(folder)

@@ -1,9 +1,11 @@
 """doctor's raw observations of a machine. Users keep these as JSON: see document.py."""
 
 import dataclasses
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
+
+from anyreduce._intercept.enabling import State
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,4 +72,4 @@ class Findings:
     torch: Torch | None
     torch_error: str | None = None
     trials: tuple[Trial, ...] = ()
-    enabled: Literal["on", "off", "overridden"] | None = None  # By `anyreduce enable`.
+    enabled: State | None = None  # By `anyreduce enable`.

@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl, urlparse
 from anyreduce._errors import BackendError, OptionError
 from anyreduce._intercept.availability import can_serve_nccl
 from anyreduce._log import announce
+from anyreduce._rendezvous.environment import read_integer
 
 __all__ = [
     "Backend",
@@ -81,7 +82,7 @@ def init_process_group(
         raise ValueError("trying to initialize the default process group twice!")
     if world_size < 0:
         query = dict(parse_qsl(urlparse(init_method or "").query))
-        world_size = int(query.get("world_size") or os.environ.get("WORLD_SIZE") or 1)
+        world_size = int(query.get("world_size") or read_integer("WORLD_SIZE", default=1))
     if world_size > 1:
         raise BackendError(
             "This torch was built without torch.distributed, so a program that uses it can run "
