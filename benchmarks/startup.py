@@ -4,11 +4,8 @@ import functools
 import logging
 import os
 import subprocess
-import sys
-import sysconfig
 import tempfile
 import time
-import venv
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,6 +18,7 @@ from anyreduce._cli.bench.workloads import StepWorkload, Training
 from anyreduce._launch.function import run_ranks
 from anyreduce._rendezvous.environment import variables_for_ranks
 from benchmarks.comparison import checked, interleave, require, show
+from tests.commands.pythons import virtual_environment
 
 ROUNDS = 7
 
@@ -53,10 +51,7 @@ def until_the_first_sum(start: Callable[[torch.Tensor], None], ranks: int) -> fl
 
 def environment(folder: Path, command: str) -> Path:
     """Make one that sees this one's packages, and run `anyreduce <command>` in it."""
-    venv.create(folder, symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(folder)}))
-    (packages / "packages.pth").write_text("\n".join(sys.path))
-    python = folder / "bin" / "python"
+    python: Path = virtual_environment(folder)
     subprocess.run([python, "-m", "anyreduce", command], check=True, capture_output=True)
     return python
 

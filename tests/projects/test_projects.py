@@ -1,6 +1,5 @@
 """Other people's trainers from PyPI, unedited, on simulated GPUs: `nox -s projects`."""
 
-import contextlib
 import csv
 import json
 import math
@@ -13,18 +12,8 @@ import pytest
 from tests.commands.test_one_process import JETSON
 from tests.commands.test_serving import SCRIPTS, TORCHRUN, WINDOWS_PC, assert_as_one_process, train
 from tests.rllib.test_unedited import OPTED_IN, UTF8
-from tests.support.processes import Job
 
 pytestmark = pytest.mark.projects
-
-
-@contextlib.contextmanager
-def finished(line, host, **variables):
-    with Job(host=host, env=UTF8 | variables) as job:
-        process = job.start("-m", "anyreduce", "run", *line)
-        job.wait()
-        assert process.returncode == 0
-        yield job
 
 
 def draw_boxes(folder):
@@ -51,9 +40,10 @@ def test_ultralytics(host, device, tmp_path):
     (tmp_path / "Ultralytics" / "Arial.ttf").touch()  # Or it would be downloaded.
     line = f"yolo train model=yolo11n.yaml device={device} epochs=2 imgsz=64 batch=4 workers=0"
     words = [*line.split(), "plots=False", f"data={tmp_path / 'data.yaml'}", f"project={tmp_path}"]
-    with finished(words, host, YOLO_OFFLINE="true", YOLO_CONFIG_DIR=tmp_path) as job:
-        assert job.output().count("is served by shm") == (host.gpus > 1)
-        assert "CUDA:0 (simgpu" in job.output()
+    offline = {"YOLO_OFFLINE": "true", "YOLO_CONFIG_DIR": tmp_path}
+    _, output = train(*words, host=host, env=UTF8 | offline)
+    assert output.count("is served by shm") == (host.gpus > 1)
+    assert "CUDA:0 (simgpu" in output
     epochs = list(csv.DictReader((tmp_path / "train" / "results.csv").read_text().splitlines()))
     assert [0 < float(epoch["train/cls_loss"]) < math.inf for epoch in epochs] == [True] * 2
     assert (tmp_path / "train" / "weights" / "last.pt").exists()
@@ -77,8 +67,8 @@ def test_rllibs_own_examples(example, host, backend):
     line = f"-m ray.rllib.examples.{example} --num-learners {host.gpus} --num-gpus-per-learner 1"
     line += " --stop-iters 1 --num-cpus 4 --num-env-runners 0"
     gpus = json.dumps({"GPU": host.gpus})  # Ray does not detect simgpu's.
-    with finished(line.split(), host, RAY_OVERRIDE_RESOURCES=gpus) as job:
-        assert OPTED_IN in job.output()
+    _, output = train(*line.split(), host=host, env=UTF8 | {"RAY_OVERRIDE_RESOURCES": gpus})
+    assert OPTED_IN in output
     path = max(Path.home().glob("ray_results/**/result.json"), key=os.path.getmtime)
     result = json.loads(path.read_text())
     assert result["anyreduce"].items() >= {"device": "cuda:0", "backend": backend}.items()
