@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import time
 
 import pytest
 import torch
@@ -112,6 +113,183 @@ def test_streams_and_events():
     assert torch.cuda.current_stream(GPU) == torch.cuda.default_stream(GPU)
     event.synchronize()
     assert host.item() == 1
+
+
+def keep_busy():
+    """Hold up the current stream for about 50 ms."""
+    torch.cuda._sleep(100_000_000)
+
+
+def is_right(case, *arguments):
+    """Where a card gives wrong values, the simulator raises."""
+    try:
+        with torch.cuda.device(GPU):
+            tensor, side = torch.zeros(1024, device=GPU), torch.cuda.Stream()
+            tensor.add_(1).fill_(0).clone()  # To load a kernel waits for the whole device.
+            torch.cuda.synchronize()
+            return case(tensor, side, *arguments)
+    except RuntimeError as error:
+        if "simgpu: race" not in str(error):
+            raise
+        return False
+    finally:
+        torch.cuda.synchronize(GPU)
+
+
+def values(tensor):
+    torch.cuda.synchronize()
+    return set(tensor.tolist())
+
+
+def read_after_write(tensor, side, wait):
+    keep_busy()
+    tensor.fill_(1)
+    wait(side, torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        return set(tensor.tolist()) == {1}
+
+
+def write_after_read(tensor, side, wait):
+    copy = torch.empty_like(tensor)
+    keep_busy()
+    copy.copy_(tensor)
+    wait(side, torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        tensor.fill_(1)
+    return values(copy) == {0}
+
+
+def write_after_write(tensor, side, wait):
+    keep_busy()
+    tensor.fill_(1)
+    wait(side, torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        tensor.fill_(2)
+    return values(tensor) == {2}
+
+
+def through_pinned_memory(tensor, side, wait):
+    host, copy = torch.ones(len(tensor), pin_memory=True), torch.ones_like(tensor)
+    torch.cuda.synchronize()
+    keep_busy()
+    host.copy_(tensor, non_blocking=True)
+    wait(side, torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        copy.copy_(host, non_blocking=True)
+    return values(copy) == {0}
+
+
+def into_memory_that_was_just_freed(tensor, side, wait):
+    freed = torch.empty_like(tensor)
+    keep_busy()
+    freed.fill_(1)
+    del freed
+    new = torch.empty_like(tensor)
+    wait(side, torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        new.fill_(2)
+    return values(new) == {2}
+
+
+def by_a_third_stream(later, earlier):
+    between = torch.cuda.Stream()
+    between.wait_stream(earlier)
+    later.wait_stream(between)
+
+
+def poll(_, earlier):
+    while not earlier.query():
+        time.sleep(0.001)
+
+
+WAITS = {
+    "wait_stream": lambda later, earlier: later.wait_stream(earlier),
+    "wait_event": lambda later, earlier: later.wait_event(earlier.record_event()),
+    "a third stream": by_a_third_stream,
+    "the host, for an event": lambda _, earlier: earlier.record_event().synchronize(),
+    "the host, for the stream": lambda _, earlier: earlier.synchronize(),
+    "the host, for the device": lambda *_: torch.cuda.synchronize(),
+    "a query": poll,
+}
+NO_WAITS = {
+    "none": lambda *_: None,
+    "the wrong way round": lambda later, earlier: earlier.wait_stream(later),
+    "an event that was never recorded": lambda later, _: later.wait_event(torch.cuda.Event()),
+    "the host, for another stream": lambda later, _: later.synchronize(),
+}
+HAZARDS = [
+    read_after_write,
+    write_after_read,
+    write_after_write,
+    through_pinned_memory,
+    into_memory_that_was_just_freed,
+]
+
+
+@pytest.mark.parametrize("hazard", HAZARDS)
+def test_only_a_wait_orders_two_streams(hazard):
+    right = {name for name, wait in (WAITS | NO_WAITS).items() if is_right(hazard, wait)}
+    assert right == set(WAITS)
+
+
+def test_an_event_covers_only_the_work_before_it():
+    def read_too_early(tensor, side):
+        early = torch.cuda.current_stream().record_event()
+        return read_after_write(tensor, side, lambda *_: side.wait_event(early))
+
+    assert not is_right(read_too_early)
+
+
+@pytest.mark.parametrize("parts", [lambda x: x.chunk(2), lambda x: x.view(-1, 2).unbind(1)])
+def test_streams_may_write_other_parts_of_one_tensor_at_once(parts):
+    def write_both(tensor, side):
+        first, second = parts(tensor)
+        keep_busy()
+        first.fill_(1)
+        with torch.cuda.stream(side):
+            second.fill_(2)
+        return (values(first), values(second)) == ({1}, {2})
+
+    assert is_right(write_both)
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_freed_memory_is_used_again_at_once_unless_its_other_stream_was_recorded(recorded):
+    def free_in_use(tensor, side):
+        freed = torch.empty_like(tensor).fill_(1)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            keep_busy()
+            tensor.copy_(freed)
+        if recorded:
+            freed.record_stream(side)
+        del freed
+        torch.empty_like(tensor).fill_(2)
+        return values(tensor) == {1}
+
+    assert is_right(free_in_use) == recorded
+
+
+def test_a_blocking_copy_waits_for_its_own_stream_alone():
+    def copy_beside_a_busy_stream(tensor, side):
+        with torch.cuda.stream(side):
+            keep_busy()
+        tensor.cpu()
+        return not side.query()
+
+    assert is_right(copy_beside_a_busy_stream)
+
+
+@pytest.mark.parametrize("devices", [[GPU], []])
+def test_a_future_orders_its_waiter_only_if_it_names_the_device(devices):
+    def hand_over(tensor, side):
+        future = torch.futures.Future(devices=devices)
+        keep_busy()
+        future.set_result([tensor.fill_(1)])
+        with torch.cuda.stream(side):
+            return set(future.wait()[0].tolist()) == {1}
+
+    assert is_right(hand_over) == bool(devices)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

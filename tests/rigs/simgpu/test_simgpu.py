@@ -31,6 +31,19 @@ def test_counters():
     assert after[0]["ops"] == before[0]["ops"]
 
 
+@pytest.mark.parametrize("apart", [False, True])
+def test_copies_in_both_directions_count_as_duplex_only_on_two_streams(apart):
+    host, runtime = torch.zeros(2, 4), torch.cuda.cudart()
+    runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0)
+    before = simgpu.counters()[0]["duplex_copies"]
+    host[0].copy_(torch.ones(4, device="cuda"), non_blocking=True)
+    with torch.cuda.stream(torch.cuda.Stream() if apart else None):
+        host[1].to("cuda", non_blocking=True)
+    torch.cuda.synchronize()
+    runtime.cudaHostUnregister(host.data_ptr())
+    assert simgpu.counters()[0]["duplex_copies"] - before == apart
+
+
 def test_registered_host_memory_is_pinned():
     host, runtime = torch.zeros(4), torch.cuda.cudart()
     assert runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0) == 0

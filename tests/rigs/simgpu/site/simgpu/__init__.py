@@ -6,7 +6,8 @@ import os
 import struct
 
 # The layout of the counter table in device.cpp.
-_FIELDS = ("ops", "host_to_device", "device_to_host", "peer_copies", "syncs", "bytes_allocated")
+_FIELDS = ("ops", "host_to_device", "device_to_host", "peer_copies", "duplex_copies", "syncs")
+_FIELDS += ("bytes_allocated",)
 _ROW = struct.Struct(f"{len(_FIELDS)}q")
 
 
