@@ -20,7 +20,7 @@ from anyreduce._options import REDUCTIONS
 from benchmarks.comparison import checked, interleave, print_table, require, show
 
 SIZES = (4 << 10, 1 << 20, 25 << 20)
-COUNTERS = ("device_to_host", "host_to_device", "syncs")
+COUNTERS = ("device_to_host", "host_to_device", "duplex_copies", "syncs")
 
 
 def each_group() -> Iterator[anyreduce.Group]:
@@ -46,7 +46,7 @@ def count() -> None:
             by_rank = group.all_gather(torch.tensor(counts)).T.tolist()
             rows.append([group.plan.reduction, size(nbytes), *(f"{a}, {b}" for a, b in by_rank)])
     if group.rank == 0:
-        print_table(rows, ["Reduction", "Size", "Copies out", "Copies in", "Waits"])
+        print_table(rows, ["Reduction", "Size", "Copies out", "Copies in", "Duplex", "Waits"])
 
 
 def there_and_back(sums: AllReduceWorkload, nbytes: int) -> Callable[[], Timing]:

@@ -148,7 +148,7 @@ MUTATIONS = {
         CORE + "_ddp/averager.py", "self._versions.get(id(parameter))", "None", *PATTERNS
     ),
     "autograd.grad() starts an average": Mutation(
-        CORE + "_ddp/backward.py", "if _is_whole_pass()", "if True", *PATTERNS
+        CORE + "_ddp/outputs.py", "if is_whole_pass()", "if True", *PATTERNS
     ),
     "ranks compare only the size of their gradients": Mutation(
         CORE + "_backends/base.py",
@@ -157,7 +157,7 @@ MUTATIONS = {
         *PATTERNS,
     ),
     "a nested backward pass is averaged by itself": Mutation(
-        CORE + "_ddp/backward.py", "later and _is_whole_pass()", "False", *PATTERNS
+        CORE + "_autograd.py", "later and is_whole_pass()", "False", *PATTERNS
     ),
     "an input is overwritten before it is sent": Mutation(
         CORE + "_backends/aliasing.py",

@@ -7,13 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anyreduce
-from anyreduce._backends.shm.buffer import SLOT_BYTES
 from anyreduce._backends.shm.schedules import schedule
 from tests.support.machines import Host, require_simgpu
 from tests.support.processes import Job, run_ranks
 
 NAMED = ("cpu", "first_gpu", "sharded", "hierarchical")
-CHUNKS = 6
+BUCKET, CHUNKS = 25 << 20, 7
 
 pytestmark = pytest.mark.xdist_group("counts")
 
@@ -51,7 +50,7 @@ def count_each(reductions):
         with anyreduce.init("shm", "cuda", reduction) as group:
             counts[group.plan.reduction] = (
                 count(group, 1024),
-                count(group, CHUNKS * SLOT_BYTES // 4),
+                count(group, BUCKET // 4),
             )
     return counts
 
@@ -81,39 +80,40 @@ def test_each_reduction_sums_where_it_says(counts, reduction, additions):
 
 
 @pytest.mark.parametrize(
-    ("reduction", "rounds"), [("cpu", 1), ("first_gpu", 1), ("sharded", 1), ("hierarchical", 2)]
+    ("reduction", "chunks", "rounds"),
+    [("cpu", 25, 1), ("first_gpu", CHUNKS, 1), ("sharded", CHUNKS, 1), ("hierarchical", CHUNKS, 2)],
 )
-def test_the_host_waits_once_for_each_chunk(counts, reduction, rounds):
+def test_the_host_waits_once_for_each_chunk(counts, reduction, chunks, rounds):
     for own in counts:
         small, large = own[reduction]
         assert 1 <= small["syncs"] <= 1 + rounds
-        assert CHUNKS <= large["syncs"] <= CHUNKS + rounds
+        assert chunks <= large["syncs"] <= chunks + rounds
 
 
-def is_idle_after_each_call():
+@pytest.mark.parametrize("reduction", NAMED)
+def test_a_large_tensor_travels_both_ways_at_once(counts, reduction):
+    assert all(own[reduction][1]["duplex_copies"] >= CHUNKS - 3 for own in counts)
+
+
+def is_idle_after_a_transfer_starts():
     """A copy to the host lands only once its stream has been waited for."""
     with anyreduce.init("shm", "cuda") as group:
-        ones, landed = torch.ones(1, device=group.device), []
-        alone, _ = dist.new_subgroups(1)
-        for call in (
-            lambda: dist.all_reduce(ones[:0], group=alone, async_op=True),
-            lambda: dist.isend(ones[:0], 0) if group.rank else dist.irecv(ones[:0], 1),
-        ):
-            copy = ones.to("cpu", non_blocking=True)
-            work = call()
-            landed.append(copy.item() == 1)
-            work.wait()
+        ones = torch.ones(1, device=group.device)
+        copy = ones.to("cpu", non_blocking=True)
+        work = dist.isend(ones[:0], 0) if group.rank else dist.irecv(ones[:0], 1)
+        landed = copy.item() == 1
+        work.wait()
         return landed
 
 
-def test_torch_distributed_hands_a_tensor_to_another_thread_only_when_the_gpu_is_done():
+def test_send_and_recv_hand_a_tensor_to_another_thread_only_when_the_gpu_is_done():
     require_simgpu("only simulated GPUs are sure to be late")
-    assert run_ranks(is_idle_after_each_call, 2, host=Host(2, nccl="absent")) == [[True] * 2] * 2
+    assert run_ranks(is_idle_after_a_transfer_starts, 2, host=Host(2, nccl="absent")) == [True] * 2
 
 
 def add_up():
     with anyreduce.init("shm", "cuda") as group:
-        return group.all_reduce(torch.ones(SLOT_BYTES, device=group.device)).unique().tolist()
+        return group.all_reduce(torch.ones(2_500_000, device=group.device)).unique().tolist()
 
 
 def test_where_memory_cannot_be_pinned_plain_copies_are_used_and_it_says_so():

@@ -59,6 +59,10 @@ def test_the_all_reduce_benchmark():
     assert benchmark("gpu_path").count("25 MiB") == 4
 
 
+def test_the_overlap_benchmark():
+    assert "no overlap" in benchmark("overlap", "--rounds", "5")
+
+
 def test_the_lightning_benchmark():
     pytest.importorskip("lightning")
     assert benchmark("against_lightning", "cuda").count("epoch, cuda") == min(len(GPUS), 2)

@@ -29,7 +29,7 @@ from tests.support.processes import Job, run, run_ranks
 pytestmark = pytest.mark.gpu
 
 CARD, WITH_NCCL = Host(1), Host(1, nccl="working")
-ELEMENTS = 2_500_001  # Three times through the buffer.
+ELEMENTS = 10_000_001  # Three times through the buffer.
 BUSY_CYCLES = 20_000_000  # About 10 ms.
 
 

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-import functools
+import contextvars
 import math
 import os
 import threading
@@ -16,8 +16,10 @@ from torch import Tensor
 
 from anyreduce._backends.aliasing import apart_from, writable
 from anyreduce._backends.arithmetic import require_reducible
+from anyreduce._backends.background import Call, CallQueue
 from anyreduce._backends.descriptions import describe, describe_dtype, disagreement
 from anyreduce._backends.library import HOST, empty
+from anyreduce._backends.timing import Timesheet, is_profiling, span
 from anyreduce._compiling import never_compiled
 from anyreduce._errors import BackendError, CollectiveError, OptionError
 from anyreduce._log import count, summarize
@@ -49,6 +51,17 @@ class Transfer(NamedTuple):
     wait: Callable[[], int]
 
 
+class _Collective(NamedTuple):
+    """A call whose arguments have been checked."""
+
+    description: str
+    function: Callable[..., None]
+    arguments: tuple[object, ...]
+
+
+_gathered = contextvars.ContextVar[list[_Collective] | None]("gathered", default=None)
+
+
 @never_compiled("all_reduce", "broadcast", "all_gather", "barrier")
 class Backend(abc.ABC):
     """The collectives behind a Group. The public methods check arguments, and take the lock.
@@ -64,6 +77,9 @@ class Backend(abc.ABC):
         subgroups: Those that torch.distributed has made from this group.
         seconds: The time spent in collectives so far, waiting for other ranks included.
         monitor: The rendezvous' monitor if that was kept open, and otherwise one with no peers.
+        queue: The calls that `start` has made, which any blocking call first waits for.
+        timesheet: Where the time of each call is entered, under `anyreduce run --stats`.
+        chunk_bytes: The most that it moves at a time, if it moves tensors in chunks.
     """
 
     is_default_group: ClassVar[bool] = False  # Whether it calls init_process_group() itself.
@@ -76,6 +92,9 @@ class Backend(abc.ABC):
         self.monitor = PeerMonitor(rank)
         self._monitors_calls = False
         self._lock = threading.RLock()
+        self.queue = CallQueue(self, self._lock)
+        self.timesheet: Timesheet | None = None
+        self.chunk_bytes = 1 << 20
         self._failure: str | None = None
         self._pid = os.getpid()
 
@@ -104,7 +123,11 @@ class Backend(abc.ABC):
 
     def untimed_barrier(self) -> Callable[[], object] | None:
         """Return a barrier with no timeout, which a death still ends, if there can be one."""
-        wait = functools.partial(self.monitor.gather, None, "at a barrier", math.inf)
+
+        def wait() -> None:
+            self.queue.drain()
+            self.monitor.gather(None, "at a barrier", math.inf)
+
         return wait if self.monitor.connections.inbox else None
 
     def reduce(self, tensor: Tensor, op: str, destination: int) -> None:
@@ -130,7 +153,7 @@ class Backend(abc.ABC):
             raise OptionError(f"{name} needs one tensor for each rank, and all of one dtype.")
         outputs, inputs = list(map(self._output, outputs)), apart_from(outputs, inputs)
 
-        def check_and_exchange() -> None:
+        def check_and_exchange(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
             sizes = torch.tensor([tensor.numel() for tensor in tensors], device="cpu")
             table = sizes.new_empty(self.world_size, len(sizes))
             self._all_gather(table.unbind(), sizes)
@@ -143,7 +166,27 @@ class Backend(abc.ABC):
                 )
             self._all_to_all(outputs, inputs, longest=int(sent.max()))
 
-        self._run(f"{name} of {dtypes.pop()}", check_and_exchange)
+        self._run(f"{name} of {dtypes.pop()}", check_and_exchange, outputs, inputs)
+
+    def start(self, make_calls: Callable[[], object], *, awaited: bool = False) -> Call:
+        """Queue the collectives that `make_calls` makes of this group, and return at once.
+
+        Their arguments are checked here. `awaited` promises that the queue will soon be drained.
+        """
+        self.require_usable()
+        earlier = _gathered.set(collectives := list[_Collective]())
+        try:
+            make_calls()
+        finally:
+            _gathered.reset(earlier)
+
+        def work() -> None:
+            for collective in collectives:
+                self._execute(*collective)
+
+        tensors = _tensors_in([collective.arguments for collective in collectives])
+        name = ", ".join(collective.description for collective in collectives)
+        return self.queue.put(name, work, tensors, awaited=awaited)
 
     def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:
         self._unsupported("send")
@@ -164,7 +207,7 @@ class Backend(abc.ABC):
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
         """Fail the group for good if the block raises, since the ranks are then out of step."""
-        self._require_usable()
+        self.require_usable()
         try:
             yield
         except BaseException as error:
@@ -178,9 +221,24 @@ class Backend(abc.ABC):
             if self._monitors_calls:
                 self.monitor.report(error)
 
+    def require_usable(self) -> None:
+        if self._failure is not None:
+            raise CollectiveError(f"This group failed earlier, and stays failed. {self._failure}")
+        if self.closed:
+            raise CollectiveError("This group is closed. Open another with anyreduce.init().")
+        if os.getpid() != self._pid:
+            raise CollectiveError("A forked child cannot use its parent's group.")
+
     def close(self) -> None:
-        # A forked child runs its parent's exit handlers, and must not end its parent's group.
-        if self.closed or os.getpid() != self._pid:
+        try:
+            if not self.monitor.cause_of_leaving and self._is_ours_to_close():
+                self.queue.finish_own_calls()
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        """Close the group, without waiting for the calls that are under way."""
+        if not self._is_ours_to_close():
             return
         self.closed = True
         if not (idle := self._lock.acquire(blocking=False)):
@@ -188,7 +246,10 @@ class Backend(abc.ABC):
             idle = self._lock.acquire(timeout=_INTERRUPT_TIMEOUT)
         if idle:
             self._lock.release()
+        self.queue.close(_INTERRUPT_TIMEOUT if idle else 0)
         self._close()
+        if self.timesheet:
+            self.timesheet.save()
 
     @abc.abstractmethod
     def _all_reduce(self, tensor: Tensor, op: str) -> None: ...
@@ -219,6 +280,10 @@ class Backend(abc.ABC):
     def _compare_calls(self, description: str) -> None:  # noqa: B027
         """Called first in each collective, to check that all ranks give the same description."""
 
+    def _first_wait(self) -> float:
+        """Return how long the last collective waited, after `_compare_calls`, for ranks to come."""
+        return 0.0
+
     def _report(self, error: BaseException) -> None:  # noqa: B027
         """Called once, when the group fails, to tell the other ranks."""
 
@@ -229,20 +294,37 @@ class Backend(abc.ABC):
     def _close(self) -> None:  # noqa: B027
         """Called once, to free what the backend holds."""
 
-    def _run(self, description: str, collective: Callable[..., None], *arguments: object) -> None:
+    def _run(self, description: str, function: Callable[..., None], *arguments: object) -> None:
+        if (gathered := _gathered.get()) is not None:
+            gathered.append(_Collective(description, function, arguments))
+        elif self.queue.last or is_profiling():
+            with span(description):
+                self.queue.drain()
+                self._execute(description, function, arguments)
+        else:
+            self._execute(description, function, arguments)
+
+    def _execute(
+        self, description: str, function: Callable[..., None], arguments: tuple[object, ...]
+    ) -> None:
         # Inference mode may write to any tensor: parameters, and those made in inference mode.
         with self._lock, torch.inference_mode():
-            self._require_usable()
+            self.require_usable()
             try:  # As in guarded(), which would add a tenth to a small collective.
+                if timesheet := self.timesheet:
+                    timesheet.wait_for_gpus(_tensors_in(arguments))
                 started = time.perf_counter()
                 if self._monitors_calls:
                     self._compare_over_monitor(description)
                 else:
                     self._compare_calls(description)
-                collective(*arguments)
-                self.seconds += time.perf_counter() - started
+                compared = time.perf_counter()
+                function(*arguments)
+                self.seconds += (seconds := time.perf_counter() - started)
             except BaseException as error:
                 self._raise(error)
+            if timesheet:
+                timesheet.enter(seconds, waiting=compared - started + self._first_wait())
 
     def _raise(self, error: BaseException) -> NoReturn:
         if self.closed and isinstance(error, Exception):
@@ -256,13 +338,9 @@ class Backend(abc.ABC):
     def _output(self, tensor: Tensor) -> Tensor:
         return writable(tensor) if self.world_size > 1 else tensor
 
-    def _require_usable(self) -> None:
-        if self._failure is not None:
-            raise CollectiveError(f"This group failed earlier, and stays failed. {self._failure}")
-        if self.closed:
-            raise CollectiveError("This group is closed. Open another with anyreduce.init().")
-        if os.getpid() != self._pid:
-            raise CollectiveError("A forked child cannot use its parent's group.")
+    def _is_ours_to_close(self) -> bool:
+        # A forked child runs its parent's exit handlers, and must not end its parent's group.
+        return not self.closed and os.getpid() == self._pid
 
     def _unsupported(self, operation: str) -> NoReturn:
         raise BackendError(f"{type(self).__name__} has no {operation}. Use another backend.")
@@ -281,6 +359,12 @@ class Backend(abc.ABC):
                 f"This needs {self.world_size} tensors of {describe(like)}, one for each rank, "
                 f"but was given {found}."
             )
+
+
+def _tensors_in(value: object) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in _tensors_in(each)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 class SingleRank(Backend):

@@ -46,8 +46,8 @@ class Nccl(Backend):
         self._process_group = dist.group.WORLD
 
     @override
-    def _require_usable(self) -> None:
-        super()._require_usable()
+    def require_usable(self) -> None:
+        super().require_usable()
         if dist.group.WORLD is not self._process_group:
             raise CollectiveError(
                 "This group ended with torch.distributed.destroy_process_group()."

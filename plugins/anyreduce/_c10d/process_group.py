@@ -1,6 +1,7 @@
 """A Backend as a ProcessGroup, so that stock DDP and other people's calls work."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -14,7 +15,15 @@ from torch.torch_version import TorchVersion
 from anyreduce._backends.aliasing import writable
 from anyreduce._backends.base import Backend
 from anyreduce._backends.library import errors_from
-from anyreduce._c10d.work import PendingWork, completed_work, finish_gpu_work, seconds_of
+from anyreduce._c10d.callers import Caller, caller_of
+from anyreduce._c10d.work import (
+    Results,
+    TransferWork,
+    completed_work,
+    finish_gpu_work,
+    seconds_of,
+    work_of,
+)
 from anyreduce._compiling import never_compiled
 from anyreduce._errors import OptionError
 from anyreduce._rendezvous.deadline import call_timeout
@@ -41,6 +50,7 @@ def open_default_group(
     @errors_from("new_group()")
     def open_subgroup(store: dist.Store, rank: int, size: int, timeout: float) -> Backend:
         backend.subgroups.add(subgroup := backend.new_group(store, rank, size, timeout))
+        subgroup.timesheet = backend.timesheet
         return subgroup
 
     _factories[name] = lambda *_: backend
@@ -67,18 +77,23 @@ def open_default_group(
 _Base: Any = dist.ProcessGroup
 
 
-def _collective(method: Callable[..., dist.Work]) -> Callable[..., dist.Work]:
-    """Apply the timeout of `opts`, which comes last or by keyword, to a method's waits."""
+def _collective(method: Callable[..., Results]) -> Callable[..., dist.Work]:
+    """Run a method now or in the background, as its caller expects, and make its result a Work.
+
+    `opts`, which has the call's timeout, comes last or by keyword.
+    """
 
     @functools.wraps(method)
-    def timed(*args: Any, **kwargs: Any) -> dist.Work:
-        timeout = seconds_of(getattr(kwargs.get("opts", args[-1]), "timeout", None))
-        if timeout is None:
-            return method(*args, **kwargs)
+    def call(group: "_ProcessGroup", *args: Any, **kwargs: Any) -> dist.Work:
+        opts = kwargs.get("opts", args[-1] if args else None)
+        timeout = seconds_of(getattr(opts, "timeout", None))
+        caller = caller_of(sys._getframe(), opts)
+        if timeout is None and caller is Caller.WAITS:  # The common case, by the shortest way.
+            return completed_work(method(group, *args, **kwargs), same_stream=True)
         with call_timeout(timeout):
-            return method(*args, **kwargs)
+            return work_of(group._backend, lambda: method(group, *args, **kwargs), caller, args)
 
-    return timed
+    return call
 
 
 @never_compiled()
@@ -92,25 +107,25 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
         self._name = self._description = ""
 
     @_collective
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
+    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Results:
         for tensor in tensors:
             self._backend.all_reduce(tensor, _op(opts))
-        return completed_work(tensors)
+        return tensors
 
     @_collective
-    def reduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Results:
         self._backend.reduce(tensors[0], _op(opts), self._checked(opts.rootRank))
-        return completed_work(tensors)
+        return tensors
 
     @_collective
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> dist.Work:
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> Results:
         self._backend.broadcast(tensors[0], self._checked(opts.rootRank))
-        return completed_work(tensors)
+        return tensors
 
     @_collective
-    def barrier(self, opts: Any = None) -> dist.Work:
+    def barrier(self, opts: Any = None) -> Results:
         self._backend.barrier()
-        return completed_work()
+        return []
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -124,65 +139,66 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
     @_collective
     def allgather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
-    ) -> dist.Work:
+    ) -> Results:
         if len({output.numel() for output in outputs[0]}) > 1:  # NCCL allows uneven sizes.
             self._backend.all_to_all("all_gather", outputs[0], inputs * self._ranks)
         else:
             self._backend.all_gather(outputs[0], inputs[0])
-        return completed_work(outputs[0])
+        return outputs[0]
 
     @_collective
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Results:
         self._backend.all_gather(self._split(output), tensor)
-        return completed_work([output])
+        return [output]
 
     @_collective
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> dist.Work:
+    ) -> Results:
         for output, tensor in zip(outputs, inputs, strict=True):
-            self.all_gather_single(output, tensor)
-        return completed_work(outputs)
+            self._backend.all_gather(self._split(output), tensor)
+        return outputs
 
     @_collective
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> dist.Work:
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Results:
         root = self._checked(opts.rootRank)
         received = outputs[0] if root == self._backend.rank else self._only(inputs[0], None)
         self._backend.all_to_all(f"gather to rank {root}", received, self._only(inputs[0], root))
-        return completed_work(received)
+        return received
 
     @_collective
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> dist.Work:
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Results:
         root = self._checked(opts.rootRank)
         sent = inputs[0] if root == self._backend.rank else self._only(outputs[0], None)
         self._backend.all_to_all(
             f"scatter from rank {root}", self._only(outputs[0].data, root), sent
         )
-        return completed_work(outputs)
+        return outputs
 
     @_collective
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
-    ) -> dist.Work:
+    ) -> Results:
         self._backend.reduce_scatter(outputs[0], inputs[0], _op(opts))
-        return completed_work(outputs)
+        return outputs
 
     @_collective
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
-        return self.reduce_scatter([output], [self._split(tensor)], opts)
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Results:
+        self._backend.reduce_scatter(output, self._split(tensor), _op(opts))
+        return [output]
 
     @_collective
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> dist.Work:
+    ) -> Results:
         for output, tensor in zip(outputs, inputs, strict=True):
-            self.reduce_scatter_single(output, tensor, opts)
-        return completed_work(outputs)
+            self._backend.reduce_scatter(output, self._split(tensor), _op(opts))
+        return outputs
 
     @_collective
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> dist.Work:
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Results:
         self._backend.all_to_all("all_to_all", outputs, inputs)
-        return completed_work(outputs)
+        return outputs
 
     @_collective
     def all_to_all_single(
@@ -192,28 +208,31 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
         output_rows: list[int],
         input_rows: list[int],
         opts: Any = None,
-    ) -> dist.Work:
-        self.alltoall(self._split(output.data, output_rows), self._split(tensor, input_rows))
-        return completed_work([output])
+    ) -> Results:
+        outputs, inputs = self._split(output.data, output_rows), self._split(tensor, input_rows)
+        self._backend.all_to_all("all_to_all", outputs, inputs)
+        return [output]
 
     def send(self, tensors: list[Tensor], destination: int, tag: int = 0) -> dist.Work:
         finish_gpu_work(tensors)
-        return PendingWork(self._backend.send(tensors[0], self._peer(destination), tag))
+        return TransferWork(self._backend.send(tensors[0], self._peer(destination), tag))
 
     def recv(self, tensors: list[Tensor], source: int, tag: int = 0) -> dist.Work:
         finish_gpu_work(tensors)
-        return PendingWork(
+        return TransferWork(
             self._backend.receive(writable(tensors[0]).data, self._peer(source), tag)
         )
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> dist.Work:
         finish_gpu_work(tensors)
-        return PendingWork(self._backend.receive(writable(tensors[0]).data, None, tag))
+        return TransferWork(self._backend.receive(writable(tensors[0]).data, None, tag))
 
     def shutdown(self) -> None:
         self._backend.close()
 
-    abort = shutdown
+    def abort(self) -> None:
+        self._backend.abort()
+
     __del__ = shutdown  # Older torch only lets go of a group that is destroyed.
     allreduce_coalesced = allreduce
     # The names that torch used before 2.13.

@@ -1,38 +1,70 @@
-"""The Work handles that calls to torch.distributed return."""
+"""The Work handles and the Futures that calls to torch.distributed return."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from anyreduce._backends.base import Transfer
+from anyreduce._autograd import after_backward, positions
+from anyreduce._backends.background import Call, CallQueue
+from anyreduce._backends.base import Backend, Transfer
+from anyreduce._backends.streams import gpus_of, on_streams
+from anyreduce._backends.timing import is_profiling, span, span_until_done
+from anyreduce._c10d.callers import Caller, in_a_gradient_hook
 from anyreduce._compiling import never_compiled
+from anyreduce._errors import CollectiveError
+from anyreduce._log import summarize
 from anyreduce._patch import replace
 from anyreduce._rendezvous.deadline import call_timeout
+
+Results = Sequence[Tensor]
 
 _bindings: Any = torch._C._distributed_c10d
 
 
-def completed_work(results: Sequence[Tensor] = ()) -> dist.Work:
-    """Return a Work that is done, since collectives run, and raise, on the calling thread.
+def work_of(
+    backend: Backend, collective: Callable[[], Results], caller: Caller, arguments: object
+) -> dist.Work:
+    """Run `collective` now, or start it, and return the kind of Work that `caller` can use."""
+    if caller in (Caller.WAITS, Caller.OTHER) or not _has_streams_that_we_know(arguments):
+        return completed_work(collective(), same_stream=caller is Caller.WAITS)
+    results: list[Tensor] = []
+    queue, from_reducer = backend.queue, caller is Caller.REDUCER
+    call = backend.start(lambda: results.extend(collective()), awaited=from_reducer)
+    in_backward = from_reducer or in_a_gradient_hook()
+    if is_profiling():
+        span_until_done(call.name, call.when_done if in_backward else None)
+    if in_backward:
+        _wait_after_backward(queue, call)
+    if not from_reducer:
+        return CollectiveWork(queue, call, results)
+    # The reducer would take an exception for a tensor. One that a callback raises, it understands.
+    future = _CallFuture(queue, call, results).then(lambda done: done.value())
+    work: dist.Work = _bindings._create_work_from_future(future)
+    return work
+
+
+def completed_work(results: Results = (), *, same_stream: bool = False) -> dist.Work:
+    """Return a Work that is done. Unless its waiter is on the `same_stream`, it orders that.
 
     It is one of torch's own. C++ callers cannot reach result() of a Python subclass, and once its
     Python half is freed they wait on it for ever.
     """
-    finish_gpu_work(results)
-    future: Any = torch._C.Future([])
+    future: Any = torch._C.Future([] if same_stream else gpus_of(results))
     future.set_result(list(results))
     work: dist.Work = _bindings._create_work_from_future(future)
     return work
 
 
 def finish_gpu_work(tensors: Sequence[Tensor]) -> None:
-    """Wait for the current streams, since the tensors' next user may be on another."""
-    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-        torch.cuda.current_stream(device).synchronize()
+    """Wait for the current streams, since the thread of a send or a receive is on another."""
+    for gpu in gpus_of(tensors):
+        torch.cuda.current_stream(gpu).synchronize()
 
 
 def seconds_of(timeout: timedelta | None) -> float | None:
@@ -41,7 +73,44 @@ def seconds_of(timeout: timedelta | None) -> float | None:
 
 
 @never_compiled()
-class PendingWork(dist.Work):
+class CollectiveWork(dist.Work):
+    """A call with async_op=True. Only Python ever holds one."""
+
+    def __init__(self, queue: CallQueue, call: Call, results: Results) -> None:
+        super().__init__()
+        self._queue, self._call, self._results = queue, call, list(results)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        with span("wait"):
+            self._queue.wait(self._call, seconds_of(timeout))
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        return self._call.is_completed()
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> BaseException | None:
+        return self._call.error() if self._call.outcome.done() else None
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._results
+
+    def get_future(self) -> "torch.futures.Future[Any]":
+        return self._future
+
+    @functools.cached_property
+    def _future(self) -> "_CallFuture":
+        return _CallFuture(self._queue, self._call, self._results)
+
+
+@never_compiled()
+class TransferWork(dist.Work):
     """A send or a receive. Only Python ever holds one."""
 
     def __init__(self, transfer: Transfer) -> None:
@@ -62,10 +131,58 @@ class PendingWork(dist.Work):
     source_rank = _source_rank
 
 
+class _CallFuture(torch.futures.Future[Any]):
+    """The Future of a call. Unlike torch's own, its wait() ends on Ctrl-C."""
+
+    def __init__(self, queue: CallQueue, call: Call, results: Results) -> None:
+        super().__init__(devices=[stream.device for stream in call.order.streams])
+        self._queue, self._call = queue, call
+        call.when_done(lambda: self._complete(results))
+
+    def wait(self) -> Any:
+        self._queue.wait(self._call)
+        return super().wait()
+
+    def _complete(self, results: Results) -> None:
+        if error := self._call.outcome.exception():
+            is_plain = isinstance(error, Exception)
+            self.set_exception(error if is_plain else CollectiveError(summarize(error)))
+            return
+        with on_streams(self._call.order.streams):  # Where it records the events for its waiters.
+            self.set_result(results)
+
+
+def _has_streams_that_we_know(arguments: object) -> bool:
+    tensors = (each for each in tree_leaves(arguments) if isinstance(each, Tensor))
+    return all(tensor.is_cpu or tensor.is_cuda for tensor in tensors)
+
+
+def _wait_after_backward(queue: CallQueue, call: Call) -> None:
+    """Wait before DDP does, which would not see Ctrl-C, and would raise a plain RuntimeError."""
+
+    def wait() -> None:
+        with span("wait"):
+            queue.wait(call)
+            queue.drain()
+
+    after_backward(next(positions), wait)
+    # DDP may finish in a nested pass, before the outermost one has ended.
+    torch.autograd.Variable._execution_engine.queue_callback(queue.wake)
+
+
 def _wait(work: dist.Work, timeout: timedelta = timedelta(0)) -> bool:
     """Work.wait(). A Work that is made from a Future refuses a timeout, even when it is done."""
     return _stock_wait(work) if timeout and work.is_completed() else _stock_wait(work, timeout)
 
 
+def _set_forward_pass_work(reducer: object, work: dist.Work, is_static: bool) -> None:
+    """Hand the reducer the count of ranks that have not joined, in a Work that C++ can read."""
+    if isinstance(work, CollectiveWork):
+        work = completed_work(work.result())
+    _stock_set_forward_pass_work(reducer, work, is_static)
+
+
 _stock_wait = dist.Work.wait
 replace(dist.Work, "wait", _wait)
+_stock_set_forward_pass_work = _bindings.Reducer._set_forward_pass_work_handle
+replace(_bindings.Reducer, "_set_forward_pass_work_handle", _set_forward_pass_work)

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from anyreduce._cli import stats as stats_report
 from anyreduce._errors import OptionError
 from anyreduce._intercept.enabling import starts_hook
 from anyreduce._intercept.pythonpath import variables_to_install
@@ -17,6 +18,7 @@ from anyreduce._launch.script import run_job
 from anyreduce._log import print_to_stderr
 from anyreduce._options import parse_rank_count
 from anyreduce._rendezvous.environment import variables_for_ranks
+from anyreduce._stats import STATS_VARIABLE, load_all
 
 _USE_TORCHRUN = "Put `anyreduce run` in front of the whole line: anyreduce run torchrun ..."
 _NO_TORCHRUN = (
@@ -42,6 +44,7 @@ def _torchrun_option(name: str, *aliases: str, **settings: Any) -> Callable[[Any
     help='Start N ranks, or with "auto" one for each GPU.',
 )
 @click.option("-m", "--module", is_flag=True, help="COMMAND is a module, as with python -m.")
+@click.option("--stats", is_flag=True, help="At the end, say where each rank's time went.")
 @_torchrun_option("master-addr", metavar="HOST", help="The ranks' MASTER_ADDR.")
 @_torchrun_option("master-port", type=click.IntRange(0, 65535), help="By default, a free one.")
 @_torchrun_option("standalone", is_flag=True, help="Use loopback and a free port.")
@@ -58,7 +61,9 @@ def _torchrun_option(name: str, *aliases: str, **settings: Any) -> Callable[[Any
 @_torchrun_option("use-env", is_flag=True, hidden=True)
 @click.argument("command")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def run(command: str, arguments: tuple[str, ...], module: bool, **options: Any) -> None:
+def run(
+    command: str, arguments: tuple[str, ...], module: bool, stats: bool, **options: Any
+) -> None:
     """Run a script or any command unedited, even one that has "nccl" written into it.
 
     With -n, this stands in for torchrun. Without, COMMAND runs once, and may start ranks of its
@@ -91,7 +96,13 @@ def run(command: str, arguments: tuple[str, ...], module: bool, **options: Any) 
         )
     if options["local_rank_argument"] and not options["use_env"]:
         program.append("--local-rank=0")  # The stand-ins start one rank.
-    code = run_job([*program, *arguments], ranks, shared, _note_if_unhooked)
+
+    def at_end(folder: str) -> None:
+        _note_if_unhooked(folder)
+        if stats:
+            print_to_stderr(stats_report.render(load_all(folder)))
+
+    code = run_job([*program, *arguments], ranks, shared, at_end, [STATS_VARIABLE] * stats)
     sys.exit(code if code < 2**31 else code - 2**32)  # Windows' crash codes overflow a C int.
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -10,13 +9,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from anyreduce._autograd import after_backward, positions
 from anyreduce._backends.base import Backend
 from anyreduce._backends.descriptions import describe_set
-from anyreduce._ddp.backward import after_backward, on_backward_through
 from anyreduce._ddp.coalesced import average_gradients, broadcast_all
+from anyreduce._ddp.outputs import on_backward_through
 from anyreduce._ddp.state import shared_buffers, shared_parameters
 
-positions = itertools.count()  # Models that share a pass are averaged in the order of their making.
 _models_so_far: weakref.WeakKeyDictionary[Backend, int] = weakref.WeakKeyDictionary()
 _averagers: weakref.WeakSet["Averager"] = weakref.WeakSet()
 _STEPPED = -1
@@ -34,6 +33,7 @@ class Averager:
 
     def __init__(self, module: nn.Module, backend: Backend, copied_at: int | None = None) -> None:
         self._module, self._backend = module, backend
+        # Models that share a pass are averaged in the order of their making.
         self._position = next(positions) if copied_at is None else copied_at
         # One rank alone may make a copy, so that is numbered when the ranks first use it together.
         self._number = self._next_number() if copied_at is None else None

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from anyreduce._autograd import positions
 from anyreduce._backends.base import Backend
 from anyreduce._compiling import never_compiled
-from anyreduce._ddp.averager import Averager, positions
+from anyreduce._ddp.averager import Averager
 from anyreduce._ddp.state import refuse_sync_batch_norm, synchronize_state
 from anyreduce._errors import OptionError
 from anyreduce._options import refuse_unknown

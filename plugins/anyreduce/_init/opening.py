@@ -11,7 +11,7 @@ import torch
 from anyreduce._backends.base import BackendContext
 from anyreduce._backends.registry import BACKENDS
 from anyreduce._backends.self_test import check_values
-from anyreduce._backends.shm.buffer import SLOT_BYTES
+from anyreduce._backends.timing import timesheet_for
 from anyreduce._ddp.metrics import redirect_torchmetrics
 from anyreduce._devices.placement import make_current
 from anyreduce._errors import BackendError, CollectiveError
@@ -23,9 +23,6 @@ from anyreduce._options import Options
 from anyreduce._plan import Plan, uses_torch_distributed
 from anyreduce._rendezvous.rendezvous import Rendezvous
 from anyreduce._rendezvous.store import shared_store
-
-# Enough float32s for shm to go through all of its stages, and use a slot again.
-_SELF_TEST_ELEMENTS = 3 * SLOT_BYTES // 4 + 1000
 
 
 def open_first_working(
@@ -70,7 +67,8 @@ def _try_to_open(plan: Plan, rendezvous: Rendezvous, named: bool, start_cuda: bo
         try:
             backend = pkgutil.resolve_name(spec.implementation)(context)
             cleanup.callback(backend.close)
-            self_test = partial(check_values, backend, device, _SELF_TEST_ELEMENTS)
+            # Enough float32s for shm to go through all of its stages, and use a slot again.
+            self_test = partial(check_values, backend, device, 3 * backend.chunk_bytes // 4 + 1000)
             with backend.guarded():
                 rendezvous.gather_results(self_test)
         except (OSError, RuntimeError) as error:
@@ -88,6 +86,8 @@ def _try_to_open(plan: Plan, rendezvous: Rendezvous, named: bool, start_cuda: bo
                 'Run again to have it probed afresh, or use backend="shm".'
             ) from error
 
+        if not backend.is_default_group:  # Or DDP's calls would go past it.
+            backend.timesheet = timesheet_for(backend.rank)
         if store is None:
             cleanup.enter_context(redirect_torchmetrics(backend))
         elif not backend.is_default_group:

@@ -30,14 +30,16 @@ def run_job(
     ranks: Sequence[Mapping[str, str]],
     shared: Mapping[str, str],
     at_end: Callable[[str], None],
+    folder_variables: Sequence[str] = (),
 ) -> int:
     """Run `command` with each rank's variables and the `shared` ones, and return the exit code.
 
-    With no `ranks`, it runs once, as no rank. `at_end` is given the job's folder.
+    With no `ranks`, it runs once, as no rank. `at_end` is given the job's folder, and so are
+    the `folder_variables`.
     """
     folder = tempfile.mkdtemp(prefix="anyreduce-")
     job, reaper = _Job(folder, named_ranks=bool(ranks)), start_reaper(folder)
-    folders = {JOB_VARIABLE: folder, EXITS_VARIABLE: folder}
+    folders = dict.fromkeys([JOB_VARIABLE, EXITS_VARIABLE, *folder_variables], folder)
     try:
         for own in ranks or [{}]:
             reaper.write_line(job.start(command, {**shared, **own, **folders}))

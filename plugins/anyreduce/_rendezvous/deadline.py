@@ -23,6 +23,7 @@ REPORT_DELAY = 2.0
 _LONGEST_GAP = 0.5
 
 _signal_pipe: tuple[socket.socket, socket.socket] | None = None
+_ctrl_c_presses = 0
 _call_timeout = contextvars.ContextVar[float | None]("call_timeout", default=None)
 
 
@@ -67,15 +68,15 @@ class Deadline:
         self._stopwatch = Stopwatch()
         self._warned = timeout == math.inf  # A download, say, is no cause for a warning.
         self._off_main_thread = threading.current_thread() is not threading.main_thread()
-        if self._off_main_thread:
-            _take_signals()  # Older ones have been dealt with.
+        # Those so far have been dealt with.
+        self._presses = _count_ctrl_c() if self._off_main_thread else 0
 
     def check(self, waiting_for: Collection[int] = (), blocked: float = 0) -> None:
         """Without `waiting_for`, it is not known who is late. `blocked` is as for a Stopwatch."""
         waited = self._stopwatch.read(blocked)
         if waited < POLL_INTERVAL and waited < self._timeout:
             return
-        if self._off_main_thread and _ctrl_c_was_pressed():
+        if self._off_main_thread and _count_ctrl_c() > self._presses:
             raise KeyboardInterrupt
         late = name_ranks(waiting_for) if waiting_for else "another rank"
         if waited >= self._timeout:
@@ -106,12 +107,11 @@ def let_threads_see_ctrl_c() -> None:
     _signal_pipe = close_on_fork(reader), writer
 
 
-def _take_signals() -> bytes:
+def _count_ctrl_c() -> int:
+    """Count the presses so far, since several threads may be waiting, and only one reads each."""
+    global _ctrl_c_presses
     with contextlib.suppress(OSError):
-        return _signal_pipe[0].recv(65536) if _signal_pipe else b""
-    return b""
-
-
-def _ctrl_c_was_pressed() -> bool:
-    interrupts = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    return interrupts and signal.SIGINT in _take_signals()
+        signals = _signal_pipe[0].recv(65536) if _signal_pipe else b""
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            _ctrl_c_presses += signals.count(signal.SIGINT)
+    return _ctrl_c_presses

@@ -52,6 +52,7 @@ class Gloo(Backend):
 
     @override
     def monitored_barrier(self) -> None:
+        self.queue.drain()
         peers = [peer for peer in range(self.world_size) if peer != self.rank]
         transfers = [self.receive(torch.zeros(1, device=HOST), p, BARRIER_TAG) for p in peers]
         transfers += [self.send(torch.zeros(1, device=HOST), p, BARRIER_TAG) for p in peers]
@@ -103,6 +104,7 @@ class Gloo(Backend):
         def check() -> None:
             if self._interrupted or self.closed:
                 raise CollectiveError("This group is closed.")
+            self.require_usable()  # Another thread may have failed it.
             deadline.check(peers)
             if self._comparing:
                 self._require_all_ranks()

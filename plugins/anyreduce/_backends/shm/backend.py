@@ -14,11 +14,11 @@ from typing_extensions import override
 
 from anyreduce._backends.arithmetic import combine
 from anyreduce._backends.base import Backend, BackendContext, Transfer
-from anyreduce._backends.shm.buffer import CURRENT, SLOT_BYTES, SharedBuffer, buffer_bytes
+from anyreduce._backends.shm.buffer import CURRENT, SharedBuffer, buffer_bytes
 from anyreduce._backends.shm.chunks import chunks, write_chunk
 from anyreduce._backends.shm.mesh import connect_mesh
 from anyreduce._backends.shm.p2p import PointToPoint
-from anyreduce._backends.shm.reducing import lanes_for, reduce
+from anyreduce._backends.shm.reducing import lanes_for, reduce, slot_bytes_for
 from anyreduce._backends.shm.schedules import schedule
 from anyreduce._backends.shm.system import share_memory
 from anyreduce._errors import CollectiveError
@@ -82,10 +82,11 @@ class Shm(Backend):
         super().__init__(rank, world_size, rendezvous.timeout)
         self._token, self._reduction = rendezvous.token, reduction
         self._schedule = schedule(reduction, world_size)
+        self.chunk_bytes = slot_bytes_for(self._schedule)
         with contextlib.ExitStack() as on_failure:
             signals = connect_mesh(rendezvous, on_failure)
             self._p2p = PointToPoint(rank, connect_mesh(rendezvous, on_failure))
-            size = buffer_bytes(world_size, lanes_for(self._schedule))
+            size = buffer_bytes(world_size, lanes_for(self._schedule), self.chunk_bytes)
             memory = share_memory(rendezvous, signals, size)
             rendezvous.gather()  # On Windows the memory goes when the last rank that has it exits.
             on_failure.pop_all()
@@ -93,7 +94,7 @@ class Shm(Backend):
         self._mesh = PeerMonitor(names[rank])
         for peer, sock in signals.items():
             self._mesh.connections.add(names[peer], sock)
-        self._buffer = SharedBuffer(rank, world_size, self._mesh, memory)
+        self._buffer = SharedBuffer(rank, world_size, self._mesh, memory, self.chunk_bytes)
 
     @override
     def new_group(self, store: "Store", rank: int, world_size: int, timeout: float) -> Backend:
@@ -146,7 +147,7 @@ class Shm(Backend):
     @override
     def _broadcast(self, tensor: Tensor, source: int) -> None:
         buffer = self._buffer
-        for start, _ in chunks(tensor.numel(), SLOT_BYTES // tensor.element_size()):
+        for start, _ in chunks(tensor.numel(), self.chunk_bytes // tensor.element_size()):
             slot = buffer.slots(CURRENT, tensor.dtype)[source]
             if self.rank == source:
                 buffer.put(tensor, start, slot)
@@ -157,12 +158,13 @@ class Shm(Backend):
     @override
     def _all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
         buffer = self._buffer
-        for start, _ in chunks(tensor.numel(), SLOT_BYTES // tensor.element_size()):
-            slots = buffer.slots(CURRENT, tensor.dtype)
-            buffer.put(tensor, start, slots[self.rank])
-            buffer.step()
-            for output, slot in zip(outputs, slots, strict=True):
-                buffer.take(output, start, slot)
+        with buffer.duplex(tensor):
+            for start, _ in chunks(tensor.numel(), self.chunk_bytes // tensor.element_size()):
+                slots = buffer.slots(CURRENT, tensor.dtype)
+                buffer.put(tensor, start, slots[self.rank])
+                buffer.step()
+                for output, slot in zip(outputs, slots, strict=True):
+                    buffer.take(output, start, slot)
 
     @override
     def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
@@ -188,6 +190,10 @@ class Shm(Backend):
         self._buffer.begin(description, timeout_of_call(self.timeout))
 
     @override
+    def _first_wait(self) -> float:
+        return self._buffer.first_wait
+
+    @override
     def _report(self, error: BaseException) -> None:
         self._mesh.report(error)
 
@@ -210,7 +216,7 @@ class Shm(Backend):
     ) -> Iterator[tuple[int, list[Tensor]]]:
         """Send inputs[r] to rank r. Yields each chunk's start, and what each rank sent here."""
         dtype = inputs[0].dtype
-        room = SLOT_BYTES // dtype.itemsize // self.world_size
+        room = self.chunk_bytes // dtype.itemsize // self.world_size
         for start, length in chunks(longest, room):
             slots = self._buffer.slots(CURRENT, dtype)
             for rank, tensor in enumerate(inputs):

@@ -7,45 +7,57 @@ stage, and write the current one and the next.
 A signal says that this rank's writes and reads are over, so it waits for a GPU's copies first.
 """
 
+import contextlib
 import functools
 import mmap
+import time
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from anyreduce._backends.background import in_background
 from anyreduce._backends.descriptions import disagreement
-from anyreduce._backends.shm.chunks import read_chunk, write_chunk
 from anyreduce._backends.shm.pinning import PinnedMemory
 from anyreduce._rendezvous.monitor import PeerMonitor
 
-SLOT_BYTES = 1 << 20
 _SPIN = 1e-3  # Seconds for which a rank busy-waits, before it sleeps.
 _STAGES = 3
 PREVIOUS, CURRENT, NEXT = -1, 0, 1
 
 
-def buffer_bytes(world_size: int, lanes: int) -> int:
-    return _STAGES * lanes * world_size * SLOT_BYTES
+def buffer_bytes(world_size: int, lanes: int, slot_bytes: int) -> int:
+    return _STAGES * lanes * world_size * slot_bytes
 
 
 class SharedBuffer:
-    def __init__(self, rank: int, world_size: int, mesh: PeerMonitor, memory: mmap.mmap) -> None:
-        self.rank, self.world_size = rank, world_size
+    """One rank's view of the buffer.
+
+    Attributes:
+        first_wait: The seconds that the latest call waited for the other ranks' first signals.
+    """
+
+    def __init__(
+        self, rank: int, world_size: int, mesh: PeerMonitor, memory: mmap.mmap, slot_bytes: int
+    ) -> None:
+        self.rank, self.world_size, self.slot_bytes = rank, world_size, slot_bytes
+        self.first_wait = 0.0
         self._mesh = mesh
         # The tensor keeps the mapping alive, and the last view of it to go unmaps it.
         whole = torch.frombuffer(memory, dtype=torch.uint8).view(
-            -1, _STAGES, world_size, SLOT_BYTES
+            -1, _STAGES, world_size, slot_bytes
         )
         self._pinned_memory = PinnedMemory(whole)
         # Making a view takes as long as adding a few thousand numbers.
         self._views = functools.lru_cache(256)(functools.partial(_views, whole))
         self._steps = self._calls = 0
-        self._description, self._timeout = "", 0.0
+        self._description, self._timeout, self._spin = "", 0.0, _SPIN
 
     def begin(self, description: str, timeout: float) -> None:
         self._calls += 1
         self._description, self._timeout = f"{description} (call {self._calls})", timeout
+        # In the background, to spin would take the core and the GIL from the program's own work.
+        self._spin, self.first_wait = 0.0 if in_background.get() else _SPIN, 0.0
 
     def slots(
         self, stage: int, dtype: torch.dtype, lane: int = 0, shape: Sequence[int] | None = None
@@ -54,10 +66,21 @@ class SharedBuffer:
         return self._views(lane, (self._steps + stage) % _STAGES, dtype, shape)
 
     def put(self, tensor: Tensor, start: int, slot: Tensor) -> None:
-        read_chunk(tensor, start, slot, non_blocking=self._pinned_memory.allows_async(tensor))
+        self._pinned_memory.put(tensor, start, slot)
+
+    def put_result(self, result: Tensor, slot: Tensor) -> None:
+        """Put a temporary tensor, which this call has just computed."""
+        self._pinned_memory.hand_over(result)
+        self._pinned_memory.put(result, 0, slot)
 
     def take(self, tensor: Tensor, start: int, slot: Tensor) -> None:
-        write_chunk(tensor, start, slot, non_blocking=self._pinned_memory.allows_async(tensor))
+        self._pinned_memory.take(tensor, start, slot)
+
+    def duplex(self, tensor: Tensor) -> contextlib.AbstractContextManager[None]:
+        """In this block, `put` runs beside `take`, if `tensor` is large enough to gain by it."""
+        if tensor.nbytes <= self.slot_bytes:
+            return contextlib.nullcontext()
+        return self._pinned_memory.duplex(tensor)
 
     def step(self, meanwhile: Callable[[], None] | None = None) -> None:
         """End the current stage. `meanwhile` fills the next, and is not waited for."""
@@ -66,8 +89,11 @@ class SharedBuffer:
             meanwhile()
         for event in fence:
             event.synchronize()
-        if differing := self._mesh.exchange(self._description, self._timeout, _SPIN):
+        started = 0.0 if self.first_wait else time.perf_counter()
+        if differing := self._mesh.exchange(self._description, self._timeout, self._spin):
             raise disagreement(differing)
+        if started:
+            self.first_wait = time.perf_counter() - started
         self._steps += 1
 
     def close(self) -> None:

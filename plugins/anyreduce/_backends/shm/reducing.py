@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from anyreduce._backends.arithmetic import accumulator, combine
-from anyreduce._backends.shm.buffer import CURRENT, NEXT, PREVIOUS, SLOT_BYTES, SharedBuffer
+from anyreduce._backends.shm.buffer import CURRENT, NEXT, PREVIOUS, SharedBuffer
 from anyreduce._backends.shm.chunks import chunks, copy_into_slot, read_chunk, write_chunk
-from anyreduce._backends.shm.schedules import Schedule
+from anyreduce._backends.shm.schedules import Schedule, Task
 
+_HALVE = True
 _HOST = torch.device("cpu")
 # Up to here, a second exchange of signals costs more than sharing out the sums saves.
 _SMALL_BYTES = 1 << 16
@@ -23,6 +24,11 @@ _CACHED_BYTES = 1 << 19
 def lanes_for(schedule: Schedule) -> int:
     """Count the lanes: one for the ranks' own values, and one for each round's results."""
     return 1 + len(schedule.rounds)
+
+
+def slot_bytes_for(schedule: Schedule) -> int:
+    """Return the size of a slot. For each that a GPU fills or empties, the host waits once."""
+    return 1 << 20 if schedule.on_host else 4 << 20
 
 
 def reduce(
@@ -86,17 +92,19 @@ class _Pipeline:
         ]
         partial = [accumulator(tensor.dtype, op)] * (len(self._rounds) - 1)
         self._dtypes = [tensor.dtype, *partial, tensor.dtype]  # Of each lane.
-        size = SLOT_BYTES // max(dtype.itemsize for dtype in self._dtypes)
+        size = buffer.slot_bytes // max(dtype.itemsize for dtype in self._dtypes)
         self._chunks = dict(enumerate(chunks(tensor.numel(), size)))
 
     def run(self) -> None:
         rounds = len(self._rounds)
-        self._copy_in(0, CURRENT)
-        for step in range(len(self._chunks) + rounds):
-            for round_ in range(rounds):
-                self._sum(step - 1 - round_, round_)
-            self._buffer.step(functools.partial(self._copy_in, step + 1, NEXT))
-            self._copy_out(step - rounds)
+        with self._buffer.duplex(self._tensor):
+            self._copy_in(0, CURRENT)
+            for step in range(len(self._chunks) + rounds):
+                for round_ in range(rounds):
+                    self._sum(step - 1 - round_, round_)
+                self._copy_out(step - 1 - rounds)  # Only now, to cross the sums on their way.
+                self._buffer.step(functools.partial(self._copy_in, step + 1, NEXT))
+        self._copy_out(len(self._chunks) - 1)
 
     def _copy_in(self, chunk: int, stage: int) -> None:
         if chunk not in self._chunks:
@@ -110,11 +118,19 @@ class _Pipeline:
                 self._buffer.put(self._tensor, start + first, slot[first:end])
 
     def _sum(self, chunk: int, round_: int) -> None:
-        buffer, task = self._buffer, self._tasks[round_]
+        task = self._tasks[round_]
         if task is None or chunk not in self._chunks:
             return
         start, length = self._chunks[chunk]
-        span = task.span(length)
+        spans = [task.span(length)]
+        if _HALVE and task.shares == 1 and len(self._chunks) > 1 and self._tensor.is_cuda:
+            # With no other share to fetch, only its own second half can cross the first's sum.
+            spans = [slice(0, length // 2), slice(length // 2, length)]
+        for span in spans:
+            self._sum_span(task, round_, start, span)
+
+    def _sum_span(self, task: Task, round_: int, start: int, span: slice) -> None:
+        buffer = self._buffer
         slots = buffer.slots(PREVIOUS, self._dtypes[round_], round_)
         parts = [
             self._own_part(start + span.start, span.stop - span.start)
@@ -127,7 +143,7 @@ class _Pipeline:
         last = round_ == len(self._rounds) - 1
         combine(parts, self._op, out=total, ranks=buffer.world_size if last else 1)
         if total is not slot:
-            buffer.put(total, 0, slot)
+            buffer.put_result(total, slot)
         if last and self._keep and self._in_place:
             write_chunk(self._tensor, start + span.start, total)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import sys
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from anyreduce._group import Group
 from anyreduce._init.api import init
 from anyreduce._launch.api import launch
 from anyreduce._log import log
+from anyreduce._plan import uses_torch_distributed
 from anyreduce._rendezvous.environment import usable_cores
 
 SIZES = (4 << 10, 64 << 10, 1 << 20, 25 << 20)
@@ -55,7 +57,9 @@ def _measure_as_a_rank(device: str) -> Results:
             "small": Training(SMALL, SMALL_SHARE * group.world_size, group.device),
             "large": Training(_LARGE, _large_share(group) * group.world_size, group.device),
         }
-        models = [_on_one_device(name, training, group) for name, training in trainings.items()]
+        models = [
+            _without_collectives(name, training, group) for name, training in trainings.items()
+        ]
 
     settings = []
     candidates = [(spec.name, each) for spec in BACKENDS.values() for each in spec.reductions]
@@ -83,7 +87,15 @@ def _measured(setting: Setting, trainings: dict[str, Training], group: Group) ->
         name: _repeat(StepWorkload(training, group, group.wrap).time, group)
         for name, training in trainings.items()
     }
-    return dataclasses.replace(setting, all_reduces=all_reduces, steps=steps)
+    serial = None
+    if uses_torch_distributed(group.plan):
+        from anyreduce._cli.bench.serial import wrap_without_overlap
+
+        wrap = functools.partial(wrap_without_overlap, group)
+        serial = _repeat(StepWorkload(trainings["large"], group, wrap).time, group)
+    return dataclasses.replace(
+        setting, all_reduces=all_reduces, steps=steps, step_without_overlap=serial
+    )
 
 
 def _time_sums(size: int, group: Group) -> Timing:
@@ -91,10 +103,12 @@ def _time_sums(size: int, group: Group) -> Timing:
     return _repeat(lambda: sums.time(group.all_reduce), group)
 
 
-def _on_one_device(name: str, training: Training, group: Group) -> Model:
+def _without_collectives(name: str, training: Training, group: Group) -> Model:
     with _threads_of_all_ranks(group):
         time = StepWorkload(training).time if group.rank == 0 else lambda: Timing(0.0)
-        return Model(name, training.parameters, len(training.inputs), _repeat(time, group).seconds)
+        alone = _repeat(time, group).seconds
+    apart = _repeat(StepWorkload(training, group).time, group).seconds
+    return Model(name, training.parameters, len(training.inputs), alone, apart)
 
 
 @contextlib.contextmanager

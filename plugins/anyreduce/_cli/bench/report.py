@@ -20,7 +20,7 @@ def render(results: Results, best: Recommendation | None) -> str:
     lines = (f"rank {i}: {d}{f' ({name})' if name else ''}" for i, (d, name) in enumerate(ranks))
     sections = ["\n".join(lines)]
     if working := [setting for setting in results.settings if not setting.failure]:
-        sections += [_all_reduces(working), _steps(results, working)]
+        sections += [_all_reduces(working), _steps(results, working), *_overlap(results, working)]
     notes = [f"Not {each.name}: {each.failure}" for each in results.settings if each.failure]
     notes += (
         f"WRONG VALUES: {each.name} gave {each.wrong_values:,}. Do not train with it."
@@ -75,6 +75,36 @@ def _steps(results: Results, settings: list[Setting]) -> str:
     return "\n".join([_table(rows, "Training step", "Speed-up"), *legend])
 
 
+def _overlap(results: Results, settings: list[Setting]) -> list[str]:
+    model = results.models[-1]
+    limit = model.seconds_without_communication
+    rows = [
+        (each.name, duration(step), duration(serial.seconds), f"{step / limit:.2f}")
+        for each in settings
+        if limit and (serial := each.step_without_overlap)
+        for step in [each.steps[model.name].seconds]
+    ]
+    if not (rows and limit):
+        return []
+    headers = [f"Step of the {model.name} model", "With overlap", "Without", "Over the limit"]
+    table = tabulate(rows, headers, disable_numparse=True, colalign=["left"] + ["right"] * 3)
+    return [f"{table}\nlimit: {duration(limit)}, the same step with no communication"]
+
+
+def _nccl_beside_shm(results: Results) -> list[str]:
+    name = results.models[-1].name
+    sound = [each for each in results.settings if not (each.failure or each.wrong_values)]
+    nccl, shm = (
+        min((each.steps[name].seconds for each in sound if each.backend == backend), default=None)
+        for backend in ("nccl", "shm")
+    )
+    if not (nccl and shm):
+        return []
+    return [
+        f"A step of the {name} model takes {duration(nccl)} over NCCL, and {duration(shm)} over shm."
+    ]
+
+
 def _table(rows: Sequence[Sequence[object]], work: str, rate: str) -> str:
     headers = [work, "Setting", "Time", rate, "Wrong values"]
     return tabulate(rows, headers, disable_numparse=True, colalign=["left"] * 2 + ["right"] * 3)
@@ -99,4 +129,4 @@ def _advice(results: Results, best: Recommendation) -> list[str]:
     options = f'backend="{best.backend}"'
     options += f', reduction="{best.reduction}"' if has_reductions(best.backend) else ""
     action = "The default is as fast, so set nothing" if best.auto_is_as_fast else "Set that"
-    return [*lines, f"Fastest: {options}. {action}."]
+    return [*lines, *_nccl_beside_shm(results), f"Fastest: {options}. {action}."]

@@ -29,6 +29,7 @@ class Model:
     parameters: int
     batch: int  # Of all ranks together.
     seconds_on_one_device: float
+    seconds_without_communication: float | None = None  # Of all ranks, each on its share.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Setting:
     failure: str | None = None
     all_reduces: Sequence[AllReduce] = ()
     steps: dict[str, Timing] = field(default_factory=dict)  # By the model's name.
+    step_without_overlap: Timing | None = None  # Of the largest model, where DDP can overlap.
 
     @property
     def name(self) -> str:
@@ -46,7 +48,8 @@ class Setting:
 
     @property
     def wrong_values(self) -> int:
-        in_steps = sum(step.wrong_values for step in self.steps.values())
+        steps = filter(None, [*self.steps.values(), self.step_without_overlap])
+        in_steps = sum(step.wrong_values for step in steps)
         return in_steps + sum(each.wrong_values for each in self.all_reduces)
 
 

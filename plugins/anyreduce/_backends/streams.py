@@ -1,0 +1,64 @@
+"""The CUDA streams on which background calls run, so that they hold up no stream of the caller."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+_HIGH_PRIORITY = -1  # Or a short sum would queue behind the blocks of a long kernel.
+
+
+def gpus_of(tensors: Iterable[Tensor]) -> list[torch.device]:
+    return list({tensor.device for tensor in tensors if tensor.is_cuda})
+
+
+class SideStreams(dict[torch.device, torch.cuda.Stream]):
+    """A stream for each GPU, made at its first use."""
+
+    def __missing__(self, gpu: torch.device) -> torch.cuda.Stream:
+        stream = self[gpu] = torch.cuda.Stream(gpu, priority=_HIGH_PRIORITY)
+        return stream
+
+
+@contextlib.contextmanager
+def on_streams(streams: Iterable[torch.cuda.Stream]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for stream in streams:
+            # The device first, or to leave the stream would start a context on GPU 0.
+            stack.enter_context(torch.cuda.device(stream.device))
+            stack.enter_context(torch.cuda.stream(stream))
+        yield
+
+
+class StreamOrder:
+    """Orders one call after its caller's work so far, and a waiter's work after the call.
+
+    Attributes:
+        streams: Where the call runs: one for each GPU of its tensors.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], side_streams: SideStreams) -> None:
+        self.streams = [side_streams[gpu] for gpu in gpus_of(tensors)]
+        self._ready = [torch.cuda.current_stream(s.device).record_event() for s in self.streams]
+        self._done: list[torch.cuda.Event] = []
+        for tensor in tensors:
+            if tensor.is_cuda:  # It may be freed while the last copy is still to come.
+                tensor.record_stream(side_streams[tensor.device])
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        for stream, ready in zip(self.streams, self._ready, strict=True):
+            stream.wait_event(ready)
+        try:
+            with on_streams(self.streams):
+                yield
+        finally:
+            self._done = [stream.record_event() for stream in self.streams]
+
+    def precede_current_streams(self) -> None:
+        for stream, done in zip(self.streams, self._done, strict=False):
+            torch.cuda.current_stream(stream.device).wait_event(done)
+
+    def is_done(self) -> bool:
+        return all(done.query() for done in self._done)

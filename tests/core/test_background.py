@@ -1,0 +1,259 @@
+"""Calls with async_op=True: they return at once, keep their order, and fail as clearly."""
+
+import gc
+import signal
+import sys
+import threading
+import time
+import weakref
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import anyreduce
+from tests.core.test_shm_failures import posix_only, ready, say_ready
+from tests.support.machines import CPU, Host
+from tests.support.processes import Job, caught, run_ranks, wait_until
+
+LARGE = 700_000
+on_each_backend = pytest.mark.parametrize(
+    ("backend", "host"), [("shm", CPU), ("gloo", Host(gloo="working"))], ids=["shm", "gloo"]
+)
+
+
+def first_rank_0(group, name, start):
+    """Rank 1 makes its calls only when those of rank 0 have returned."""
+    if group.rank == 1:
+        wait_until(Path(name).exists)
+    started = start()
+    Path(name).touch()
+    return started
+
+
+def every_collective_returns_at_once(group):
+    def own():
+        return torch.full([2], group.rank + 1.0)
+
+    def start():
+        root, out = group.rank == 0, [own() for _ in range(6)]
+        pairs = [[own(), own()] for _ in range(3)]
+        works = [
+            dist.all_reduce(out[0], async_op=True),
+            dist.broadcast(out[1], 1, async_op=True),
+            dist.reduce(out[2], 0, async_op=True),
+            dist.scatter(out[3], [own() * 5] * 2 if root else None, async_op=True),
+            dist.reduce_scatter(out[4], [own(), own()], async_op=True),
+            dist.all_to_all_single(out[5], own(), async_op=True),
+            dist.all_gather(pairs[0], own(), async_op=True),
+            dist.gather(own(), pairs[1] if root else None, async_op=True),
+            dist.all_to_all(pairs[2], [own(), own()], async_op=True),
+            dist.barrier(async_op=True),
+        ]
+        assert not (root and any(work.is_completed() for work in works))
+        return works, out, pairs
+
+    works, outputs, pairs = first_rank_0(group, "every", start)
+    works[-1].wait()
+    assert all(work.is_completed() and work.exception() is None for work in works)
+    assert works[0].result()[0] is outputs[0]
+    if group.rank == 0:
+        outputs += [torch.stack(pair)[:, 0] for pair in pairs]
+        expected = [[3, 3], [2, 2], [3, 3], [5, 5], [3, 3], *[[1, 2]] * 4]
+        assert [output.tolist() for output in outputs] == expected
+
+
+def calls_keep_their_order(group):
+    tensor = torch.full([LARGE], group.rank + 1.0)
+
+    def start():
+        dist.all_reduce(tensor, dist.ReduceOp.PRODUCT, async_op=True)
+        dist.all_reduce(tensor, async_op=True)
+
+    first_rank_0(group, "order", start)
+    assert group.all_reduce(tensor, "product").unique().tolist() == [16]
+
+
+def ranks_may_differ_in_whether_they_wait(group):
+    work = dist.all_reduce(ones := torch.ones(LARGE), async_op=group.rank == 0)
+    if work:
+        work.wait()
+    assert ones.unique().tolist() == [2]
+
+
+def groups_do_not_block_each_other(group):
+    calls = [(torch.ones(size), dist.new_group()) for size in (2, LARGE)]
+    in_own_order = calls[:: -1 if group.rank else 1]
+    for work in [dist.all_reduce(x, group=over, async_op=True) for x, over in in_own_order]:
+        work.wait()
+    assert [x.unique().tolist() for x, _ in calls] == [[2], [2]]
+
+
+def a_wait_that_times_out_leaves_the_call_going(group):
+    def start():
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        if group.rank == 0:
+            assert "The call goes on" in str(caught(work.wait, timedelta(milliseconds=50)))
+        return work
+
+    work = first_rank_0(group, "timeout", start)
+    assert work.wait(timedelta(seconds=60))
+    assert work.result()[0].item() == 2
+
+
+def a_bad_argument_is_refused_at_once(group):
+    error = caught(dist.all_reduce, torch.ones(1).expand(3), async_op=True)
+    assert isinstance(error, anyreduce.OptionError)
+    group.barrier()
+
+
+def blocking_calls_start_no_thread(group):
+    dist.all_reduce(torch.ones(LARGE))
+    small = group.wrap(torch.nn.Linear(4, 4))
+    small(torch.ones(4)).sum().backward()
+    assert "anyreduce-calls" not in [thread.name for thread in threading.enumerate()]
+
+
+def nothing_of_a_finished_call_is_kept(group):
+    usual = sys.getswitchinterval()
+    dist.all_reduce(tensor := torch.ones(LARGE), async_op=True).get_future().wait()
+    alive = weakref.ref(tensor)
+    del tensor
+    wait_until(lambda: alive() is None and sys.getswitchinterval() == usual, timeout=10)
+
+
+def close_finishes_what_this_thread_has_started(group):
+    ones = torch.ones(LARGE)
+    first_rank_0(group, "close", lambda: dist.all_reduce(ones, async_op=True))
+    group.close()
+    assert ones.unique().tolist() == [2]
+    assert "anyreduce-calls" not in [thread.name for thread in threading.enumerate()]
+
+
+CASES = [
+    blocking_calls_start_no_thread,
+    every_collective_returns_at_once,
+    calls_keep_their_order,
+    ranks_may_differ_in_whether_they_wait,
+    groups_do_not_block_each_other,
+    a_wait_that_times_out_leaves_the_call_going,
+    a_bad_argument_is_refused_at_once,
+    nothing_of_a_finished_call_is_kept,
+    close_finishes_what_this_thread_has_started,
+]
+
+
+def run_cases(backend):
+    gc.disable()  # A tensor of a GPU's must not have to wait for the collector.
+    with anyreduce.init(backend, "cpu", timeout=60) as group:
+        for case in CASES:
+            case(group)
+    return len(CASES)
+
+
+@on_each_backend
+def test_calls_return_at_once_and_keep_their_order(backend, host):
+    assert run_ranks(run_cases, 2, backend, host=host) == [len(CASES)] * 2
+
+
+def disagree(group):
+    works = [dist.all_reduce(torch.ones(2 + group.rank), async_op=True)]
+    futures = [works[0].get_future()]
+    return [caught(each.wait) for each in works + futures] + [caught(group.barrier)]
+
+
+def time_out(group):
+    if group.rank == 1:
+        wait_until(Path("timed out").exists)
+        return []
+    dist.distributed_c10d._get_default_group().set_timeout(timedelta(seconds=0.3))
+    works = [dist.barrier(async_op=True) for _ in range(2)]
+    errors = [caught(work.wait) for work in reversed(works)]
+    Path("timed out").touch()
+    return errors
+
+
+def close_under_a_waiter(group):
+    if group.rank == 1:
+        wait_until(Path("closed").exists)
+        return []
+    works = [dist.barrier(async_op=True) for _ in range(2)]
+    (closing := threading.Timer(0.3, group.close)).start()
+    errors = [caught(work.wait) for work in works]
+    closing.join()
+    Path("closed").touch()
+    return errors
+
+
+def raise_with_a_call_in_flight(group):
+    if group.rank == 1:
+        wait_until(Path("raised").exists)
+        return []
+    work = dist.barrier(async_op=True)
+    group.__exit__(ValueError, ValueError(), None)
+    Path("raised").touch()
+    return [caught(work.wait)]
+
+
+def never_wait(group):
+    if group.rank == 0:
+        dist.barrier(async_op=True)
+    return []
+
+
+FAULTS = {
+    disagree: "The ranks disagree",
+    time_out: "after 0.3 s",
+    close_under_a_waiter: "closed",
+    raise_with_a_call_in_flight: "closed",
+    never_wait: "",
+}
+
+
+def run_faults(backend):
+    errors = []
+    for fault in FAULTS:
+        with anyreduce.init(backend, "cpu", timeout=60) as group:
+            errors.append(fault(group))
+    return errors
+
+
+@on_each_backend
+def test_a_fault_is_raised_by_the_wait_or_else_logged(backend, host):
+    with Job(run_faults, backend, host=host) as job:
+        job.start_ranks(2)
+        found, _ = job.results(2)
+        assert [len(errors) for errors in found] == [3, 2, 2, 1, 0]
+        for errors, words in zip(found, FAULTS.values(), strict=True):
+            assert all(isinstance(error, anyreduce.CollectiveError) for error in errors)
+            assert [str(error) for error in errors if words not in str(error)] == []
+        assert job.output().count("a call that nothing waited for has failed") == 1
+
+
+def wait_for_rank_2(backend):
+    with anyreduce.init(backend, "cpu") as group:
+        if group.rank == 2:
+            say_ready(group)
+            time.sleep(600)
+        work = dist.all_reduce(torch.ones(LARGE), async_op=True)
+        time.sleep(0.2)  # For the group's thread to take the call.
+        threading.Timer(0.2, say_ready, [group]).start()
+        return caught(work.get_future().wait if group.rank else work.wait), caught(group.barrier)
+
+
+@on_each_backend
+@pytest.mark.parametrize("fault", ["a death", pytest.param("Ctrl-C", marks=posix_only)])
+def test_a_death_or_ctrl_c_ends_every_wait(backend, host, fault):
+    with Job(wait_for_rank_2, backend, host=host) as job:
+        *waiting, last = job.start_ranks(3)
+        ready(job)
+        last.kill() if fault == "a death" else waiting[0].send_signal(signal.SIGINT)
+        job.wait(waiting)
+        (first, afterwards), (second, _) = map(job.result, (0, 1))
+        assert type(first) is (KeyboardInterrupt if fault == "Ctrl-C" else type(second))
+        assert isinstance(second, anyreduce.CollectiveError)
+        assert "stays failed" in str(afterwards)
+        if backend == "shm":
+            assert ("KeyboardInterrupt" if fault == "Ctrl-C" else "Lost rank 2") in str(second)
