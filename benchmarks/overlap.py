@@ -10,6 +10,7 @@ import functools
 import json
 import logging
 import platform
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -54,7 +55,7 @@ class Model(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for weight in self.weights:
-            x = Layer.apply(x, weight, self)
+            x = Layer.apply(x, weight, self)  # type: ignore[no-untyped-call]
         return x
 
 
@@ -123,25 +124,25 @@ def time_background_calls(group: anyreduce.Group, gloo: Any, rounds: int) -> Tim
     sums = AllReduceWorkload(LAYER_BYTES, group)
 
     def time_one(over: Any, beside: Callable[[], Any]) -> Timing:
+        seconds, ended = list[float](), queue.SimpleQueue[float]()
+
         def all_reduce(tensor: Tensor) -> None:
-            nonlocal seconds
             with beside():
-                done, started = threading.Event(), time.perf_counter()
+                started = time.perf_counter()
                 work = dist.all_reduce(tensor, group=over, async_op=True)
                 # Not wait(), which could run the call on this thread.
-                work.get_future().then(lambda _: (ends.append(time.perf_counter()), done.set()))
-                done.wait()
-                seconds = ends[0] - started
+                work.get_future().then(lambda _: ended.put(time.perf_counter()))
+                seconds.append(ended.get() - started)
             work.wait()
 
-        seconds, ends = 0.0, list[float]()
         wrong_values = sums.time(all_reduce).wrong_values
-        return Timing(seconds, wrong_values)
+        return Timing(min(seconds), wrong_values)
 
+    states: dict[str, Any] = {"idle": contextlib.nullcontext, "busy": busy_with_python}
     entries = {
         f"{name}, {state}": checked(functools.partial(time_one, over, beside), group)
         for name, over in [("anyreduce", None), ("Gloo", gloo)]
-        for state, beside in [("idle", contextlib.nullcontext), ("busy", busy_with_python)]
+        for state, beside in states.items()
     }
     return interleave(entries, rounds)
 

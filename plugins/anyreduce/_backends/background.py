@@ -16,9 +16,6 @@ from anyreduce._errors import CollectiveError
 from anyreduce._log import log, summarize
 from anyreduce._rendezvous.deadline import POLL_INTERVAL, Deadline, Stopwatch
 
-# Less than this takes about as long as to wake a thread and hear back from it.
-_WORTH_A_THREAD = 1 << 20
-
 in_background = contextvars.ContextVar("in_background", default=False)
 
 
@@ -39,8 +36,8 @@ class Call:
         starter: The thread that made the call.
     """
 
-    def __init__(self, name: str, work: Callable[[], None], order: StreamOrder, size: int) -> None:
-        self.name, self.order, self.size = name, order, size
+    def __init__(self, name: str, work: Callable[[], None], order: StreamOrder) -> None:
+        self.name, self.order = name, order
         self.outcome = concurrent.futures.Future[None]()
         self.starter = threading.get_ident()
         self._work: Callable[[], None] | None = work
@@ -94,35 +91,25 @@ class CallQueue:
         self._side_streams = SideStreams()
         self._runner: int | None = None
         self._thread: threading.Thread | None = None
-        self._starting, self._wanted = threading.Lock(), threading.Event()
+        self._starting, self._wanted = threading.RLock(), threading.Event()
         self._waiters: list[Call] = []
         self._closed = self._has_raised = False
 
-    def put(
-        self, name: str, work: Callable[[], None], tensors: Sequence[Tensor], *, awaited: bool
-    ) -> Call:
-        """Queue a call. If it is sure to be `awaited` soon, a small one is left for its waiter."""
-        size = sum(tensor.nbytes for tensor in tensors)
-        call = Call(name, work, StreamOrder(tensors, self._side_streams), size)
+    def put(self, name: str, work: Callable[[], None], tensors: Sequence[Tensor]) -> Call:
+        call = Call(name, work, StreamOrder(tensors, self._side_streams))
         if self._in_a_callback():
             self._run(call)
             return call
-        self._calls.append(call)
-        self.last = call
-        if not awaited or sum(each.size for each in self._calls.copy()) >= _WORTH_A_THREAD:
-            self.wake()
-        return call
-
-    def wake(self) -> None:
-        """Have the thread run all that is queued."""
-        if not self._calls:
-            return
         with self._starting:
-            if self._thread is None and not self._closed:
+            self._owner.require_usable()
+            if self._thread is None:
                 thread = threading.Thread(target=self._serve, name="anyreduce-calls", daemon=True)
                 thread.start()
                 self._thread = thread
+            self._calls.append(call)
+            self.last = call
         self._wanted.set()
+        return call
 
     def wait(self, call: Call, timeout: float | None = None) -> None:
         """Wait for the host's part of `call`, and have the current streams wait for the rest."""
@@ -169,7 +156,6 @@ class CallQueue:
 
     def close(self, timeout: float) -> None:
         """End the thread. The group is closed, so each call that is left fails at once."""
-        self.wake()
         with self._starting:
             self._closed = True
         self._wanted.set()
@@ -210,7 +196,6 @@ class CallQueue:
             while not outcome.done():
                 if not self._run_next(outcome):
                     deadline = deadline or Deadline(math.inf, "")  # The call keeps its own time.
-                    self.wake()
                     concurrent.futures.wait([outcome], POLL_INTERVAL)
                     deadline.check()
         except BaseException as error:
@@ -229,7 +214,6 @@ class CallQueue:
             self._lock.release()
 
     def _watch(self, call: Call, timeout: float) -> None:
-        self.wake()
         stopwatch = Stopwatch()
         while (left := timeout - stopwatch.read()) > 0:
             if concurrent.futures.wait([call.outcome], min(left, POLL_INTERVAL)).done:

@@ -19,6 +19,7 @@ from anyreduce._backends.arithmetic import require_reducible
 from anyreduce._backends.background import Call, CallQueue
 from anyreduce._backends.descriptions import describe, describe_dtype, disagreement
 from anyreduce._backends.library import HOST, empty
+from anyreduce._backends.streams import tensors_in
 from anyreduce._backends.timing import Timesheet, is_profiling, span
 from anyreduce._compiling import never_compiled
 from anyreduce._errors import BackendError, CollectiveError, OptionError
@@ -168,12 +169,11 @@ class Backend(abc.ABC):
 
         self._run(f"{name} of {dtypes.pop()}", check_and_exchange, outputs, inputs)
 
-    def start(self, make_calls: Callable[[], object], *, awaited: bool = False) -> Call:
+    def start(self, make_calls: Callable[[], object]) -> Call:
         """Queue the collectives that `make_calls` makes of this group, and return at once.
 
-        Their arguments are checked here. `awaited` promises that the queue will soon be drained.
+        Their arguments are checked here, so a bad one leaves the group usable.
         """
-        self.require_usable()
         earlier = _gathered.set(collectives := list[_Collective]())
         try:
             make_calls()
@@ -184,9 +184,9 @@ class Backend(abc.ABC):
             for collective in collectives:
                 self._execute(*collective)
 
-        tensors = _tensors_in([collective.arguments for collective in collectives])
+        tensors = tensors_in([collective.arguments for collective in collectives])
         name = ", ".join(collective.description for collective in collectives)
-        return self.queue.put(name, work, tensors, awaited=awaited)
+        return self.queue.put(name, work, tensors)
 
     def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:
         self._unsupported("send")
@@ -312,7 +312,7 @@ class Backend(abc.ABC):
             self.require_usable()
             try:  # As in guarded(), which would add a tenth to a small collective.
                 if timesheet := self.timesheet:
-                    timesheet.wait_for_gpus(_tensors_in(arguments))
+                    timesheet.wait_for_gpus(tensors_in(arguments))
                 started = time.perf_counter()
                 if self._monitors_calls:
                     self._compare_over_monitor(description)
@@ -359,12 +359,6 @@ class Backend(abc.ABC):
                 f"This needs {self.world_size} tensors of {describe(like)}, one for each rank, "
                 f"but was given {found}."
             )
-
-
-def _tensors_in(value: object) -> list[Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for each in value for tensor in _tensors_in(each)]
-    return [value] if isinstance(value, Tensor) else []
 
 
 class SingleRank(Backend):

@@ -9,6 +9,12 @@ from torch import Tensor
 _HIGH_PRIORITY = -1  # Or a short sum would queue behind the blocks of a long kernel.
 
 
+def tensors_in(value: object) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in tensors_in(each)]
+    return [value] if isinstance(value, Tensor) else []
+
+
 def gpus_of(tensors: Iterable[Tensor]) -> list[torch.device]:
     return list({tensor.device for tensor in tensors if tensor.is_cuda})
 

@@ -1,5 +1,6 @@
 """A Backend as a ProcessGroup, so that stock DDP and other people's calls work."""
 
+import contextlib
 import functools
 import sys
 import weakref
@@ -21,8 +22,9 @@ from anyreduce._c10d.work import (
     TransferWork,
     completed_work,
     finish_gpu_work,
+    runs_at_once,
     seconds_of,
-    work_of,
+    started_work,
 )
 from anyreduce._compiling import never_compiled
 from anyreduce._errors import OptionError
@@ -30,6 +32,8 @@ from anyreduce._rendezvous.deadline import call_timeout
 
 _OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
 _OPS |= {"BAND": "band", "BOR": "bor", "BXOR": "bxor"}
+
+_NO_CHANGE = contextlib.nullcontext()
 
 # For each registered name, what makes the Backend of torch's next group.
 _factories: dict[str, Callable[[dist.Store, int, int, float], Backend]] = {}
@@ -88,10 +92,11 @@ def _collective(method: Callable[..., Results]) -> Callable[..., dist.Work]:
         opts = kwargs.get("opts", args[-1] if args else None)
         timeout = seconds_of(getattr(opts, "timeout", None))
         caller = caller_of(sys._getframe(), opts)
-        if timeout is None and caller is Caller.WAITS:  # The common case, by the shortest way.
-            return completed_work(method(group, *args, **kwargs), same_stream=True)
-        with call_timeout(timeout):
-            return work_of(group._backend, lambda: method(group, *args, **kwargs), caller, args)
+        with call_timeout(timeout) if timeout else _NO_CHANGE:
+            if runs_at_once(group._backend, caller, args):
+                results = method(group, *args, **kwargs)
+                return completed_work(results, same_stream=caller is Caller.WAITS)
+            return started_work(group._backend, lambda: method(group, *args, **kwargs), caller)
 
     return call
 

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from anyreduce._autograd import after_backward, positions
 from anyreduce._backends.background import Call, CallQueue
 from anyreduce._backends.base import Backend, Transfer
-from anyreduce._backends.streams import gpus_of, on_streams
+from anyreduce._backends.streams import gpus_of, on_streams, tensors_in
 from anyreduce._backends.timing import is_profiling, span, span_until_done
 from anyreduce._c10d.callers import Caller, in_a_gradient_hook
 from anyreduce._compiling import never_compiled
@@ -24,18 +23,27 @@ from anyreduce._rendezvous.deadline import call_timeout
 
 Results = Sequence[Tensor]
 
+# By default DDP fills its buckets to this size or more, so a smaller one is its last, and has
+# nothing left to overlap with.
+_SMALL_BUCKET = 1 << 20
+
 _bindings: Any = torch._C._distributed_c10d
 
 
-def work_of(
-    backend: Backend, collective: Callable[[], Results], caller: Caller, arguments: object
-) -> dist.Work:
-    """Run `collective` now, or start it, and return the kind of Work that `caller` can use."""
-    if caller in (Caller.WAITS, Caller.OTHER) or not _has_streams_that_we_know(arguments):
-        return completed_work(collective(), same_stream=caller is Caller.WAITS)
+def runs_at_once(backend: Backend, caller: Caller, arguments: Sequence[Any]) -> bool:
+    """Whether a call is to block, and run on the calling thread."""
+    if caller is Caller.REDUCER:
+        bucket = arguments[0][0]
+        is_small = bucket.nbytes < _SMALL_BUCKET and backend.queue.last is None
+        return is_small or not _is_on_known_streams(bucket)
+    return caller is not Caller.GOES_ON or not all(map(_is_on_known_streams, tensors_in(arguments)))
+
+
+def started_work(backend: Backend, collective: Callable[[], Results], caller: Caller) -> dist.Work:
+    """Start `collective`, and return the kind of Work that `caller` can use."""
     results: list[Tensor] = []
     queue, from_reducer = backend.queue, caller is Caller.REDUCER
-    call = backend.start(lambda: results.extend(collective()), awaited=from_reducer)
+    call = backend.start(lambda: results.extend(collective()))
     in_backward = from_reducer or in_a_gradient_hook()
     if is_profiling():
         span_until_done(call.name, call.when_done if in_backward else None)
@@ -152,9 +160,8 @@ class _CallFuture(torch.futures.Future[Any]):
             self.set_result(results)
 
 
-def _has_streams_that_we_know(arguments: object) -> bool:
-    tensors = (each for each in tree_leaves(arguments) if isinstance(each, Tensor))
-    return all(tensor.is_cpu or tensor.is_cuda for tensor in tensors)
+def _is_on_known_streams(tensor: Tensor) -> bool:
+    return tensor.is_cpu or tensor.is_cuda
 
 
 def _wait_after_backward(queue: CallQueue, call: Call) -> None:
@@ -166,8 +173,6 @@ def _wait_after_backward(queue: CallQueue, call: Call) -> None:
             queue.drain()
 
     after_backward(next(positions), wait)
-    # DDP may finish in a nested pass, before the outermost one has ended.
-    torch.autograd.Variable._execution_engine.queue_callback(queue.wake)
 
 
 def _wait(work: dist.Work, timeout: timedelta = timedelta(0)) -> bool:

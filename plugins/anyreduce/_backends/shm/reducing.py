@@ -42,7 +42,8 @@ def reduce(
         for chunk in tensor.view(-1).split(_CACHED_BYTES // tensor.element_size()):
             _each_sums_all(buffer, chunk, op, keep)
     else:
-        _each_sums_all_staged(buffer, tensor, op, keep)
+        with buffer.duplex(tensor):
+            _each_sums_all_staged(buffer, tensor, op, keep)
 
 
 def _each_sums_all(buffer: SharedBuffer, chunk: Tensor, op: str, keep: bool) -> None:

@@ -100,9 +100,7 @@ def _nccl_beside_shm(results: Results) -> list[str]:
     )
     if not (nccl and shm):
         return []
-    return [
-        f"A step of the {name} model takes {duration(nccl)} over NCCL, and {duration(shm)} over shm."
-    ]
+    return [f"The {name} model's step takes {duration(nccl)} over NCCL, {duration(shm)} over shm."]
 
 
 def _table(rows: Sequence[Sequence[object]], work: str, rate: str) -> str:
