@@ -16,8 +16,6 @@ from anyreduce._errors import CollectiveError
 from anyreduce._log import log, summarize
 from anyreduce._rendezvous.deadline import POLL_INTERVAL, Deadline, Stopwatch
 
-in_background = contextvars.ContextVar("in_background", default=False)
-
 
 class Owner(Protocol):
     """What a queue needs of its Backend."""
@@ -53,7 +51,6 @@ class Call:
     def run(self, *, on_its_own_thread: bool) -> None:
         work, self._work = self._work, None  # Lets go of the tensors.
         assert work
-        self._context.run(in_background.set, on_its_own_thread)
         try:
             with self.order.running():
                 self._context.run(work)
@@ -140,6 +137,10 @@ class CallQueue:
         if self.last is call:
             self.last = None
         self._require_usable()
+
+    def runs_unattended(self) -> bool:
+        """Whether a call is running while the program is at other work."""
+        return self._runner is not None and not self._waiters
 
     def finish_own_calls(self) -> None:
         """Before a close, wait for what this thread has started: the other ranks count on it.

@@ -18,6 +18,8 @@ from anyreduce._rendezvous.sockets import UNREACHABLE, Selector
 _yield_core = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
 # At close(), for what a peer is just sending.
 _LINGER = 0.1
+# A wait up to this long needs no Deadline, and so takes the GIL less often.
+_BRIEF_MILLISECONDS = 10
 
 
 class Connections:
@@ -37,7 +39,7 @@ class Connections:
         self.failure: str | None = None
         self._over_tcp = False
         self._sockets: dict[int, socket.socket] = {}
-        self._is_readable: dict[int, Callable[[], object]] = {}
+        self._is_readable: dict[int, Callable[[int], object]] = {}
         self._partial: dict[int, bytearray] = {}
         self._selector = Selector()
 
@@ -84,13 +86,14 @@ class Connections:
                 self.closed_at[peer] = time.monotonic()
                 self._selector.unregister(key.fileobj)
 
-    def spin_for(self, framed: bytes, message: bytes, seconds: float) -> bool:
-        """Busy-wait for every peer to send `message`, whose frame is `framed`.
+    def expect(self, framed: bytes, message: bytes, spin: float) -> bool:
+        """Wait briefly for every peer to send `message`, whose frame is `framed`.
 
-        Waking from a sleep takes longer than a small collective. If a peer is late or sends
-        anything else, this returns False, and what has arrived is in the inbox.
+        It busy-waits for `spin` seconds, since waking from a sleep takes longer than a small
+        collective. If a peer is late or sends anything else, this returns False, and what has
+        arrived is in the inbox.
         """
-        deadline, heard = time.perf_counter() + seconds, []
+        deadline, heard = time.perf_counter() + spin, []
         for peer, sock in self._sockets.items():
             if (inbox := self.inbox[peer]) and inbox[0] == message:
                 inbox.popleft()
@@ -134,22 +137,26 @@ class Connections:
                 self.failure = payload.decode(errors="replace")
 
 
-def _readiness_test(sock: socket.socket) -> Callable[[], object]:
+def _readiness_test(sock: socket.socket) -> Callable[[int], object]:
+    """Return a test that waits up to so many milliseconds."""
     if not hasattr(select, "poll"):
-        return lambda: select.select([sock], [], [], 0)[0]
+        return lambda milliseconds: select.select([sock], [], [], milliseconds / 1000)[0]
     poller = select.poll()  # select() cannot take a descriptor above 1023.
     poller.register(sock, select.POLLIN)
-    return functools.partial(poller.poll, 0)
+    return poller.poll
 
 
 def _receive_by(
-    deadline: float, sock: socket.socket, is_readable: Callable[[], object], size: int
+    deadline: float, sock: socket.socket, is_readable: Callable[[int], object], size: int
 ) -> bytes:
     """Return up to `size` bytes, or none if they are late or the connection has ended."""
-    while not is_readable():
-        if time.perf_counter() > deadline:
-            return b""
+    while time.perf_counter() < deadline:
+        if is_readable(0):
+            break
         _yield_core()
+    else:
+        if not is_readable(_BRIEF_MILLISECONDS):
+            return b""
     try:
         return sock.recv(size)
     except OSError:

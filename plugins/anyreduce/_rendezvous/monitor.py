@@ -81,7 +81,7 @@ class PeerMonitor:
         with self._reading:
             self.connections.read_before_sending()
             self.connections.send(framed := frame(MESSAGE, message))
-            if spin and self.connections.spin_for(framed, message, spin):
+            if self.connections.expect(framed, message, spin):
                 return None
             heard = self.receive(Deadline(timeout, f"in {text}"))
         if all(other == message for other in heard.values()):

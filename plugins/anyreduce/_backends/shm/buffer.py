@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from anyreduce._backends.background import in_background
+from anyreduce._backends.background import CallQueue
 from anyreduce._backends.descriptions import disagreement
 from anyreduce._backends.shm.pinning import PinnedMemory
 from anyreduce._rendezvous.monitor import PeerMonitor
@@ -38,11 +38,11 @@ class SharedBuffer:
     """
 
     def __init__(
-        self, rank: int, world_size: int, mesh: PeerMonitor, memory: mmap.mmap, slot_bytes: int
+        self, rank: int, world_size: int, mesh: PeerMonitor, queue: CallQueue, memory: mmap.mmap, slot_bytes: int
     ) -> None:
         self.rank, self.world_size, self.slot_bytes = rank, world_size, slot_bytes
         self.first_wait = 0.0
-        self._mesh = mesh
+        self._mesh, self._queue = mesh, queue
         # The tensor keeps the mapping alive, and the last view of it to go unmaps it.
         whole = torch.frombuffer(memory, dtype=torch.uint8).view(
             -1, _STAGES, world_size, slot_bytes
@@ -51,13 +51,12 @@ class SharedBuffer:
         # Making a view takes as long as adding a few thousand numbers.
         self._views = functools.lru_cache(256)(functools.partial(_views, whole))
         self._steps = self._calls = 0
-        self._description, self._timeout, self._spin = "", 0.0, _SPIN
+        self._description, self._timeout = "", 0.0
 
     def begin(self, description: str, timeout: float) -> None:
         self._calls += 1
         self._description, self._timeout = f"{description} (call {self._calls})", timeout
-        # In the background, to spin would take the core and the GIL from the program's own work.
-        self._spin, self.first_wait = 0.0 if in_background.get() else _SPIN, 0.0
+        self.first_wait = 0.0
 
     def slots(
         self, stage: int, dtype: torch.dtype, lane: int = 0, shape: Sequence[int] | None = None
@@ -89,8 +88,10 @@ class SharedBuffer:
             meanwhile()
         for event in fence:
             event.synchronize()
+        # To spin would take the core, and the GIL, from the program's own work.
+        spin = 0.0 if self._queue.runs_unattended() else _SPIN
         started = 0.0 if self.first_wait else time.perf_counter()
-        if differing := self._mesh.exchange(self._description, self._timeout, self._spin):
+        if differing := self._mesh.exchange(self._description, self._timeout, spin):
             raise disagreement(differing)
         if started:
             self.first_wait = time.perf_counter() - started

@@ -5,6 +5,11 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+# ctypes' own lets go of the GIL, and to get that back can take longer than a slot's copy.
+_memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
+
 
 def chunks(elements: int, size: int) -> Iterator[tuple[int, int]]:
     """Yield starts and lengths: at least one, since ranks compare calls on empty tensors too."""
@@ -24,16 +29,23 @@ def write_chunk(tensor: Tensor, start: int, buffer: Tensor, non_blocking: bool =
         piece.copy_(span, non_blocking)
 
 
-def copy_into_slot(chunk: Tensor, slot: Tensor) -> None:
-    """Copy a host tensor into a slot of the same shape and dtype.
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values are one run of bytes in host memory, so that `move` can copy them."""
+    return (
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+        and tensor.data_ptr() != 0
+    )
 
-    Unlike torch's loop, memmove need not first fetch the slot from the cache of its last reader.
+
+def move(source: Tensor, target: Tensor) -> None:
+    """Copy between plain tensors of one size and dtype.
+
+    Unlike torch's loop, memmove need not first fetch a slot from the cache of its last reader.
     """
-    plain = type(chunk) is Tensor and chunk.is_contiguous()
-    if plain and not (chunk.is_conj() or chunk.is_neg()) and (source := chunk.data_ptr()):
-        ctypes.memmove(slot.data_ptr(), source, slot.nbytes)
-    else:
-        slot.copy_(chunk)
+    _memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
 
 
 def _paired(tensor: Tensor, start: int, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

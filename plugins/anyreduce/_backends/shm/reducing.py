@@ -10,15 +10,14 @@ from torch import Tensor
 
 from anyreduce._backends.arithmetic import accumulator, combine
 from anyreduce._backends.shm.buffer import CURRENT, NEXT, PREVIOUS, SharedBuffer
-from anyreduce._backends.shm.chunks import chunks, copy_into_slot, read_chunk, write_chunk
+from anyreduce._backends.shm.chunks import chunks, is_plain, move, read_chunk, write_chunk
+from anyreduce._backends.shm.halves import reduce_in_halves
 from anyreduce._backends.shm.schedules import Schedule, Task
 
 _HALVE = True
 _HOST = torch.device("cpu")
 # Up to here, a second exchange of signals costs more than sharing out the sums saves.
 _SMALL_BYTES = 1 << 16
-# What the host has just copied is still in its cache when it comes to add to it.
-_CACHED_BYTES = 1 << 19
 
 
 def lanes_for(schedule: Schedule) -> int:
@@ -34,44 +33,32 @@ def slot_bytes_for(schedule: Schedule) -> int:
 def reduce(
     buffer: SharedBuffer, schedule: Schedule, tensor: Tensor, op: str, *, keep: bool
 ) -> None:
-    if not (schedule.on_host and (buffer.world_size == 2 or tensor.nbytes <= _SMALL_BYTES)):
-        _Pipeline(buffer, schedule, tensor, op, keep).run()
-    elif tensor.is_cpu and tensor.nbytes <= _CACHED_BYTES:
+    if schedule.on_host and tensor.nbytes <= _SMALL_BYTES:
         _each_sums_all(buffer, tensor, op, keep)
-    elif tensor.is_cpu and tensor.is_contiguous():
-        for chunk in tensor.view(-1).split(_CACHED_BYTES // tensor.element_size()):
-            _each_sums_all(buffer, chunk, op, keep)
+    elif schedule.on_host and buffer.world_size == 2:
+        reduce_in_halves(buffer, tensor, op, keep)
     else:
-        with buffer.duplex(tensor):
-            _each_sums_all_staged(buffer, tensor, op, keep)
+        _Pipeline(buffer, schedule, tensor, op, keep).run()
 
 
-def _each_sums_all(buffer: SharedBuffer, chunk: Tensor, op: str, keep: bool) -> None:
+def _each_sums_all(buffer: SharedBuffer, tensor: Tensor, op: str, keep: bool) -> None:
     """Reduce in one step: every rank sums all slots, in an order that makes the results equal."""
-    parts = buffer.slots(CURRENT, chunk.dtype, 0, chunk.shape)
-    copy_into_slot(chunk, parts[buffer.rank])
+    if is_plain(tensor):
+        parts = buffer.slots(CURRENT, tensor.dtype, 0, tensor.shape)
+        move(tensor, parts[buffer.rank])
+        buffer.step()
+        if keep:
+            if buffer.rank < 2:  # Its own values are read before a sum overwrites them.
+                parts = (*parts[: buffer.rank], tensor, *parts[buffer.rank + 1 :])
+            combine(parts, op, out=tensor)
+        return
+    parts = buffer.slots(CURRENT, tensor.dtype, 0, (tensor.numel(),))
+    buffer.put(tensor, 0, parts[buffer.rank])
     buffer.step()
     if keep:
-        if buffer.rank < 2:  # Its own values are read before a sum overwrites them.
-            parts = (*parts[: buffer.rank], chunk, *parts[buffer.rank + 1 :])
-        combine(parts, op, out=chunk)
-
-
-def _each_sums_all_staged(buffer: SharedBuffer, tensor: Tensor, op: str, keep: bool) -> None:
-    """Take the steps of `_each_sums_all`, for a tensor that the host cannot sum into."""
-    dtype, size = tensor.dtype, _CACHED_BYTES // tensor.element_size()
-
-    def put(start: int, stage: int) -> None:
-        if start < tensor.numel():
-            buffer.put(tensor, start, buffer.slots(stage, dtype, 0, (size,))[buffer.rank])
-
-    put(0, CURRENT)
-    for start, length in chunks(tensor.numel(), size):
-        buffer.step(functools.partial(put, start + size, NEXT))
-        if keep:
-            total = buffer.slots(PREVIOUS, dtype, 1, (length,))[buffer.rank]
-            combine(buffer.slots(PREVIOUS, dtype, 0, (length,)), op, out=total)
-            buffer.take(tensor, start, total)
+        total = buffer.slots(PREVIOUS, tensor.dtype, 1, (tensor.numel(),))[buffer.rank]
+        combine(parts, op, out=total)
+        buffer.take(tensor, 0, total)
 
 
 class _Pipeline:
