@@ -57,7 +57,7 @@ def every_collective_returns_at_once(group):
 
     works, outputs, pairs = first_rank_0(group, "every", start)
     works[-1].wait()
-    assert all(work.is_completed() and work.exception() is None for work in works)
+    assert all(work.is_completed() and work.is_success() for work in works)
     assert works[0].result()[0] is outputs[0]
     if group.rank == 0:
         outputs += [torch.stack(pair)[:, 0] for pair in pairs]

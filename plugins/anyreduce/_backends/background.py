@@ -41,9 +41,6 @@ class Call:
         self._work: Callable[[], None] | None = work
         self._context = contextvars.copy_context()  # It has the call's timeout.
 
-    def is_completed(self) -> bool:
-        return self.outcome.done() and self.order.is_done()
-
     def when_done(self, callback: Callable[[], object]) -> None:
         once = [callback]  # A Future would keep it, and its tensors, after calling it.
         self.outcome.add_done_callback(lambda _: once.pop()())

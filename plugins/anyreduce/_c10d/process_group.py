@@ -16,16 +16,9 @@ from torch.torch_version import TorchVersion
 from anyreduce._backends.aliasing import writable
 from anyreduce._backends.base import Backend
 from anyreduce._backends.library import errors_from
+from anyreduce._c10d.background import runs_at_once, started_work
 from anyreduce._c10d.callers import Caller, caller_of
-from anyreduce._c10d.work import (
-    Results,
-    TransferWork,
-    completed_work,
-    finish_gpu_work,
-    runs_at_once,
-    seconds_of,
-    started_work,
-)
+from anyreduce._c10d.work import Results, TransferWork, completed_work, finish_gpu_work, seconds_of
 from anyreduce._compiling import never_compiled
 from anyreduce._errors import OptionError
 from anyreduce._rendezvous.deadline import call_timeout

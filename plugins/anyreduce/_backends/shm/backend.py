@@ -94,7 +94,9 @@ class Shm(Backend):
         self._mesh = PeerMonitor(names[rank])
         for peer, sock in signals.items():
             self._mesh.connections.add(names[peer], sock)
-        self._buffer = SharedBuffer(rank, world_size, self._mesh, self.queue, memory, self.chunk_bytes)
+        self._buffer = SharedBuffer(
+            rank, world_size, self._mesh, self.queue, memory, self.chunk_bytes
+        )
 
     @override
     def new_group(self, store: "Store", rank: int, world_size: int, timeout: float) -> Backend:

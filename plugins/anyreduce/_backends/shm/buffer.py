@@ -38,7 +38,13 @@ class SharedBuffer:
     """
 
     def __init__(
-        self, rank: int, world_size: int, mesh: PeerMonitor, queue: CallQueue, memory: mmap.mmap, slot_bytes: int
+        self,
+        rank: int,
+        world_size: int,
+        mesh: PeerMonitor,
+        queue: CallQueue,
+        memory: mmap.mmap,
+        slot_bytes: int,
     ) -> None:
         self.rank, self.world_size, self.slot_bytes = rank, world_size, slot_bytes
         self.first_wait = 0.0
