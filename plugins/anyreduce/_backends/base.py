@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 # For another thread to leave its collective, once the group has been closed.
 _INTERRUPT_TIMEOUT = 2.0
+_InferenceMode = torch._C._InferenceMode  # torch.inference_mode() is twice as slow to enter.
 
 
 class BackendContext(NamedTuple):
@@ -308,7 +309,7 @@ class Backend(abc.ABC):
         self, description: str, function: Callable[..., None], arguments: tuple[object, ...]
     ) -> None:
         # Inference mode may write to any tensor: parameters, and those made in inference mode.
-        with self._lock, torch.inference_mode():
+        with self._lock, _InferenceMode(True):
             self.require_usable()
             try:  # As in guarded(), which would add a tenth to a small collective.
                 if timesheet := self.timesheet:

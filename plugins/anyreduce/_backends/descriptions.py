@@ -1,5 +1,6 @@
 """Describes a collective call in words. Ranks compare these to find that they disagree."""
 
+import functools
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,12 @@ def describe_dtype(tensor: Tensor) -> str:
             "Sparse tensors cannot go through anyreduce's collectives. Use to_dense(), "
             "or for gradients, sparse=False in the embedding layer."
         )
-    return str(tensor.dtype).removeprefix("torch.")
+    return _name_of(tensor.dtype)
+
+
+@functools.cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def describe(tensor: Tensor, contents: str = "") -> str:

@@ -1,6 +1,5 @@
 """A Backend as a ProcessGroup, so that stock DDP and other people's calls work."""
 
-import contextlib
 import functools
 import sys
 import weakref
@@ -25,8 +24,8 @@ from anyreduce._rendezvous.deadline import call_timeout
 
 _OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
 _OPS |= {"BAND": "band", "BOR": "bor", "BXOR": "bxor"}
-
-_NO_CHANGE = contextlib.nullcontext()
+# To ask an op for its name takes several times as long.
+_OPS_BY_VALUE = {getattr(dist.ReduceOp, name).value: op for name, op in _OPS.items()}
 
 # For each registered name, what makes the Backend of torch's next group.
 _factories: dict[str, Callable[[dist.Store, int, int, float], Backend]] = {}
@@ -85,10 +84,11 @@ def _collective(method: Callable[..., Results]) -> Callable[..., dist.Work]:
         opts = kwargs.get("opts", args[-1] if args else None)
         timeout = seconds_of(getattr(opts, "timeout", None))
         caller = caller_of(sys._getframe(), opts)
-        with call_timeout(timeout) if timeout else _NO_CHANGE:
+        if timeout is None and caller is Caller.WAITS:  # The common case, by the shortest way.
+            return completed_work(method(group, *args, **kwargs), same_stream=True)
+        with call_timeout(timeout):
             if runs_at_once(group._backend, caller, args):
-                results = method(group, *args, **kwargs)
-                return completed_work(results, same_stream=caller is Caller.WAITS)
+                return completed_work(method(group, *args, **kwargs))
             return started_work(group._backend, lambda: method(group, *args, **kwargs), caller)
 
     return call
@@ -300,7 +300,7 @@ def _op(opts: Any) -> str:
     if opts is None:
         return "sum"
     op = getattr(opts, "reduceOp", opts)
-    name = getattr(op, "op", op).name
-    if name not in _OPS:
-        raise OptionError(f"ReduceOp.{name} needs NCCL. Use one of {', '.join(_OPS)}.")
-    return _OPS[name]
+    kind = getattr(op, "op", op)
+    if (ours := _OPS_BY_VALUE.get(kind.value)) is None:
+        raise OptionError(f"ReduceOp.{kind.name} needs NCCL. Use one of {', '.join(_OPS)}.")
+    return ours

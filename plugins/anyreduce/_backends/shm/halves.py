@@ -20,13 +20,17 @@ _OWN_LANE = 1  # Which the other rank does not read.
 
 
 def reduce_in_halves(buffer: SharedBuffer, tensor: Tensor, op: str, keep: bool) -> None:
-    spans = chunks(tensor.numel(), buffer.slot_bytes // tensor.element_size())
-    halves = [(length // 2, length - length // 2) for _, length in spans]
+    halves = _halves(tensor.numel(), buffer.slot_bytes // tensor.element_size())
     if keep and is_plain(tensor):
         _in_place(buffer, tensor, op, halves)
     else:
         with buffer.duplex(tensor):
             _staged(buffer, tensor, op, halves, keep)
+
+
+@functools.lru_cache(64)
+def _halves(elements: int, size: int) -> list[tuple[int, int]]:
+    return [(length // 2, length - length // 2) for _, length in chunks(elements, size)]
 
 
 def _in_place(buffer: SharedBuffer, tensor: Tensor, op: str, halves: list[tuple[int, int]]) -> None:
