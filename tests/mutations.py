@@ -28,6 +28,8 @@ class Mutation(NamedTuple):
 
 WITHOUT_DDP = "core/test_wrap.py", "matches and distributed"
 ON_A_GPU = "core/test_conformance.py", "shm-2-gpus"
+STREAMS, PINNING = CORE + "_backends/streams.py", CORE + "_backends/shm/pinning.py"
+ORDERED = "core/test_streams.py", "one_card"
 PATTERNS = "core/test_wrap_patterns.py", "cpu"
 TWO_LEARNERS = "rllib/test_training.py", "two_cpu_learners"
 MUTATIONS = {
@@ -60,17 +62,81 @@ MUTATIONS = {
         CORE + "_backends/shm/buffer.py", "event.synchronize()", "pass", *ON_A_GPU
     ),
     "no wait for a copy out of the buffer": Mutation(
-        CORE + "_backends/shm/buffer.py",
-        "write_chunk(tensor, start, slot, non_blocking=self._pinned_memory.allows_async(tensor))",
+        PINNING,
+        "write_chunk(tensor, start, slot, non_blocking=self._track(tensor))",
         "write_chunk(tensor, start, slot, non_blocking=True)",
         *ON_A_GPU,
     ),
-    "no wait for the GPU before a Work is done": Mutation(
+    "no wait for the GPU before a send": Mutation(
         CORE + "_c10d/work.py",
-        "torch.cuda.current_stream(device).synchronize()",
+        "torch.cuda.current_stream(gpu).synchronize()",
         "pass",
         "core/test_gpu_path.py",
         "another_thread",
+    ),
+    "no wait of a side stream for the caller's": Mutation(
+        STREAMS, "stream.wait_event(ready)", "pass", *ORDERED
+    ),
+    "no wait of a waiter's stream for the call": Mutation(
+        STREAMS, "torch.cuda.current_stream(stream.device).wait_event(done)", "pass", *ORDERED
+    ),
+    "no wait for the GPU before a call counts as completed": Mutation(
+        STREAMS, "done.query()", "True", *ORDERED
+    ),
+    "no wait before a caller's freed tensor is used again": Mutation(
+        STREAMS, "tensor.record_stream(side_streams[tensor.device])", "pass", *ORDERED
+    ),
+    "no wait of a callback for the call": Mutation(
+        CORE + "_c10d/background.py",
+        "on_streams(self.call.order.streams)",
+        "on_streams([])",
+        *ORDERED,
+    ),
+    "no wait of another stream for a finished Work": Mutation(
+        CORE + "_c10d/work.py", "[] if same_stream else gpus_of(results)", "[]", *ORDERED
+    ),
+    "no wait of the copies to the host for the tensor": Mutation(
+        PINNING, "to_host.wait_stream(current)", "pass", *ORDERED
+    ),
+    "no wait of the copies to the host for a sum": Mutation(
+        PINNING,
+        "self._to_host.wait_stream(torch.cuda.current_stream(result.device))",
+        "pass",
+        *ORDERED,
+    ),
+    "no wait before a freed sum is used again": Mutation(
+        PINNING, "result.record_stream(self._to_host)", "pass", *ORDERED
+    ),
+    "no wait of a signal for the copies from the host": Mutation(
+        PINNING, "self._to_host.wait_stream(stream)", "pass", *ORDERED
+    ),
+    "no wait of a blocking call for those in flight": Mutation(
+        CORE + "_backends/base.py",
+        "self.queue.drain()\n                self._execute",
+        "self._execute",
+        "core/test_background.py",
+        "order and shm",
+    ),
+    "no wait of a close for the calls in flight": Mutation(
+        CORE + "_backends/base.py",
+        "self.queue.finish_own_calls()",
+        "pass",
+        "core/test_background.py",
+        "order and shm",
+    ),
+    "no wait of ours at the end of a backward pass": Mutation(
+        CORE + "_c10d/background.py",
+        "after_backward(next(positions), wait)",
+        "pass",
+        "core/test_overlap.py",
+        "lost_rank and cpu",
+    ),
+    "DDP's buckets block": Mutation(
+        CORE + "_c10d/background.py",
+        "bucket.nbytes < _SMALL_BUCKET",
+        "True",
+        "core/test_overlap.py",
+        "goes_on and cpu",
     ),
     "every rank on GPU 0": Mutation(
         CORE + "_devices/placement.py", "local_rank % present[kind]", "0", "core/test_placement.py"

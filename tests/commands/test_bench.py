@@ -49,6 +49,7 @@ def test_every_setting_that_works_is_timed_and_checked(host, working, auto):
     for setting in timed:
         assert [each.bytes >> 10 for each in setting.all_reduces] == [4, 64, 1024, 25 * 1024]
         assert (list(setting.steps), setting.wrong_values) == (["small", "large"], 0)
+        assert (setting.step_without_overlap is not None) == host.distributed
         assert f"Timing {setting.name}" in progress
     assert report["verdict"] == msgspec.to_builtins(recommend(results))
     assert render(results, recommend(results)).isascii()
@@ -88,11 +89,12 @@ def test_wrong_values_are_counted():
 def setting(backend, reduction, all_reduce, step, wrong=0, **fields):
     sums = [with_bandwidth(4_000_000, Timing(all_reduce, wrong), ranks=2)]
     steps = {"small": Timing(0.002), "large": Timing(step)}
+    fields |= {"step_without_overlap": Timing(step + all_reduce)}
     return Setting(backend, reduction, all_reduces=sums, steps=steps, **fields)
 
 
 def text(*settings, devices=("cuda:0", "cuda:1")):
-    models = [Model("small", 1000, 256, 0.001), Model("large", 10**7, 256, 0.1)]
+    models = [Model("small", 1000, 256, 0.001), Model("large", 10**7, 256, 0.1, 0.05)]
     results = Results(devices, [None] * len(devices), models, settings)
     return " ".join(render(results, recommend(results)).split())
 
@@ -112,6 +114,15 @@ def test_the_step_decides_and_the_all_reduce_breaks_a_tie():
         auto, setting("nccl", "native", 0.003, 0.05)
     )
     assert 'reduction="cpu". Set that.' in text(auto, setting("shm", "cpu", 0.001, 0.062))
+
+
+def test_overlap_is_shown_beside_the_limit_and_nccl_beside_shm():
+    shm = [setting("shm", "sharded", 0.002, 0.060), setting("shm", "cpu", 0.01, 0.07)]
+    said = text(setting("nccl", "native", 0.003, 0.055), *shm)
+    assert "shm, sharded 60.0 ms 62.0 ms 1.20" in said
+    assert "limit: 50.0 ms, the same step with no communication" in said
+    assert "takes 55.0 ms over NCCL, 60.0 ms over shm." in said
+    assert "NCCL" not in text(*shm)
 
 
 def test_a_setting_that_is_wrong_or_fails_never_wins():

@@ -10,6 +10,7 @@ import torch
 import anyreduce
 from anyreduce._backends.arithmetic import combine
 from anyreduce._backends.registry import BACKENDS
+from anyreduce._backends.shm import backend as shm
 from tests.support.machines import CPU, ONE_GPU, Host
 from tests.support.processes import caught, run_ranks
 
@@ -155,7 +156,7 @@ def tensors_larger_than_the_shared_buffer(group):
 
 
 def ranks_with_tensors_on_different_devices(group):
-    for elements in (5, 300_001):
+    for elements in (5, 900_001):
         ones = torch.ones(elements, device=group.device if group.rank % 2 else "cpu")
         assert group.all_reduce(ones).unique().tolist() == [group.world_size]
 
@@ -213,6 +214,7 @@ CHECKS = [
 
 
 def run_checks(backend, device, reductions):
+    shm.slot_bytes_for = lambda schedule: 1 << 20  # So that smaller tensors cross several slots.
     results = []
     for reduction in reductions:
         with anyreduce.init(backend, device, reduction, timeout=60) as group:

@@ -63,19 +63,18 @@ def counts():
 
 
 @pytest.mark.parametrize(
-    ("reduction", "additions"),
+    ("reduction", "additions", "for_a_large_chunk"),
     [
-        ("cpu", [0, 0, 0, 0]),
-        ("first_gpu", [3, 0, 0, 0]),
-        ("sharded", [3, 3, 3, 3]),
-        ("hierarchical", [2, 0, 2, 0]),
+        ("cpu", [0, 0, 0, 0], [0, 0, 0, 0]),
+        ("first_gpu", [3, 0, 0, 0], [8, 0, 0, 0]),  # A whole chunk is summed in two halves.
+        ("sharded", [3, 3, 3, 3], [4, 4, 4, 4]),
+        ("hierarchical", [2, 0, 2, 0], [4, 0, 4, 0]),
     ],
 )
-def test_each_reduction_sums_where_it_says(counts, reduction, additions):
-    # One more operator for each chunk puts a worker's own result in its place.
-    expected = [count + bool(count) for count in additions]
-    assert [own[reduction][0]["ops"] for own in counts] == expected
-    assert [own[reduction][1]["ops"] for own in counts] == [CHUNKS * n for n in expected]
+def test_each_reduction_sums_where_it_says(counts, reduction, additions, for_a_large_chunk):
+    # One more operator puts a worker's own result in its place.
+    assert [own[reduction][0]["ops"] for own in counts] == [n + bool(n) for n in additions]
+    assert [own[reduction][1]["ops"] for own in counts] == [CHUNKS * n for n in for_a_large_chunk]
     assert not any(size["peer_copies"] for own in counts for size in own[reduction])
 
 

@@ -17,7 +17,7 @@ LARGE = 3_500_001  # Uses each slot of the buffer, and one again.
 SETTINGS = [("shm", each) for each in ("sharded", "first_gpu", "cpu")] + [("gloo", "auto")]
 
 
-def keep_busy(seconds=0.02):
+def keep_busy(seconds=0.01):
     torch.cuda._sleep(int(seconds * 2e9))
 
 
@@ -81,6 +81,13 @@ def a_blocking_call_orders_its_own_stream(group):
         return holds(gathered, 3)
 
 
+def a_transposed_tensor_travels_both_ways_at_once(group):
+    values = torch.arange(1500 * 2400.0, device=group.device).view(1500, 2400)
+    tensor = (values * late(1, group, 1)).t()
+    dist.all_reduce(tensor, async_op=True).wait()
+    return holds(tensor, 2 * values.t())
+
+
 def the_work_of_a_direct_call_orders_any_stream(group):
     work = dist.group.WORLD.allreduce([tensor := late(group.rank + 1, group, 5)])
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -90,7 +97,7 @@ def the_work_of_a_direct_call_orders_any_stream(group):
 
 def it_returns_while_the_stream_of_the_caller_is_busy(group):
     tensor = torch.ones(LARGE, device=group.device)
-    keep_busy(0.5)
+    keep_busy(0.3)
     work = dist.all_reduce(tensor, async_op=True)
     returned_at_once = not torch.cuda.current_stream().query()
     work.wait()
@@ -99,7 +106,7 @@ def it_returns_while_the_stream_of_the_caller_is_busy(group):
 
 def it_ends_while_later_work_of_the_caller_is_still_running(group):
     work = dist.all_reduce(tensor := late(1, group), async_op=True)
-    keep_busy(2)
+    keep_busy(1.5)
     work.wait()
     return not torch.cuda.current_stream().query() and holds(tensor, 2)
 
@@ -111,6 +118,7 @@ CASES = [
     a_completed_call_needs_no_wait,
     a_tensor_may_be_freed_while_its_call_is_in_flight,
     a_blocking_call_orders_its_own_stream,
+    a_transposed_tensor_travels_both_ways_at_once,
     the_work_of_a_direct_call_orders_any_stream,
 ]
 ONCE = [

@@ -2,6 +2,11 @@
 
 # These have never passed on a card. The most valuable are first.
 FIRST = [
+    "test_the_card_behaves_as_simgpu_does one_card",  # It has passed, but not its cases of streams.
+    "test_streams.py one_card",
+    "test_overlap.py",
+    "test_the_overlap_benchmark",
+    "test_stats.py one_card",
     "test_anyreduce_test_passes",
     "test_unedited.py",
     "test_fabric.py test_one_gpu",
@@ -22,7 +27,6 @@ FIRST = [
 # Then come those that no entry names, such as a new one. Last come these, which have passed.
 PASSED = [
     "test_doctor_finds",
-    "test_the_card_behaves_as_simgpu_does one_card",
     "test_no_copy_overtakes one_card",
     "test_conformance.py gpus=1",
     "test_ddp_matches one_card",

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.int64, torch.int32)
-LARGEST = 900_000  # More than once through the buffer of shm.
+LARGEST = 1_800_000  # As float64, more than once through the buffer of shm.
 REFERENCES = {"sum": torch.sum, "min": torch.amin, "max": torch.amax, "product": torch.prod}
 
 
@@ -74,5 +74,37 @@ def pass_along(group, table, own, chance):
     return received, table[source]
 
 
+def in_flight(group, table, own, chance):
+    """Starts a few calls, and makes any other while they run. Each rank waits in its own way."""
+    started = [chance.choice(STARTS)(table, own.clone()) for _ in range(chance.randint(1, 4))]
+    outcome = chance.choice(CALLS)(group, table, own, chance)
+    private = random.Random(f"{chance.random()} {group.rank}")
+    for work, found, expected in private.sample(started, len(started)):
+        private.choice(WAITS)(work)
+        assert torch.equal(found, expected), "a call in flight"
+    return outcome
+
+
+def start_all_reduce(table, own):
+    return dist.all_reduce(own, async_op=True), own, table.sum(0).to(own.dtype)
+
+
+def start_broadcast(table, own):
+    return dist.broadcast(own, 1, async_op=True), own, table[1]
+
+
+def start_all_gather(table, own):
+    gathered = torch.empty_like(table)
+    return dist.all_gather(list(gathered), own, async_op=True), gathered, table
+
+
+def poll(work):
+    while not work.is_completed():
+        time.sleep(0)
+    work.wait()
+
+
+STARTS = [start_all_reduce, start_broadcast, start_all_gather]
+WAITS = [lambda work: work.wait(), lambda work: work.get_future().wait(), poll]
 CALLS = [all_reduce, all_reduce, mean, broadcast, all_gather, barrier]
-CALLS += [reduce, reduce_scatter, all_to_all, pass_along]
+CALLS += [reduce, reduce_scatter, all_to_all, pass_along, in_flight]
