@@ -16,10 +16,11 @@ def train_with_one_slow_gpu():
     """Both hosts run ahead. It is the GPU of rank 1 that is late."""
     dist.init_process_group("nccl")
     gpu = torch.device("cuda", dist.get_rank() % torch.cuda.device_count())
+    torch.cuda.set_device(gpu)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(600, 600).to(gpu))
     for _ in range(10):
         if dist.get_rank() == 1:
-            torch.cuda._sleep(400_000_000)
+            torch.cuda._sleep(200_000_000)
         model(torch.ones(600, device=gpu)).sum().backward()
     dist.barrier(dist.new_group())
 
