@@ -121,7 +121,8 @@ def lose_a_rank(backend):
     errors = []
     for hook in HOOKS.values():
         with anyreduce.init(backend, timeout=60) as group:
-            model = group.wrap(Layers().to(group.device), bucket_cap_mb=1)
+            # Of one bucket, so that no later call can be what raises.
+            model = group.wrap(Layers().layers[0].to(group.device))
             if hook:
                 model.register_comm_hook(None, hook)
             gradients(model, own := batch(0, group.device), steps=2)

@@ -4,6 +4,7 @@ On a card it shows as wrong values, and on simgpu as an error.
 """
 
 import time
+import weakref
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 
 import anyreduce
 from tests.support.machines import Host
-from tests.support.processes import run_ranks
+from tests.support.processes import run_ranks, wait_until
 
 LARGE = 3_500_001  # Uses each slot of the buffer, and one again.
 SETTINGS = [("shm", each) for each in ("sharded", "first_gpu", "cpu")] + [("gloo", "auto")]
@@ -67,12 +68,18 @@ def a_completed_call_needs_no_wait(group):
 
 
 def a_tensor_may_be_freed_while_its_call_is_in_flight(group):
-    dist.all_reduce(late(1, group), async_op=True)
-    work = dist.barrier(async_op=True)  # It has no tensor, so it orders no stream.
-    work.wait()
+    dist.all_reduce(tensor := late(1, group), async_op=True)
+    alive = weakref.ref(tensor)
+    del tensor
+    wait_until(lambda: alive() is None)
     other = torch.full([LARGE], 7.0, device=group.device)
     dist.barrier()
     return holds(other, 7)
+
+
+def a_blocking_call_comes_after_one_in_flight(group):
+    dist.all_reduce(tensor := late(group.rank + 1, group, 5), async_op=True)
+    return holds(group.all_reduce(tensor), 6)
 
 
 def a_blocking_call_orders_its_own_stream(group):
@@ -117,6 +124,7 @@ CASES = [
     a_callback_sees_the_result,
     a_completed_call_needs_no_wait,
     a_tensor_may_be_freed_while_its_call_is_in_flight,
+    a_blocking_call_comes_after_one_in_flight,
     a_blocking_call_orders_its_own_stream,
     a_transposed_tensor_travels_both_ways_at_once,
     the_work_of_a_direct_call_orders_any_stream,
