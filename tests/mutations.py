@@ -96,19 +96,19 @@ MUTATIONS = {
         CORE + "_c10d/work.py", "[] if same_stream else gpus_of(results)", "[]", *ORDERED
     ),
     "no wait of the copies to the host for the tensor": Mutation(
-        PINNING, "to_host.wait_stream(current)", "pass", *ORDERED
+        PINNING, "self._catch_up(current)", "pass", *ORDERED
     ),
     "no wait of the copies to the host for a sum": Mutation(
         PINNING,
-        "self._to_host.wait_stream(torch.cuda.current_stream(result.device))",
+        "self._catch_up(duplex.current)",
         "pass",
         *ORDERED,
     ),
     "no wait before a freed sum is used again": Mutation(
-        PINNING, "result.record_stream(self._to_host)", "pass", *ORDERED
+        PINNING, "result.record_stream(duplex.to_host)", "pass", *ORDERED
     ),
     "no wait of a signal for the copies from the host": Mutation(
-        PINNING, "self._to_host.wait_stream(stream)", "pass", *ORDERED
+        PINNING, "self._catch_up(stream)", "pass", *ORDERED
     ),
     "no wait of a blocking call for those in flight": Mutation(
         CORE + "_backends/base.py",

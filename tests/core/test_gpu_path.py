@@ -63,18 +63,18 @@ def counts():
 
 
 @pytest.mark.parametrize(
-    ("reduction", "additions", "for_a_large_chunk"),
+    ("reduction", "expected"),
     [
-        ("cpu", [0, 0, 0, 0], [0, 0, 0, 0]),
-        ("first_gpu", [3, 0, 0, 0], [8, 0, 0, 0]),  # A whole chunk is summed in two halves.
-        ("sharded", [3, 3, 3, 3], [4, 4, 4, 4]),
-        ("hierarchical", [2, 0, 2, 0], [4, 0, 4, 0]),
+        ("cpu", [0, 0, 0, 0]),
+        ("first_gpu", [3, 0, 0, 0]),
+        # Where a worker cannot sum into its own tensor, one more operator puts the result there.
+        ("sharded", [3, 3, 4, 4]),
+        ("hierarchical", [3, 0, 3, 0]),
     ],
 )
-def test_each_reduction_sums_where_it_says(counts, reduction, additions, for_a_large_chunk):
-    # One more operator puts a worker's own result in its place.
-    assert [own[reduction][0]["ops"] for own in counts] == [n + bool(n) for n in additions]
-    assert [own[reduction][1]["ops"] for own in counts] == [CHUNKS * n for n in for_a_large_chunk]
+def test_each_reduction_sums_where_it_says(counts, reduction, expected):
+    assert [own[reduction][0]["ops"] for own in counts] == expected
+    assert [own[reduction][1]["ops"] for own in counts] == [CHUNKS * n for n in expected]
     assert not any(size["peer_copies"] for own in counts for size in own[reduction])
 
 
@@ -91,7 +91,8 @@ def test_the_host_waits_once_for_each_chunk(counts, reduction, chunks, rounds):
 
 @pytest.mark.parametrize("reduction", NAMED)
 def test_a_large_tensor_travels_both_ways_at_once(counts, reduction):
-    assert all(own[reduction][1]["duplex_copies"] >= CHUNKS - 3 for own in counts)
+    ranks = counts[1:] if reduction == "first_gpu" else counts  # Rank 0 sends only what it sums.
+    assert all(own[reduction][1]["duplex_copies"] >= CHUNKS - 3 for own in ranks)
 
 
 def is_idle_after_a_transfer_starts():

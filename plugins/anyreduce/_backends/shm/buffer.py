@@ -73,9 +73,9 @@ class SharedBuffer:
     def put(self, tensor: Tensor, start: int, slot: Tensor) -> None:
         self._pinned_memory.put(tensor, start, slot)
 
-    def put_result(self, result: Tensor, slot: Tensor) -> None:
-        """Put a temporary tensor, which this call has just computed."""
-        self._pinned_memory.hand_over(result)
+    def put_result(self, result: Tensor, slot: Tensor, *, temporary: bool) -> None:
+        """Put a tensor that this call has just computed."""
+        self._pinned_memory.hand_over(result, temporary=temporary)
         self._pinned_memory.put(result, 0, slot)
 
     def take(self, tensor: Tensor, start: int, slot: Tensor) -> None:

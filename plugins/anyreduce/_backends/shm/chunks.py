@@ -48,11 +48,17 @@ def move(source: Tensor, target: Tensor) -> None:
     _memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
 
 
-def _paired(tensor: Tensor, start: int, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    offset = 0
-    for piece in _pieces(tensor, start, min(start + buffer.numel(), tensor.numel())):
-        yield piece, buffer[offset : offset + piece.numel()].view(piece.shape)
+def _paired(tensor: Tensor, start: int, buffer: Tensor) -> list[tuple[Tensor, Tensor]]:
+    stop = min(start + buffer.numel(), tensor.numel())
+    if tensor.dim() == 1:  # The common case, with the fewest views: each takes microseconds.
+        piece = tensor if stop - start == tensor.numel() else tensor[start:stop]
+        span = buffer if stop - start == buffer.numel() else buffer[: stop - start]
+        return [(piece, span)] if start < stop else []
+    offset, pairs = 0, []
+    for piece in _pieces(tensor, start, stop):
+        pairs.append((piece, buffer[offset : offset + piece.numel()].view(piece.shape)))
         offset += piece.numel()
+    return pairs
 
 
 def _pieces(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:

@@ -2,15 +2,23 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from anyreduce._backends.shm.chunks import read_chunk, write_chunk
-from anyreduce._backends.streams import SideStreams, on_streams
+from anyreduce._backends.streams import SideStreams
 from anyreduce._log import log
 
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
+
+
+class _Duplex(NamedTuple):
+    gpu: torch.device
+    current: torch.cuda.Stream
+    to_host: torch.cuda.Stream
+    fence: torch.cuda.Event
 
 
 class PinnedMemory:
@@ -21,7 +29,7 @@ class PinnedMemory:
         self._pinned: bool | None = None
         self._busy: set[torch.cuda.Stream] = set()
         self._side_streams = SideStreams()
-        self._to_host: torch.cuda.Stream | None = None
+        self._duplex: _Duplex | None = None
 
     def allows_async(self, tensor: Tensor) -> bool:
         """Whether a copy of `tensor` may be non-blocking."""
@@ -33,11 +41,15 @@ class PinnedMemory:
         return self._pinned
 
     def put(self, tensor: Tensor, start: int, slot: Tensor) -> None:
-        if self._to_host is None:
+        if (duplex := self._duplex) is None:
             read_chunk(tensor, start, slot, non_blocking=self._track(tensor))
             return
-        with on_streams([self._to_host]):
-            read_chunk(tensor, start, slot, non_blocking=self._track(tensor))
+        self._busy.add(duplex.to_host)
+        torch.cuda.set_stream(duplex.to_host)  # Its context manager takes as long as a copy.
+        try:
+            read_chunk(tensor, start, slot, non_blocking=True)
+        finally:
+            torch.cuda.set_stream(duplex.current)
 
     def take(self, tensor: Tensor, start: int, slot: Tensor) -> None:
         write_chunk(tensor, start, slot, non_blocking=self._track(tensor))
@@ -48,33 +60,37 @@ class PinnedMemory:
         if not self.allows_async(tensor):
             yield
             return
-        current = torch.cuda.current_stream(tensor.device)
-        to_host = self._to_host = self._side_streams[tensor.device]
-        to_host.wait_stream(current)
-        try:
-            yield
-        except BaseException:
-            current.wait_stream(to_host)  # Otherwise the last step has waited for it.
-            raise
-        finally:
-            self._to_host = None
+        with torch.cuda.device(gpu := tensor.device):
+            current, to_host = torch.cuda.current_stream(), self._side_streams[gpu]
+            self._duplex = _Duplex(gpu, current, to_host, torch.cuda.Event())
+            try:
+                self._catch_up(current)  # With the work that makes `tensor`.
+                yield
+            except BaseException:
+                current.wait_stream(to_host)  # Otherwise the last step has waited for it.
+                raise
+            finally:
+                self._duplex = None
 
-    def hand_over(self, result: Tensor) -> None:
-        """Let `put` read a tensor that the current stream is computing, and that is soon freed."""
-        if self._to_host is not None:
-            self._to_host.wait_stream(torch.cuda.current_stream(result.device))
-            result.record_stream(self._to_host)
+    def hand_over(self, result: Tensor, *, temporary: bool) -> None:
+        """Let `put` read a tensor that the current stream is still computing."""
+        if duplex := self._duplex:
+            self._catch_up(duplex.current)  # With the sum.
+            if temporary:
+                result.record_stream(duplex.to_host)
 
     def fence(self) -> list[torch.cuda.Event]:
         """Return events that complete when the copies so far have finished."""
         if not self._busy:
             return []
-        busy, self._busy = self._busy, set()
-        if self._to_host is None:
-            return [stream.record_event() for stream in busy]
-        for stream in busy - {self._to_host}:  # So that the host waits once.
-            self._to_host.wait_stream(stream)
-        return [self._to_host.record_event()]
+        if (duplex := self._duplex) is None:
+            events = [stream.record_event() for stream in self._busy]
+        else:
+            for stream in self._busy - {duplex.to_host}:
+                self._catch_up(stream)  # So that the host waits once.
+            events = [duplex.to_host.record_event(duplex.fence)]
+        self._busy.clear()
+        return events
 
     def close(self) -> None:
         if self._pinned:
@@ -84,10 +100,20 @@ class PinnedMemory:
                 with torch.cuda.device(self._device):
                     torch.cuda.cudart().cudaHostUnregister(self._memory.data_ptr())
 
+    def _catch_up(self, stream: torch.cuda.Stream) -> None:
+        """Have the copies to the host wait for `stream`, so that a fence need cover only them."""
+        assert self._duplex
+        self._duplex.to_host.wait_stream(stream)
+        if stream in self._busy:
+            self._busy.remove(stream)
+            self._busy.add(self._duplex.to_host)
+
     def _track(self, tensor: Tensor) -> bool:
         """Return `allows_async`. If it is true, the next `fence` covers the copy."""
         if allowed := self.allows_async(tensor):
-            self._busy.add(torch.cuda.current_stream(tensor.device))
+            duplex, gpu = self._duplex, tensor.device
+            known = duplex.current if duplex and duplex.gpu == gpu else None
+            self._busy.add(known or torch.cuda.current_stream(gpu))
         return allowed
 
     def _pin(self, device: torch.device) -> bool:

@@ -4,6 +4,7 @@ Which steps are taken depends on nothing that may differ between ranks, such as 
 """
 
 import functools
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,9 +13,8 @@ from anyreduce._backends.arithmetic import accumulator, combine
 from anyreduce._backends.shm.buffer import CURRENT, NEXT, PREVIOUS, SharedBuffer
 from anyreduce._backends.shm.chunks import chunks, is_plain, move, read_chunk, write_chunk
 from anyreduce._backends.shm.halves import reduce_in_halves
-from anyreduce._backends.shm.schedules import Schedule, Task
+from anyreduce._backends.shm.schedules import Schedule
 
-_HALVE = True
 _HOST = torch.device("cpu")
 # Up to here, a second exchange of signals costs more than sharing out the sums saves.
 _SMALL_BYTES = 1 << 16
@@ -71,7 +71,8 @@ class _Pipeline:
         self, buffer: SharedBuffer, schedule: Schedule, tensor: Tensor, op: str, keep: bool
     ) -> None:
         self._buffer, self._rounds = buffer, schedule.rounds
-        self._tensor, self._op, self._keep = tensor, op, keep
+        self._tensor = tensor.view(-1) if tensor.is_contiguous() else tensor
+        self._op, self._keep = op, keep
         self._place = _HOST if schedule.on_host else tensor.device
         self._in_place = self._place == tensor.device  # Then its own share need not travel.
         self._tasks = [
@@ -106,33 +107,31 @@ class _Pipeline:
                 self._buffer.put(self._tensor, start + first, slot[first:end])
 
     def _sum(self, chunk: int, round_: int) -> None:
-        task = self._tasks[round_]
+        buffer, task = self._buffer, self._tasks[round_]
         if task is None or chunk not in self._chunks:
             return
         start, length = self._chunks[chunk]
-        spans = [task.span(length)]
-        if _HALVE and task.shares == 1 and len(self._chunks) > 1 and self._tensor.is_cuda:
-            # With no other share to fetch, only its own second half can cross the first's sum.
-            spans = [slice(0, length // 2), slice(length // 2, length)]
-        for span in spans:
-            self._sum_span(task, round_, start, span)
-
-    def _sum_span(self, task: Task, round_: int, start: int, span: slice) -> None:
-        buffer = self._buffer
+        span = task.span(length)
         slots = buffer.slots(PREVIOUS, self._dtypes[round_], round_)
+        own = None
+        if round_ == 0 and self._in_place:
+            own = self._own_part(start + span.start, span.stop - span.start)
         parts = [
-            self._own_part(start + span.start, span.stop - span.start)
-            if source == buffer.rank and round_ == 0 and self._in_place
-            else self._fetch(slots[source][span])
+            own if own is not None and source == buffer.rank else self._fetch(slots[source][span])
             for source in task.sources
         ]
         slot = buffer.slots(CURRENT, self._dtypes[round_ + 1], round_ + 1)[buffer.rank][span]
-        total = slot if self._place == _HOST else torch.empty_like(slot, device=self._place)
         last = round_ == len(self._rounds) - 1
+        stays = last and self._keep and self._in_place
+        # A sum may overwrite only those parts that its first addition has read.
+        if stays and self._tensor.dim() == 1 and any(part is own for part in parts[:2]):
+            total = cast(Tensor, own)
+        else:
+            total = slot if self._place == _HOST else torch.empty_like(slot, device=self._place)
         combine(parts, self._op, out=total, ranks=buffer.world_size if last else 1)
         if total is not slot:
-            buffer.put_result(total, slot)
-        if last and self._keep and self._in_place:
+            buffer.put_result(total, slot, temporary=total is not own)
+        if stays and total is not own:
             write_chunk(self._tensor, start + span.start, total)
 
     def _copy_out(self, chunk: int) -> None:
@@ -146,8 +145,8 @@ class _Pipeline:
                 self._buffer.take(self._tensor, start + span.start, slots[task.worker][span])
 
     def _own_part(self, start: int, length: int) -> Tensor:
-        if self._tensor.is_contiguous():
-            return self._tensor.view(-1)[start : start + length]
+        if self._tensor.dim() == 1:
+            return self._tensor[start : start + length]
         read_chunk(self._tensor, start, part := self._tensor.new_empty(length))
         return part
 
