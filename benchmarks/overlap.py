@@ -40,8 +40,9 @@ class Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
+        passed_on = gradients[0].clone()  # First, since cuBLAS wants a context on this thread.
         ctx.model.compute()
-        return gradients[0], ctx.model.gradient, None
+        return passed_on, ctx.model.gradient, None
 
 
 class Model(nn.Module):
@@ -75,6 +76,13 @@ def computation(group: anyreduce.Group) -> Callable[[], object]:
     return functools.partial(multiply, round(LAYER_SECONDS / float(group.all_reduce(each, "max"))))
 
 
+def average(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Spares DDP its own division of each bucket, which the limit leaves out too."""
+    work: Any = dist.all_reduce(bucket.buffer(), dist.ReduceOp.AVG, async_op=True)
+    mean: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
+    return mean
+
+
 def step_of(
     model: DistributedDataParallel, group: anyreduce.Group, gain: float
 ) -> Callable[[], Timing]:
@@ -96,10 +104,12 @@ def time_steps(group: anyreduce.Group, gloo: Any, rounds: int) -> Times:
     compute, options = computation(group), {"gradient_as_bucket_view": True}
     models: dict[str, Any] = {
         "anyreduce": group.wrap(Model(group, compute), **options),
+        "anyreduce, AVG in a hook": group.wrap(Model(group, compute), **options),
         "no overlap": wrap_without_overlap(group, Model(group, compute), **options),
         "Gloo": group.wrap(Model(group, compute), **options, process_group=gloo),
         "limit": group.wrap(Model(group, compute), **options),
     }
+    models["anyreduce, AVG in a hook"].register_comm_hook(None, average)
     models["limit"].register_comm_hook(None, noop_hook)
     gains = dict.fromkeys(models, (group.world_size + 1) / 2) | {"limit": group.rank + 1}
     steps = {name: step_of(model, group, gains[name]) for name, model in models.items()}
