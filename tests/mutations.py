@@ -110,16 +110,25 @@ MUTATIONS = {
     "no wait of a signal for the copies from the host": Mutation(
         PINNING, "self._catch_up(stream)", "pass", *ORDERED
     ),
+    "no wait for the copies of a blocking call": Mutation(
+        PINNING, "own.wait_stream(stream)", "pass", *ORDERED
+    ),
+    "no wait of synchronize() for the calls in flight": Mutation(
+        CORE + "_c10d/background.py", "        finish_gpu_calls()", "        pass", *ORDERED
+    ),
+    "no wait of a queued callback for the call": Mutation(
+        CORE + "_c10d/callbacks.py", "_Future.wait(future)", "pass", *ORDERED
+    ),
     "no wait of a blocking call for those in flight": Mutation(
         CORE + "_backends/base.py",
-        "self.queue.drain()\n                self._execute",
-        "self._execute",
+        "span(description), self.queue.turn()",
+        "span(description)",
         "core/test_background.py",
         "order and shm",
     ),
     "no wait of a close for the calls in flight": Mutation(
         CORE + "_backends/base.py",
-        "self.queue.finish_own_calls()",
+        "backend.queue.finish_own_calls()",
         "pass",
         "core/test_background.py",
         "order and shm",

@@ -117,6 +117,19 @@ def test_the_backward_pass_goes_on_before_the_other_rank_has_come(backend, host)
     assert torch.equal(first, second)
 
 
+def join_with_unused_parameters():
+    with anyreduce.init("shm", timeout=60) as group:
+        model = group.wrap(Layers(), find_unused_parameters=True, bucket_cap_mb=1)
+        with model.join():
+            found = gradients(model, own := batch(0, "cpu"), steps=1 + 2 * group.rank)
+        alone = gradients(Layers(), own)
+        torch.testing.assert_close(found, alone / 2 if group.rank else alone)
+
+
+def test_a_rank_that_has_joined_answers_the_buckets_of_the_other():
+    assert run_ranks(join_with_unused_parameters, 2) == [None, None]
+
+
 def lose_a_rank(backend):
     errors = []
     for hook in HOOKS.values():

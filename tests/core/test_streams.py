@@ -47,6 +47,7 @@ def each_waiter_has_its_own_stream_wait(group):
         lambda work: work.get_future().wait(),
         lambda work: work.get_future().then(lambda done: done.value()).wait(),
         lambda work: dist.barrier(),
+        lambda work: torch.cuda.synchronize(),
     ):
         work = dist.all_reduce(tensor := late(group.rank + 1, group), async_op=True)
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -57,7 +58,8 @@ def each_waiter_has_its_own_stream_wait(group):
 
 def a_callback_sees_the_result(group):
     work = dist.all_reduce(late(group.rank + 1, group), async_op=True)
-    return holds(work.get_future().then(lambda done: done.value()[0] * 2).wait(), 6)
+    early = work.get_future().then(lambda done: done.value()[0] * 2)
+    return holds(early.wait(), 6) and holds(early.then(lambda done: -done.value()).wait(), -6)
 
 
 def a_completed_call_needs_no_wait(group):
@@ -80,6 +82,15 @@ def a_tensor_may_be_freed_while_its_call_is_in_flight(group):
 def a_blocking_call_comes_after_one_in_flight(group):
     dist.all_reduce(tensor := late(group.rank + 1, group, 5), async_op=True)
     return holds(group.all_reduce(tensor), 6)
+
+
+def a_call_in_flight_comes_after_the_copies_of_a_blocking_one(group):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        group.broadcast(tensor := late(group.rank + 1, group, 5))
+    for _ in range(3):  # Until that slot of the buffer is used again.
+        dist.all_reduce(torch.zeros(5), async_op=True)
+    torch.cuda.synchronize()
+    return holds(tensor, 1)
 
 
 def a_blocking_call_orders_its_own_stream(group):
@@ -112,6 +123,7 @@ def it_returns_while_the_stream_of_the_caller_is_busy(group):
 
 
 def it_ends_while_later_work_of_the_caller_is_still_running(group):
+    group.all_reduce(late(1, group, 5))  # Its last copy is on the caller's stream.
     work = dist.all_reduce(tensor := late(1, group), async_op=True)
     keep_busy(1.5)
     work.wait()
@@ -125,6 +137,7 @@ CASES = [
     a_completed_call_needs_no_wait,
     a_tensor_may_be_freed_while_its_call_is_in_flight,
     a_blocking_call_comes_after_one_in_flight,
+    a_call_in_flight_comes_after_the_copies_of_a_blocking_one,
     a_blocking_call_orders_its_own_stream,
     a_transposed_tensor_travels_both_ways_at_once,
     the_work_of_a_direct_call_orders_any_stream,

@@ -2,19 +2,29 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import contextvars
+import itertools
 import math
+import sys
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from torch import Tensor
 
+from anyreduce._backends.call import Call
 from anyreduce._backends.gil import short_switch_interval
 from anyreduce._backends.streams import SideStreams, StreamOrder
 from anyreduce._errors import CollectiveError
-from anyreduce._log import log, summarize
-from anyreduce._rendezvous.deadline import POLL_INTERVAL, Deadline, Stopwatch
+from anyreduce._log import log
+from anyreduce._rendezvous.deadline import POLL_INTERVAL, Deadline, Stopwatch, timeout_of_call
+
+_places = itertools.count()  # Numbers the calls and callbacks of all groups, as they are made.
+# While a callback runs: its queue and its place.
+_callback = contextvars.ContextVar["tuple[CallQueue, int] | None"]("callback", default=None)
+_queues_with_gpu_calls: "weakref.WeakSet[CallQueue]" = weakref.WeakSet()
 
 
 class Owner(Protocol):
@@ -25,53 +35,11 @@ class Owner(Protocol):
     def require_usable(self) -> None: ...
 
 
-class Call:
-    """One collective in a queue.
-
-    Attributes:
-        outcome: Set when the host has done its part. A GPU's last copy may be yet to come.
-        order: What orders that copy, and the rest, with other streams.
-        starter: The thread that made the call.
-    """
-
-    def __init__(self, name: str, work: Callable[[], None], order: StreamOrder) -> None:
-        self.name, self.order = name, order
-        self.outcome = concurrent.futures.Future[None]()
-        self.starter = threading.get_ident()
-        self._work: Callable[[], None] | None = work
-        self._context = contextvars.copy_context()  # It has the call's timeout.
-
-    def when_done(self, callback: Callable[[], object]) -> None:
-        once = [callback]  # A Future would keep it, and its tensors, after calling it.
-        self.outcome.add_done_callback(lambda _: once.pop()())
-
-    def run(self, *, on_its_own_thread: bool) -> None:
-        work, self._work = self._work, None  # Lets go of the tensors.
-        assert work
-        try:
-            with self.order.running():
-                self._context.run(work)
-        except BaseException as error:
-            self.outcome.set_exception(error)
-            if not (on_its_own_thread or isinstance(error, Exception)):
-                raise  # Ctrl-C is meant for this thread, whichever call it waits for.
-        else:
-            self.outcome.set_result(None)
-
-    def error(self) -> BaseException | None:
-        """Return what a waiter is to raise. The main thread has had Ctrl-C already."""
-        error = self.outcome.exception()
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        if error and on_main_thread and not isinstance(error, Exception):
-            return CollectiveError(f"{self.name} was interrupted, by {summarize(error)}")
-        return error
-
-
 class CallQueue:
     """Runs a group's calls in the order of their making, on its own thread or on a waiter's.
 
-    A call's callbacks run before the next call, and so do the collectives that they make. Ranks
-    thus agree on the order, whether a callback was added before its call had ended or after.
+    A callback is an entry too, and the collectives that it makes run at once. Ranks thus agree on
+    the order, whether a callback was added before its call had ended or after.
 
     Attributes:
         last: The latest call, until a blocking one has waited for it.
@@ -88,22 +56,53 @@ class CallQueue:
         self._starting, self._wanted = threading.RLock(), threading.Event()
         self._waiters: list[Call] = []
         self._closed = self._has_raised = False
+        self._latest_place = -1
 
     def put(self, name: str, work: Callable[[], None], tensors: Sequence[Tensor]) -> Call:
         call = Call(name, work, StreamOrder(tensors, self._side_streams))
-        if self._in_a_callback():
-            self._run(call)
-            return call
         with self._starting:
             self._owner.require_usable()
-            if self._thread is None:
-                thread = threading.Thread(target=self._serve, name="anyreduce-calls", daemon=True)
-                thread.start()
-                self._thread = thread
-            self._calls.append(call)
-            self.last = call
-        self._wanted.set()
+            self._append(call)
+        if call.order.streams:
+            _queues_with_gpu_calls.add(self)
+        if self._thread is None:
+            self._help_until(call)
         return call
+
+    def put_callback(self, callback: Callable[[], object]) -> None:
+        """Queue `callback`, which is to run even if the group has failed."""
+        place = next(_places)
+
+        def work() -> None:
+            _callback.set((self, place))  # In the call's own context.
+            callback()
+
+        call = Call("a callback", work, StreamOrder((), self._side_streams))
+        with self._starting:
+            self._append(call)
+        if self._closed:  # The thread may have ended.
+            self._help_until(call)
+
+    def in_a_callback(self) -> bool:
+        """Whether this thread is running a callback, of any group."""
+        return _callback.get() is not None or self._is_running_here()
+
+    def admits_at_once(self) -> bool:
+        """Give a blocking call its place, and return whether it can do without `turn`."""
+        if _callback.get():
+            return False
+        self._latest_place = next(_places)
+        return self.last is None
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Run a blocking call in this block, after those that were made before it."""
+        last = self.last
+        self._require_no_later_call()
+        self._drain(last)
+        with self._lock:
+            self._require_no_later_call()
+            yield
 
     def wait(self, call: Call, timeout: float | None = None) -> None:
         """Wait for the host's part of `call`, and have the current streams wait for the rest."""
@@ -111,8 +110,8 @@ class CallQueue:
         try:
             if not call.outcome.done():
                 self._require_usable()
-                if timeout is None or self._in_a_callback():
-                    self._help_until(call.outcome)
+                if timeout is None or self._is_running_here():
+                    self._help_until(call)
                 else:
                     self._watch(call, timeout)
         finally:
@@ -124,27 +123,25 @@ class CallQueue:
 
     def drain(self) -> None:
         """Wait for all calls so far, and their callbacks. Raise if the group has failed."""
-        if (call := self.last) is None or self._in_a_callback():
-            return
-        self._require_usable()
-        self.wait(call)
-        while not self._lock.acquire(timeout=POLL_INTERVAL):
-            pass
-        self._lock.release()
-        if self.last is call:
-            self.last = None
-        self._require_usable()
+        self._drain(self.last)
+
+    def synchronize(self) -> None:
+        """As `drain`, for a program that may have dealt with the group's failure already."""
+        if not (self._has_raised or self._closed or self.in_a_callback()):
+            self.drain()
 
     def runs_unattended(self) -> bool:
         """Whether a call is running while the program is at other work."""
         return self._runner is not None and not self._waiters
 
     def finish_own_calls(self) -> None:
-        """Before a close, wait for what this thread has started: the other ranks count on it.
+        """Before a close, wait for the calls of this thread, or of one that has ended.
 
-        Where a wait is under way, the close is meant to end it.
+        The other ranks count on them. But where a wait is under way, the close is meant to end it.
         """
-        if self.last and self.last.starter == threading.get_ident() and not self._waiters:
+        if not (last := self.last) or self._waiters or sys.is_finalizing():
+            return
+        if last.starter is threading.current_thread() or not last.starter.is_alive():
             is_news = not self._has_raised
             try:
                 self.drain()
@@ -160,6 +157,42 @@ class CallQueue:
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(timeout)
 
+    def _append(self, call: Call) -> None:
+        if self._thread is None:
+            thread = threading.Thread(target=self._serve, name="anyreduce-calls", daemon=True)
+            # From Python 3.12, an exit handler can start none, and its call then blocks.
+            with contextlib.suppress(RuntimeError):
+                thread.start()
+                self._thread = thread
+        self._latest_place = next(_places)
+        self._calls.append(call)
+        self.last = call
+        self._wanted.set()
+
+    def _drain(self, last: Call | None) -> None:
+        if last is None or self._is_running_here():
+            return
+        self._require_usable()
+        self.wait(last)
+        if self.last is last:
+            self.last = None
+        self._require_usable()
+
+    def _require_no_later_call(self) -> None:
+        """Refuse a call from another group's callback, if later calls have overtaken it."""
+        queue, place = _callback.get() or (self, 0)
+        if queue is self:
+            return
+        if self._latest_place > place:
+            error = CollectiveError(
+                "A callback of one group's Future calls another group, which the program has used "
+                "since it added the callback. Ranks could make these calls in different orders.\n"
+                "Wait for the callback first, or give it a group of its own from new_group()."
+            )
+            self._owner.fail(error)
+            raise error
+        self._latest_place = place
+
     def _serve(self) -> None:
         while not self._closed or self._calls:
             self._wanted.wait()
@@ -173,7 +206,7 @@ class CallQueue:
     def _run(self, call: Call) -> None:
         earlier, self._runner = self._runner, threading.get_ident()
         try:
-            call.run(on_its_own_thread=threading.current_thread() is self._thread)
+            call.run(self._owner.fail, on_its_own_thread=threading.current_thread() is self._thread)
         finally:
             self._runner = earlier
 
@@ -184,16 +217,20 @@ class CallQueue:
             self._has_raised = True
             raise
 
-    def _in_a_callback(self) -> bool:
+    def _is_running_here(self) -> bool:
         return self._runner == threading.get_ident()
 
-    def _help_until(self, outcome: "concurrent.futures.Future[None]") -> None:
-        """Run the calls here, if the thread is not at work on them."""
-        deadline = None
+    def _help_until(self, call: Call) -> None:
+        """Run the calls here, if the thread is not at work on them.
+
+        Each keeps its own time, so a later call that has a timeout of its own only watches.
+        """
+        outcome, deadline, timeout = call.outcome, None, timeout_of_call(math.inf)
+        helps = timeout == math.inf or self._is_running_here() or self._thread is None
         try:
             while not outcome.done():
-                if not self._run_next(outcome):
-                    deadline = deadline or Deadline(math.inf, "")  # The call keeps its own time.
+                if not (helps and self._run_next(outcome)):
+                    deadline = deadline or Deadline(timeout, f"in {call.name}")
                     concurrent.futures.wait([outcome], POLL_INTERVAL)
                     deadline.check()
         except BaseException as error:
@@ -220,3 +257,9 @@ class CallQueue:
             f"wait() gave up on {call.name} after {timeout:g} s, since another rank is late.\n"
             "The call goes on. Wait again, or give a longer timeout."
         )
+
+
+def finish_gpu_calls() -> None:
+    """Wait for the calls of each group that uses a GPU."""
+    for queue in list(_queues_with_gpu_calls):
+        queue.synchronize()

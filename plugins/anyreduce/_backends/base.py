@@ -16,7 +16,8 @@ from torch import Tensor
 
 from anyreduce._backends.aliasing import apart_from, writable
 from anyreduce._backends.arithmetic import require_reducible
-from anyreduce._backends.background import Call, CallQueue
+from anyreduce._backends.background import CallQueue
+from anyreduce._backends.call import Call
 from anyreduce._backends.descriptions import describe, describe_dtype, disagreement
 from anyreduce._backends.library import HOST, empty
 from anyreduce._backends.streams import tensors_in
@@ -187,6 +188,11 @@ class Backend(abc.ABC):
 
         tensors = tensors_in([collective.arguments for collective in collectives])
         name = ", ".join(collective.description for collective in collectives)
+        if self.queue.last is None and self._lock.acquire(blocking=False):
+            try:
+                self._leave_callers_streams()
+            finally:
+                self._lock.release()
         return self.queue.put(name, work, tensors)
 
     def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:
@@ -233,7 +239,8 @@ class Backend(abc.ABC):
     def close(self) -> None:
         try:
             if not self.monitor.cause_of_leaving and self._is_ours_to_close():
-                self.queue.finish_own_calls()
+                for backend in (self, *self.subgroups):  # Older torch closes no subgroup.
+                    backend.queue.finish_own_calls()
         finally:
             self.abort()
 
@@ -285,6 +292,9 @@ class Backend(abc.ABC):
         """Return how long the last collective waited, after `_compare_calls`, for ranks to come."""
         return 0.0
 
+    def _leave_callers_streams(self) -> None:  # noqa: B027
+        """Called before a background call, which must not wait for the caller's later work."""
+
     def _report(self, error: BaseException) -> None:  # noqa: B027
         """Called once, when the group fails, to tell the other ranks."""
 
@@ -298,12 +308,11 @@ class Backend(abc.ABC):
     def _run(self, description: str, function: Callable[..., None], *arguments: object) -> None:
         if (gathered := _gathered.get()) is not None:
             gathered.append(_Collective(description, function, arguments))
-        elif self.queue.last or is_profiling():
-            with span(description):
-                self.queue.drain()
-                self._execute(description, function, arguments)
-        else:
+        elif self.queue.admits_at_once() and not is_profiling():
             self._execute(description, function, arguments)
+        else:
+            with span(description), self.queue.turn():
+                self._execute(description, function, arguments)
 
     def _execute(
         self, description: str, function: Callable[..., None], arguments: tuple[object, ...]

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -28,6 +29,22 @@ def short_switch_interval() -> Iterator[None]:
     finally:
         with _lock:
             _users -= 1
-            # Unless the program has set its own meanwhile.
-            if not _users and math.isclose(sys.getswitchinterval(), _INTERVAL, abs_tol=1.5e-6):
-                sys.setswitchinterval(_earlier + 1e-7)  # It is cut down to whole microseconds.
+            if not _users:
+                _restore()
+
+
+def _restore() -> None:
+    # Unless the program has set its own meanwhile.
+    if math.isclose(sys.getswitchinterval(), _INTERVAL, abs_tol=1.5e-6):
+        sys.setswitchinterval(_earlier + 1e-7)  # It is cut down to whole microseconds.
+
+
+def _reset_in_child() -> None:
+    global _lock, _users
+    if _users:
+        _restore()
+    _lock, _users = threading.Lock(), 0
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_reset_in_child)

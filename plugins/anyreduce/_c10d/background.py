@@ -14,10 +14,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyreduce._autograd import after_backward, positions
-from anyreduce._backends.background import Call, CallQueue
+from anyreduce._backends.background import CallQueue, finish_gpu_calls
 from anyreduce._backends.base import Backend
+from anyreduce._backends.call import Call
 from anyreduce._backends.streams import on_streams, tensors_in
 from anyreduce._backends.timing import is_profiling, span, span_until_done
+from anyreduce._c10d.callbacks import order_callbacks
 from anyreduce._c10d.callers import Caller, in_a_gradient_hook
 from anyreduce._c10d.work import Results, seconds_of, work_from
 from anyreduce._compiling import never_compiled
@@ -28,10 +30,16 @@ from anyreduce._patch import replace
 # By default DDP fills its buckets to this size or more, so a smaller one is its last, and has
 # nothing left to overlap with.
 _SMALL_BUCKET = 1 << 20
+# In this mode, from torch 2.6, a compiled graph waits for the call through a registry of C++.
+_graph_will_wait = getattr(
+    torch._C._distributed_c10d, "_allow_inflight_collective_as_graph_input", lambda: False
+)
 
 
 def runs_at_once(backend: Backend, caller: Caller, arguments: Sequence[Any]) -> bool:
     """Whether a call is to block, and run on the calling thread."""
+    if backend.queue.in_a_callback() or _graph_will_wait():
+        return True
     if caller is Caller.REDUCER:
         bucket = arguments[0][0]
         is_small = bucket.nbytes < _SMALL_BUCKET and backend.queue.last is None
@@ -52,6 +60,7 @@ def started_work(backend: Backend, collective: Callable[[], Results], caller: Ca
     if caller is Caller.REDUCER:
         # It would take an exception for a tensor. One that a callback raises, it understands.
         return work_from(future.then(lambda done: done.value()))
+    order_callbacks(future, backend.queue, future.gpus)
     work = work_from(future)
     _methods[work] = _WorkMethods(future)
     return work
@@ -62,7 +71,8 @@ class _CallFuture(torch.futures.Future[Any]):
     """The Future of a call. Unlike torch's own, its wait() ends on Ctrl-C."""
 
     def __init__(self, queue: CallQueue, call: Call, results: Results) -> None:
-        super().__init__(devices=[stream.device for stream in call.order.streams])
+        self.gpus = [stream.device for stream in call.order.streams]
+        super().__init__(devices=list(self.gpus))
         self._queue, self.call = queue, call
         call.when_done(lambda: self._complete(results))
 
@@ -76,8 +86,12 @@ class _CallFuture(torch.futures.Future[Any]):
             is_plain = isinstance(error, Exception)
             self.set_exception(error if is_plain else CollectiveError(summarize(error)))
             return
-        with on_streams(self.call.order.streams):  # Where it records the events for its waiters.
-            self.set_result(results)
+        try:
+            with on_streams(self.call.order.streams):  # Where it records events for its waiters.
+                self.set_result(results)
+        except Exception as error:  # The GPU has failed, and a waiter in C++ must not hang.
+            if not self.done():
+                self.set_exception(error)
 
 
 class _WorkMethods:
@@ -138,6 +152,21 @@ def _set_forward_pass_work(reducer: object, work: dist.Work, is_static: bool) ->
     _stock_set_forward_pass_work(reducer, work, is_static)
 
 
+def _after_our_calls(name: str) -> Callable[..., Any]:
+    """Make a synchronize() of the device cover background calls, as it does NCCL's."""
+    stock = getattr(torch._C, name)
+
+    def synchronize(*args: Any) -> Any:
+        finish_gpu_calls()
+        return stock(*args)
+
+    return synchronize
+
+
+if hasattr(torch._C, "_cuda_synchronize"):
+    replace(torch._C, "_cuda_synchronize", _after_our_calls("_cuda_synchronize"))
+if hasattr(torch._C, name := "_accelerator_synchronizeDevice"):
+    replace(torch._C, "_accelerator_synchronizeDevice", _after_our_calls(name))
 replace(dist.Work, "wait", _redirected("wait"))
 replace(dist.Work, "result", _redirected("result"))
 replace(dist.Work, "get_future", _redirected("get_future"))

@@ -105,7 +105,8 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
         self._name = self._description = ""
 
     @_collective
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Results:
+    def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Results:
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors  # As DDP's join() has it.
         for tensor in tensors:
             self._backend.all_reduce(tensor, _op(opts))
         return tensors

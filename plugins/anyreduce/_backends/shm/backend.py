@@ -196,6 +196,11 @@ class Shm(Backend):
         return self._buffer.first_wait
 
     @override
+    def _leave_callers_streams(self) -> None:
+        if not self.closed:
+            self._buffer.leave_streams()
+
+    @override
     def _report(self, error: BaseException) -> None:
         self._mesh.report(error)
 

@@ -87,6 +87,9 @@ class SharedBuffer:
             return contextlib.nullcontext()
         return self._pinned_memory.duplex(tensor)
 
+    def leave_streams(self) -> None:
+        self._pinned_memory.leave_streams()
+
     def step(self, meanwhile: Callable[[], None] | None = None) -> None:
         """End the current stage. `meanwhile` fills the next, and is not waited for."""
         fence = self._pinned_memory.fence()

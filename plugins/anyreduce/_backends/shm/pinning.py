@@ -92,6 +92,13 @@ class PinnedMemory:
         self._busy.clear()
         return events
 
+    def leave_streams(self) -> None:
+        """Have the next `fence` cover the copies so far, but no later work on their streams."""
+        busy, self._busy = self._busy, set()
+        for stream in busy:
+            self._busy.add(own := self._side_streams[stream.device])
+            own.wait_stream(stream)  # In its place.
+
     def close(self) -> None:
         if self._pinned:
             with contextlib.suppress(RuntimeError):  # The GPU may be why the group is closing.
