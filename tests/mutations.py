@@ -105,7 +105,11 @@ MUTATIONS = {
         *ORDERED,
     ),
     "no wait before a freed sum is used again": Mutation(
-        PINNING, "result.record_stream(duplex.to_host)", "pass", *ORDERED
+        PINNING,
+        "result.record_stream(duplex.to_host)",
+        "pass",
+        "core/test_streams.py",
+        "partial_sum",
     ),
     "no wait of a signal for the copies from the host": Mutation(
         PINNING, "self._catch_up(stream)", "pass", *ORDERED

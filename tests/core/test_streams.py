@@ -167,3 +167,14 @@ def run_cases():
 )
 def test_calls_are_ordered_with_streams_and_hold_up_none(host):
     assert run_ranks(run_cases, 2, host=host) == [[], []]
+
+
+def sum_in_two_rounds():
+    with anyreduce.init("shm", "auto", "hierarchical", timeout=60) as group:
+        dist.all_reduce(tensor := late(group.rank + 1, group), async_op=True).wait()
+        return holds(tensor, 6)
+
+
+@pytest.mark.gpu
+def test_a_partial_sum_outlives_its_copy_to_the_host():
+    assert run_ranks(sum_in_two_rounds, 3, host=Host(1)) == [True] * 3
