@@ -53,6 +53,10 @@ def bare_copy_and_add(nbytes: int, group: anyreduce.Group) -> Callable[[], Timin
     return functools.partial(sums.time, double, growth=2.0**sums.calls)
 
 
+def start_and_wait(tensor: Tensor) -> None:
+    dist.all_reduce(tensor, async_op=True).wait()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30)
@@ -63,6 +67,7 @@ def main() -> None:
     with anyreduce.init(backend="shm", device="cpu") as group:
         gloo = dist.new_group(backend="gloo")
         require(gloo.name() == "gloo", "the group to compare with is not Gloo's")
+        others["anyreduce, async_op"] = start_and_wait
         others["Gloo"] = functools.partial(dist.all_reduce, group=gloo)
 
         def compare(title: str, entries: dict[str, Callable[[], Timing]], rounds: int) -> None:
