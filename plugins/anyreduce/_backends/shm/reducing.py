@@ -27,7 +27,11 @@ def lanes_for(schedule: Schedule) -> int:
 
 def slot_bytes_for(schedule: Schedule) -> int:
     """Return the size of a slot. For each that a GPU fills or empties, the host waits once."""
-    return 1 << 20 if schedule.on_host else 4 << 20
+    if schedule.on_host:
+        return 1 << 20
+    # As for two ranks on one card, where each wait also costs a switch between their processes.
+    one_sums_two = [len(task.sources) for task in schedule.rounds[0]] == [2]
+    return 8 << 20 if one_sums_two else 4 << 20
 
 
 def reduce(
