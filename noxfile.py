@@ -33,9 +33,10 @@ JUPYTER_AND_CLI = ("ipykernel", "jsonargparse[signatures]>=4.39,<5")
 ACCELERATE, TRANSFORMERS = "accelerate==1.16.0", "transformers==5.27.1"
 PROJECTS = ("ultralytics-opencv-headless==8.4.190", "pytorch-ignite==0.5.5")
 TORCHVISION = "torchvision=0.28"  # The one for TORCH.
-VARY_WITH_TORCH = ("conformance", "like_gloo", "probe", "torch_distributed", "waits", "wrap")
-VARY_WITH_TORCH += ("background", "overlap")
+VARY_WITH_TORCH = ["conformance", "like_gloo", "probe", "torch_distributed", "waits", "wrap"]
+VARY_WITH_TORCH += ["background", "overlap"]
 TRAINING_ON_WINDOWS = (
+    "tests/core/test_overlap.py::test_the_backward_pass_goes_on_before_the_other_rank_has_come[shm-cpu]",
     "tests/commands/test_serving.py::test_on_the_windows_builds",
     "tests/commands/test_serving.py::test_every_store_of_torchrun_starts_on_the_windows_builds",
     "tests/commands/test_run_commands.py::test_a_batch_file",

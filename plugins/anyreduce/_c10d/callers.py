@@ -37,4 +37,4 @@ def caller_of(own_frame: FrameType, opts: Any) -> Caller:
 def in_a_gradient_hook() -> bool:
     """Whether this runs where DDP starts a bucket, or calls a comm hook."""
     node = torch._C._current_autograd_node()
-    return node is not None and node.name() == "torch::autograd::AccumulateGrad"
+    return node is not None and node.name().endswith("::AccumulateGrad")  # MSVC adds "struct".
