@@ -146,7 +146,7 @@ MUTATIONS = {
     ),
     "DDP's buckets block": Mutation(
         CORE + "_c10d/background.py",
-        "bucket.nbytes < _SMALL_BUCKET",
+        "nbytes < _SMALL_BUCKET",
         "True",
         "core/test_overlap.py",
         "goes_on and cpu",

@@ -11,7 +11,7 @@ import torch
 
 import anyreduce
 from anyreduce._backends.gloo.flat import Gloo
-from anyreduce._backends.shm import reducing
+from anyreduce._backends.shm import halves
 from anyreduce._rendezvous.environment import variables_for_ranks
 from anyreduce._rendezvous.sockets import listen
 from tests.support.machines import Host
@@ -120,7 +120,7 @@ def test_a_rank_that_never_joins_is_named_by_all():
 
 def start_with_a_faulty_shm():
     if os.environ["RANK"] == "1":
-        reducing.combine = lambda parts, op, out: None
+        halves.combine = lambda parts, op, out: None
     return caught(total, backend="shm")
 
 

@@ -42,7 +42,8 @@ def runs_at_once(backend: Backend, caller: Caller, arguments: Sequence[Any]) -> 
         return True
     if caller is Caller.REDUCER:
         bucket = arguments[0][0]
-        is_small = bucket.nbytes < _SMALL_BUCKET and backend.queue.last is None
+        nbytes = bucket.numel() * bucket.element_size()  # A sparse one has no .nbytes.
+        is_small = nbytes < _SMALL_BUCKET and backend.queue.last is None
         return is_small or not _is_on_known_streams(bucket)
     return caller is not Caller.GOES_ON or not all(map(_is_on_known_streams, tensors_in(arguments)))
 
