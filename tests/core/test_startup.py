@@ -120,7 +120,8 @@ def test_a_rank_that_never_joins_is_named_by_all():
 
 def start_with_a_faulty_shm():
     if os.environ["RANK"] == "1":
-        halves.combine = lambda parts, op, out: None
+        answer = halves._answer
+        halves._answer = lambda rank, own, *rest: answer(rank, own.clone(), *rest)
     return caught(total, backend="shm")
 
 
