@@ -34,6 +34,10 @@ class Regressor(L.LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
+    def on_fit_start(self) -> None:
+        if self.device.type == "cuda":  # Stock does not wait for the stream of DDP's start.
+            torch.cuda.synchronize(self.device)
+
     def on_train_epoch_start(self) -> None:
         self.started = time.perf_counter()
 

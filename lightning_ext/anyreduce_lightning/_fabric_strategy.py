@@ -18,7 +18,7 @@ class FabricStrategy(AnyReduce, FabricHooks):
             return module
         if group := self._own_group:
             return group.wrap(module, **self._ddp_options)
-        return super().setup_module(module)
+        return self._once_built(super().setup_module(module))
 
     @override
     def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:

@@ -2,6 +2,7 @@
 
 import lightning as L
 import pytest
+import torch
 
 from anyreduce_lightning import AnyReduceStrategy
 from tests.lightning.models import ManualClassifier, assert_matches_one_process, train
@@ -43,6 +44,9 @@ COUNTED = ("syncs", "host_to_device", "device_to_host")
 class CountsSteps(L.Callback):
     def __init__(self):
         self.totals = []
+
+    def on_fit_start(self, trainer, module):
+        torch.cuda.synchronize(module.device)  # Stock does not wait for the stream of DDP's start.
 
     def on_train_batch_end(self, trainer, *_):
         import simgpu

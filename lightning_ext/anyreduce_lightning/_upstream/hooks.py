@@ -7,6 +7,7 @@ import contextlib
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
 from torch import nn
 from typing_extensions import override
 
@@ -50,6 +51,12 @@ class Hooks(_EitherDDP):  # type: ignore[misc]
     @property
     def _ddp_options(self) -> dict[str, Any]:
         return dict(self._ddp_kwargs)
+
+    def _once_built(self, ddp: nn.Module) -> nn.Module:
+        """Wait for DDP's first broadcast, which stock leaves on a stream that nothing waits for."""
+        if self.root_device.type == "cuda":
+            torch.cuda.synchronize(self.root_device)
+        return ddp
 
     def _has_exited(self, rank: int) -> bool:
         """Whether a rank that this process has started has ended without an error."""
@@ -100,7 +107,7 @@ class TrainerHooks(Hooks, _TrainerDDP):
     @override
     def _setup_model(self, model: nn.Module) -> Any:
         wrapped = self._wrap_without_ddp(model)
-        return super()._setup_model(model) if wrapped is None else wrapped
+        return self._once_built(super()._setup_model(model)) if wrapped is None else wrapped
 
 
 class FabricHooks(Hooks, _FabricDDP):

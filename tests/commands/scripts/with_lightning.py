@@ -9,6 +9,12 @@ import torch
 from torch.utils.data import DataLoader
 
 
+def wait_for_ddp(device):
+    """Lightning builds DDP on a stream that it never waits for, which simgpu does not forgive."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
@@ -16,6 +22,9 @@ class Model(lightning.LightningModule):
 
     def prepare_data(self):  # For this, Lightning opens a Gloo group.
         pass
+
+    def on_fit_start(self):
+        wait_for_ddp(self.device)
 
     def train_dataloader(self):
         return DataLoader(regression.samples(), len(regression.samples()))
@@ -50,6 +59,7 @@ def with_fabric(options):
     with fabric.rank_zero_first():
         model = regression.make_model(fabric.global_rank)
     model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), regression.RATE))
+    wait_for_ddp(fabric.device)
     batch = fabric.to_device(regression.samples()[fabric.global_rank :: fabric.world_size])
     torch.set_default_dtype(torch.float64)  # Fabric gives outputs that type.
     for _ in range(regression.STEPS):
