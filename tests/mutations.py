@@ -117,6 +117,12 @@ MUTATIONS = {
     "no wait for the copies of a blocking call": Mutation(
         PINNING, "own.wait_stream(stream)", "pass", *ORDERED
     ),
+    "no wait of a blocking call's stream for the side streams": Mutation(
+        STREAMS, "torch.cuda.current_stream(gpu).wait_stream(stream)", "pass", *ORDERED
+    ),
+    "no wait of the side streams for a callback's call": Mutation(
+        STREAMS, "stream.wait_stream(torch.cuda.current_stream(gpu))", "pass", *ORDERED
+    ),
     "no wait of synchronize() for the calls in flight": Mutation(
         CORE + "_c10d/background.py", "        finish_gpu_calls()", "        pass", *ORDERED
     ),

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import anyreduce
 from tests.support.machines import Host
-from tests.support.processes import run_ranks, wait_until
+from tests.support.processes import caught, run_ranks, wait_until
 
 LARGE = 3_500_001  # Uses each slot of the buffer, and one again.
 SETTINGS = [("shm", each) for each in ("sharded", "first_gpu", "cpu")] + [("gloo", "auto")]
@@ -84,6 +84,16 @@ def a_blocking_call_comes_after_one_in_flight(group):
     return holds(group.all_reduce(tensor), 6)
 
 
+def calls_keep_their_order_around_a_callback(group):
+    tensor = late(group.rank + 1, group, 5)
+    keep_busy(0.05)  # So that the callbacks are queued.
+    first = dist.all_reduce(torch.zeros_like(tensor), async_op=True).get_future()
+    dist.all_reduce(tensor, async_op=True)
+    first.then(lambda _: dist.all_reduce(tensor))
+    dist.all_reduce(tensor, async_op=True).get_future().then(lambda _: None)
+    return holds(group.all_reduce(tensor), 24)
+
+
 def a_call_in_flight_comes_after_the_copies_of_a_blocking_one(group):
     with torch.cuda.stream(torch.cuda.Stream()):
         group.broadcast(tensor := late(group.rank + 1, group, 5))
@@ -130,6 +140,11 @@ def it_ends_while_later_work_of_the_caller_is_still_running(group):
     return not torch.cuda.current_stream().query() and holds(tensor, 2)
 
 
+def a_call_that_fails_leaves_no_copy_behind(group):
+    work = dist.all_reduce(tensor := late(1, group, LARGE + group.rank), async_op=True)
+    return "disagree" in str(caught(work.wait)) and holds(tensor.zero_(), 0)
+
+
 CASES = [
     it_waits_for_the_stream_of_the_caller,
     each_waiter_has_its_own_stream_wait,
@@ -137,6 +152,7 @@ CASES = [
     a_completed_call_needs_no_wait,
     a_tensor_may_be_freed_while_its_call_is_in_flight,
     a_blocking_call_comes_after_one_in_flight,
+    calls_keep_their_order_around_a_callback,
     a_call_in_flight_comes_after_the_copies_of_a_blocking_one,
     a_blocking_call_orders_its_own_stream,
     a_transposed_tensor_travels_both_ways_at_once,
@@ -152,7 +168,8 @@ def run_cases():
     failed = []
     for setting in SETTINGS:
         with anyreduce.init(setting[0], "auto", setting[1], timeout=60) as group:
-            for case in CASES + (ONCE if setting == SETTINGS[0] else []):
+            once = ONCE if setting == SETTINGS[0] else []
+            for case in (*CASES, *once, a_call_that_fails_leaves_no_copy_behind):
                 if not case(group):
                     failed.append((*setting, case.__name__))
                 torch.cuda.synchronize()

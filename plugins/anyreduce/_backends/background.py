@@ -103,6 +103,8 @@ class CallQueue:
         with self._lock:
             self._require_no_later_call()
             yield
+            if _callback.get():  # The calls that are queued behind it know nothing of its stream.
+                self._side_streams.follow_current_streams()
 
     def wait(self, call: Call, timeout: float | None = None) -> None:
         """Wait for the host's part of `call`, and have the current streams wait for the rest."""
@@ -170,13 +172,15 @@ class CallQueue:
         self._wanted.set()
 
     def _drain(self, last: Call | None) -> None:
-        if last is None or self._is_running_here():
+        if last is None:
             return
-        self._require_usable()
-        self.wait(last)
-        if self.last is last:
-            self.last = None
-        self._require_usable()
+        if not self._is_running_here():
+            self._require_usable()
+            self.wait(last)
+            if self.last is last:
+                self.last = None
+            self._require_usable()
+        self._side_streams.precede_current_streams()  # `last` may have used none of them.
 
     def _require_no_later_call(self) -> None:
         """Refuse a call from another group's callback, if later calls have overtaken it."""

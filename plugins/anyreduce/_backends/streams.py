@@ -26,6 +26,14 @@ class SideStreams(dict[torch.device, torch.cuda.Stream]):
         stream = self[gpu] = torch.cuda.Stream(gpu, priority=_HIGH_PRIORITY)
         return stream
 
+    def precede_current_streams(self) -> None:
+        for gpu, stream in list(self.items()):
+            torch.cuda.current_stream(gpu).wait_stream(stream)
+
+    def follow_current_streams(self) -> None:
+        for gpu, stream in list(self.items()):
+            stream.wait_stream(torch.cuda.current_stream(gpu))
+
 
 @contextlib.contextmanager
 def on_streams(streams: Iterable[torch.cuda.Stream]) -> Iterator[None]:
