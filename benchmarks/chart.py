@@ -32,9 +32,11 @@ def draw(axes: Any, results: dict[str, Any]) -> None:
 
 def main() -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "0", "font.size": 9})
-    figure, panels = plt.subplots(1, 2, figsize=(8, 1.8), sharey=True, layout="constrained")
-    for axes, name in zip(panels, ("gpu", "cpu"), strict=True):
-        draw(axes, json.loads((HERE / "results" / f"overlap-{name}.json").read_text("utf-8")))
+    saved = sorted((HERE / "results").glob("overlap-*.json"))
+    figure = plt.figure(figsize=(8, 1.8), layout="constrained")
+    (panels,) = figure.subplots(1, len(saved), sharey=True, squeeze=False)
+    for axes, path in zip(panels, saved, strict=True):
+        draw(axes, json.loads(path.read_text("utf-8")))
     figure.savefig(HERE.parent / "docs" / "overlap.svg", metadata={"Date": None})
 
 

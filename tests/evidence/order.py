@@ -1,36 +1,36 @@
 """The order of the checks. Each entry holds words that are all in the name of a check."""
 
-# These have never passed on a card. The most valuable are first.
+# These have never passed on a card, or not on today's code. The most valuable are first.
 FIRST = [
-    "test_the_card_behaves_as_simgpu_does one_card",  # It has passed, but not its cases of streams.
     "test_streams.py one_card",
     "test_overlap.py",
     "test_the_overlap_benchmark",
-    "test_stats.py one_card",
+    "test_the_all_reduce_benchmark",
     "test_anyreduce_test_passes",
     "test_unedited.py",
-    "test_fabric.py test_one_gpu",
-    "test_masks_as_the_driver_reads_them",
-    "test_gpus_are_counted_as_torch",
-    "test_tensors_that_share_memory",
     "two_cards nccl",
     "test_waits.py nccl",
-    "test_placement.py",
+    "test_placement.py test_the_plan",
     "test_conformance.py nccl",
-    "test_bench_finds",  # It has passed, but not since host sums keep to one thread.
-    "gpu/test_lightning.py gloo",
-    "test_the_tuner_works",
+    "test_bench_finds",
     "test_checkpoints.py",
-    "test_the_all_reduce_benchmark",
     "two_cards",
 ]
 # Then come those that no entry names, such as a new one. Last come these, which have passed.
 PASSED = [
+    "test_the_card_behaves_as_simgpu_does one_card",
+    "test_stats.py one_card",
+    "test_fabric.py test_one_gpu",
+    "lightning/test_training.py test_one_gpu",
+    "test_the_tuner_works",
+    "test_masks_as_the_driver_reads_them",
+    "test_gpus_are_counted_as_torch",
+    "test_tensors_that_share_memory",
     "test_doctor_finds",
     "test_no_copy_overtakes one_card",
     "test_conformance.py gpus=1",
     "test_ddp_matches one_card",
-    "gpu/test_lightning.py one_card shm",
+    "gpu/test_lightning.py one_card",
     "gpu/test_rllib.py one_card",
     "test_run_serves_a_script_whose_ranks_share",
     "test_nccl_takes_every_dtype",
