@@ -173,3 +173,31 @@ def test_a_mistake_on_one_rank_is_reported_on_all():
         for error, (kind, words) in zip(errors, expected, strict=True):
             assert isinstance(error, kind)
             assert words in str(error)
+
+
+ABANDON_AN_OPENING = """
+import contextlib, datetime, sys, time, types
+import torch.distributed as dist
+from anyreduce import CollectiveError
+from anyreduce._rendezvous.monitor import PeerMonitor
+
+class SlowShutdown:
+    def __del__(self, sleep=time.sleep):
+        sleep(1)
+
+sys.modules["slow"] = types.SimpleNamespace(shutdown=SlowShutdown())
+store = dist.TCPStore("127.0.0.1", 0, is_master=True, use_libuv=False)
+(monitor := PeerMonitor(int(sys.argv[1]))).close()
+with contextlib.suppress(CollectiveError):
+    monitor.run(lambda: store.wait(["a peer"], datetime.timedelta(seconds=1)), 60)
+print("abandoned")
+"""
+
+
+@pytest.mark.parametrize("rank", [0, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_an_abandoned_opening_that_ends_as_python_exits_does_not_abort_it(rank):
+    with Job() as job:
+        process = job.start("-c", ABANDON_AN_OPENING, rank)
+        job.wait()
+        assert process.returncode == 0
+        assert "abandoned" in job.output()

@@ -21,7 +21,8 @@ T = TypeVar("T")
 _EXIT_GRACE = 0.3
 # A socket of torch's can show a death before ours show whose it was.
 _DETECTION_DELAY = 1.0
-_RANK_0_EXIT_TIMEOUT = 5.0
+# At exit. Rank 0 gives up first, since the others may be waiting for its store to go.
+_WAIT_FOR_PEERS, _WAIT_FOR_RANK_0 = 2.0, 5.0
 
 
 def describe_failure(rank: int, error: BaseException) -> str:
@@ -140,9 +141,8 @@ class PeerMonitor:
                     raise _opening_timed_out(timeout)
                 thread.join(POLL_INTERVAL)
         except BaseException:
-            # The call ends when rank 0 exits. If this Python is shutting down by then, it aborts.
-            if self.rank:
-                atexit.register(thread.join, _RANK_0_EXIT_TIMEOUT)
+            # The call ends when a peer exits. If this Python is shutting down by then, it aborts.
+            atexit.register(thread.join, _WAIT_FOR_RANK_0 if self.rank else _WAIT_FOR_PEERS)
             raise
         if isinstance(error := outcome.exception(), OSError | RuntimeError):
             self.raise_if_caused_by_peer(error, started, timeout)
