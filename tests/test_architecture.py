@@ -91,14 +91,21 @@ def report_of(relay, *arguments):
         return json.load(report)
 
 
+# The other backends and the real sizes have tests of their own, and would take most of the time.
+LESS_TO_TIME = """
+from anyreduce._cli.bench import measuring
+del BACKENDS["shm"], BACKENDS["gloo"]
+measuring.SIZES, measuring._LARGE = (1 << 20,), (512,) * 3
+"""
+
+
 @pytest.mark.slow
 def test_bench_times_a_new_backend_and_doctor_tries_it(relay, empty_cache):
-    # The others have tests of their own, and would triple the time.
-    relay.write_text(relay.read_text() + 'del BACKENDS["shm"], BACKENDS["gloo"]\n')
+    relay.write_text(relay.read_text() + LESS_TO_TIME)
     timed = report_of(relay, "bench", "--device", "cpu")["settings"][-1]
     assert (timed["backend"], timed["failure"], timed["is_auto"]) == ("relay", None, True)
     measured = [*timed["all_reduces"], *timed["steps"].values()]
-    assert [each["wrong_values"] for each in measured] == [0] * 6
+    assert [each["wrong_values"] for each in measured] == [0] * 3
     status = report_of(relay, "doctor")["diagnosis"]["backends"][-1]
     assert (status["backend"], status["state"]) == ("relay", "works")
 

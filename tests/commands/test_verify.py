@@ -38,7 +38,7 @@ if "anyreduce._cli.doctor.torch_child" in sys.orig_argv:
     os._exit(0)
 """
 
-slow, starts_ray = pytest.mark.slow, pytest.mark.xdist_group("ray")
+slow, old, starts_ray = pytest.mark.slow, pytest.mark.old_releases, pytest.mark.xdist_group("ray")
 
 
 @pytest.fixture
@@ -88,9 +88,11 @@ def test_one_gpu_passes_in_every_framework_alone_and_shared(command):
 
 @starts_ray
 @pytest.mark.wine
-@pytest.mark.old_releases
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["pytorch", "lightning", "rllib"])  # Under Wine, minutes each.
+@pytest.mark.parametrize(
+    "name",  # Under Wine, minutes each.
+    ["pytorch", pytest.param("lightning", marks=old), pytest.param("rllib", marks=old)],
+)
 def test_with_no_gpu_it_passes_on_the_cpu_and_says_so(command, name):
     done = command(name)
     assert f"PASS  {name}: 2 ranks on cpu, over shm" in done.stdout
