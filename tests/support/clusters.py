@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 
+import psutil
 import ray
 import torch
 
@@ -20,7 +21,19 @@ def cluster(**resources):
     try:
         yield
     finally:
+        agents = list(_dashboard_agents())
         ray.shutdown()
+        # An old raylet sometimes aborts at the news of its own shutdown, and leaves its agent.
+        for agent in agents:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                agent.kill()
+
+
+def _dashboard_agents():
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if any(word.endswith("ray/dashboard/agent.py") for word in process.cmdline()):
+                yield process
 
 
 def living_actors():
