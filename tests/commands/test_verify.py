@@ -38,7 +38,7 @@ if "anyreduce._cli.doctor.torch_child" in sys.orig_argv:
     os._exit(0)
 """
 
-slow, old, starts_ray = pytest.mark.slow, pytest.mark.old_releases, pytest.mark.xdist_group("ray")
+old, starts_ray = pytest.mark.old_releases, pytest.mark.xdist_group("ray")
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def test_it_fails_when_gradients_are_not_averaged(command):
     assert done.code == 1
 
 
-@slow
+@pytest.mark.exhaustive
 @starts_ray
 def test_every_framework_fails_when_ranks_agree_on_a_sum_for_a_mean(command):
     done = command("--json", sitecustomize=SUM_FOR_MEAN, host=NO_DISTRIBUTED)

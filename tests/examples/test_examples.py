@@ -35,7 +35,7 @@ def test_with_no_arguments_it_takes_the_gpu_and_learns(example):
     assert code == 0
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive  # In CI, tests/installed has two ranks learn.
 def test_two_ranks_learn_on_the_cpu(example):
     code, output, returns = run_example(example, "--ranks 2 --backend shm")
     assert "2 ranks, backend shm" in output

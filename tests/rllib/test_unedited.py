@@ -105,14 +105,8 @@ def test_a_tune_script_under_run(host):
     assert not learners[0]["weights"].equal(learners[0]["before"])
 
 
-@pytest.mark.parametrize(
-    "host",
-    [
-        pytest.param(WINDOWS_PC, marks=pytest.mark.slow),
-        pytest.param(JETSON, marks=pytest.mark.exhaustive),
-    ],
-    ids=str,
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("host", [WINDOWS_PC, JETSON], ids=str)
 def test_ray_train_under_run(host):
     ranks, output = test_serving.train(SCRIPTS / "with_ray_train.py", host=host, env=UTF8)
     ranks.sort(key=lambda rank: rank["device"])
