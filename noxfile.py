@@ -37,7 +37,7 @@ VARY_WITH_TORCH = ["conformance", "like_gloo", "probe", "torch_distributed", "wa
 VARY_WITH_TORCH += ["background", "overlap"]
 TRAINING_ON_WINDOWS = (
     "tests/core/test_overlap.py::test_the_backward_pass_goes_on_before_the_other_rank_has_come[shm-cpu]",
-    "tests/commands/test_serving.py::test_on_the_windows_builds",
+    "tests/commands/test_serving.py::test_on_the_windows_builds[-n2-nccl]",
     "tests/commands/test_serving.py::test_every_store_of_torchrun_starts_on_the_windows_builds",
     "tests/commands/test_run_commands.py::test_a_batch_file",
     "tests/lightning/test_training.py::test_where_gloo_is_dead_stock_fails_and_ours_trains",

@@ -90,7 +90,7 @@ def test_it_finds_the_setting_that_cures_nccl_and_forgets_older_probes(empty_cac
     assert not stale.exists()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_where_all_is_well_auto_picks_nccl():
     report = Report(Host(2, nccl="working", gloo="working"))
     assert [status["state"] for status in report.backends.values()] == ["works"] * 3
@@ -129,7 +129,7 @@ def test_an_old_driver_fails():
     assert report.code == 1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_gpu_that_crashes_the_examination_does_not_condemn_the_next(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(GPU_0_CRASHES)
     report = Report(Host(2, distributed=False), {"PYTHONPATH": tmp_path})

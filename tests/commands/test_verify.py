@@ -38,7 +38,7 @@ if "anyreduce._cli.doctor.torch_child" in sys.orig_argv:
     os._exit(0)
 """
 
-old, starts_ray = pytest.mark.old_releases, pytest.mark.xdist_group("ray")
+starts_ray = pytest.mark.xdist_group("ray")
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_one_gpu_passes_in_every_framework_alone_and_shared(command):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name",  # Under Wine, minutes each.
-    ["pytorch", pytest.param("lightning", marks=old), pytest.param("rllib", marks=old)],
+    ["pytorch", "lightning", pytest.param("rllib", marks=pytest.mark.old_releases)],
 )
 def test_with_no_gpu_it_passes_on_the_cpu_and_says_so(command, name):
     done = command(name)

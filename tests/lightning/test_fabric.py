@@ -80,7 +80,7 @@ def assert_matches_one_process(outcomes, backend):
 @pytest.mark.parametrize(
     "host",
     [
-        pytest.param(Host(3, nccl="absent", gloo="no-transport"), marks=pytest.mark.slow),
+        pytest.param(Host(3, nccl="absent", gloo="no-transport"), marks=pytest.mark.exhaustive),
         pytest.param(Host(3, distributed=False), marks=pytest.mark.old_releases),
     ],
     ids=str,

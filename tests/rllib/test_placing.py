@@ -77,7 +77,7 @@ def build_inside_tasks():
         return ray.get([given, denied])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_algorithm_built_inside_a_task():
     ((gpu,), (_, before, after)), denied = run(build_inside_tasks, host=Host(2))
     assert_trained_as_one_model(before, after, [f"GPU {gpu}"])

@@ -48,7 +48,7 @@ def events_of(result):
     return file.read_bytes()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_trials_at_once_each_with_its_own_backend():
     trials = run(sweep, host=Host(2), env={"PYTHONIOENCODING": "utf-8"})  # Tune prints paths.
     for (error, metrics, events), backend in zip(trials, ["shm", "gloo"], strict=True):

@@ -58,6 +58,6 @@ def inject_each(frozen):
     return phases
 
 
-@pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_rank_that_is_lost_while_a_group_opens(frozen):
     assert run(inject_each, frozen) == [{"start-up"}] * 4 + [{"new_group"}] * 2
