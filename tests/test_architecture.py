@@ -91,11 +91,11 @@ def report_of(relay, *arguments):
         return json.load(report)
 
 
-# The other backends and the real sizes have tests of their own, and would take most of the time.
+# The other backends and the large model have tests of their own, and would take most of the time.
 LESS_TO_TIME = """
 from anyreduce._cli.bench import measuring
 del BACKENDS["shm"], BACKENDS["gloo"]
-measuring.SIZES, measuring._LARGE = (1 << 20,), (512,) * 3
+measuring._LARGE = (512,) * 3
 """
 
 
@@ -105,7 +105,7 @@ def test_bench_times_a_new_backend_and_doctor_tries_it(relay, empty_cache):
     timed = report_of(relay, "bench", "--device", "cpu")["settings"][-1]
     assert (timed["backend"], timed["failure"], timed["is_auto"]) == ("relay", None, True)
     measured = [*timed["all_reduces"], *timed["steps"].values()]
-    assert [each["wrong_values"] for each in measured] == [0] * 3
+    assert [each["wrong_values"] for each in measured] == [0] * 6
     status = report_of(relay, "doctor")["diagnosis"]["backends"][-1]
     assert (status["backend"], status["state"]) == ("relay", "works")
 
