@@ -33,6 +33,7 @@ def average(
     return {parameter: mean for parameter, mean in means.items() if mean is not None}
 
 
+@torch.no_grad()
 def clip_on_the_device(
     stock: Callable[..., Any],
     gradients_dict: Gradients,
@@ -40,11 +41,26 @@ def clip_on_the_device(
     grad_clip: float | None = None,
     grad_clip_by: str = "value",
 ) -> Any:
-    """Clip as `stock` does, but by "norm" without its wait for the GPU for each tensor."""
-    if grad_clip is None or grad_clip_by != "norm":
+    """Clip as `stock` does, without its wait or its three kernels for each tensor."""
+    gradients = [each for each in gradients_dict.values() if each is not None]
+    if grad_clip is None or grad_clip_by not in ("norm", "global_norm") or not gradients:
         return stock(gradients_dict, grad_clip=grad_clip, grad_clip_by=grad_clip_by)
-    for gradient in gradients_dict.values():
-        if gradient is not None:
-            norm = gradient.norm().nan_to_num(posinf=_INFINITE_NORM)
-            gradient.mul_(torch.where(norm > grad_clip, grad_clip / norm, 1))
+    if grad_clip_by == "global_norm":
+        total = global_norm(gradients)
+        torch._foreach_mul_(gradients, grad_clip / (total + 1e-6).clamp(min=grad_clip))
+        return total
+    norms = _norms(gradients)
+    torch._foreach_mul_(gradients, torch.where(norms > grad_clip, grad_clip / norms, 1).unbind())
     return None
+
+
+def global_norm(gradients_list: Iterable[Tensor | None]) -> Tensor:
+    if not (gradients := [each for each in gradients_list if each is not None]):
+        return torch.tensor(0.0)
+    return torch.linalg.vector_norm(_norms(gradients)).nan_to_num(posinf=_INFINITE_NORM)
+
+
+@torch.no_grad()
+def _norms(gradients: list[Tensor]) -> Tensor:
+    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    return torch.stack(torch._foreach_norm(dense)).nan_to_num(posinf=_INFINITE_NORM)

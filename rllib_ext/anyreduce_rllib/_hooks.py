@@ -22,7 +22,7 @@ from anyreduce_rllib._learner import AnyReduceLearner, plan_of_learner, with_any
 from anyreduce_rllib._rendezvous import RendezvousBackendConfig
 from anyreduce_rllib._results import report
 from anyreduce_rllib._settings import KEY, Settings
-from anyreduce_rllib._upstream import algorithm, impala, learner_manager, offline
+from anyreduce_rllib._upstream import algorithm, impala, learner_manager, metrics, offline
 
 _plans: "weakref.WeakKeyDictionary[LearnerGroup, Plan]" = weakref.WeakKeyDictionary()
 
@@ -42,6 +42,7 @@ def install() -> None:
     offline.restore_without_env_runners()
     impala.hide_the_process_group()
     impala.leave_averaging_to(AnyReduceLearner)
+    metrics.keep_explained_variance_on_the_device()
     learner_manager.handle_lost_learners()
 
 

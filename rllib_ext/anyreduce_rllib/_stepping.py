@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 from typing_extensions import override
 
 from anyreduce._adapter import count, log
-from anyreduce_rllib._gradients import Gradients, parameters_of
+from anyreduce_rllib._fused import fused
+from anyreduce_rllib._gradients import Gradients
+from anyreduce_rllib._non_finite import zero_non_finite
 from anyreduce_rllib._upstream import step
 
 
@@ -35,20 +36,19 @@ class SteppingLearner(step.StepHooks):
             return
         step.assign_gradients(self, gradients_dict)
         optimizers = step.optimizers_to_step(self)
-        non_finite = _find_non_finite(optimizers)
+        flags = {name: zero_non_finite(optimizer) for name, optimizer in optimizers.items()}
+        non_finite = {name: flag for name, flag in flags.items() if flag is not None}
         skipped = []
         if self.config.torch_skip_nan_gradients:
             for name in _read_nonzero(non_finite):
                 log.warning("Skipping a step of %s, whose gradients are not finite.", name)
                 skipped.append(optimizers[name])
         else:
-            for parameter in parameters_of(optimizers.values()):
-                if parameter.grad is not None:
-                    parameter.grad = parameter.grad.nan_to_num(0, posinf=0, neginf=0)
             so_far = self._anyreduce_zeroed
             totals = {name: so_far.get(name, 0) + non_finite[name] for name in non_finite}
             self._anyreduce_zeroed = {**so_far, **totals}
-        step.step_unchecked(self, but_not=skipped)
+        with fused(optimizers.values()):
+            step.step_unchecked(self, but_not=skipped)
 
     @override
     def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
@@ -61,18 +61,6 @@ class SteppingLearner(step.StepHooks):
                 name,
             )
         super().after_gradient_based_update(timesteps=timesteps)
-
-
-@torch.no_grad()
-def _find_non_finite(optimizers: Mapping[str, Optimizer]) -> dict[str, Tensor]:
-    """Flag each optimizer that has a non-finite gradient, without waiting for the GPU."""
-    non_finite = {}
-    for name, optimizer in optimizers.items():
-        found = [each.grad for each in parameters_of([optimizer]) if each.grad is not None]
-        if dense := [each.coalesce().values() if each.is_sparse else each for each in found]:
-            flat = torch.cat([each.reshape(-1).to(dense[0].device) for each in dense])
-            non_finite[name] = ~flat.isfinite().all()
-    return non_finite
 
 
 def _read_nonzero(scalars: Mapping[str, Tensor]) -> dict[str, int]:

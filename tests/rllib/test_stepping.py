@@ -1,13 +1,15 @@
-"""The optimizers' step on one GPU, against stock: its waits, its weights, and NaN."""
+"""The optimizers' step on one GPU, against stock: its kernels, waits and weights, and NaN."""
 
 import copy
 import functools
 import logging.handlers
 import math
+import re
 
 import numpy as np
 import pytest
 import torch
+import tree
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
@@ -58,10 +60,17 @@ def build(config, learner_class, *, ours):
     return learner
 
 
-def waits():
+def waits_and_operators():
     import simgpu
 
-    return simgpu.counters()[0]["syncs"]
+    return np.array([simgpu.counters()[0][name] for name in ("syncs", "ops")])
+
+
+def numbers_in(results):
+    """Apart from times."""
+    flat = {"/".join(path): each.peek() for path, each in tree.flatten_with_path(results)}
+    is_timed = re.compile("timer|throughput|learner_connector/")
+    return {name: float(value) for name, value in flat.items() if not is_timed.search(name)}
 
 
 def train_ppo(config, episodes, *, ours):
@@ -69,19 +78,22 @@ def train_ppo(config, episodes, *, ours):
     learn = learner.update_from_episodes if OLD_RAY else learner.update
     np.random.seed(0)
 
-    def waits_of(minibatches):
+    def costs_of(minibatches):
         sizes = {"minibatch_size": 32, "num_epochs": 2, "num_total_minibatches": minibatches}
-        before = waits()
-        metrics = learn(episodes=copy.deepcopy(episodes), **sizes)["default_policy"]
-        return waits() - before, metrics
+        before = waits_and_operators()
+        metrics = learn(episodes=copy.deepcopy(episodes), **sizes)
+        return waits_and_operators() - before, metrics
 
-    waits_of(1)
-    (few, _), (more, metrics) = waits_of(1), waits_of(5)
+    costs_of(1)
+    (few, _), (more, metrics) = costs_of(1), costs_of(5)
+    waits, operators = (more - few) / 4
     return {
-        "per_minibatch": (more - few) / 4,
-        "per_update": few - (more - few) / 4,
+        "per_minibatch": waits,
+        "per_update": few[0] - waits,
+        "operators": operators,
         "weights": weights(learner.module["default_policy"]),
-        "losses": [float(metrics[name].peek()) for name in ("total_loss", "vf_loss", "entropy")],
+        "metrics": numbers_in(metrics),
+        "saved_settings": {**learner.get_optimizer().param_groups[0], "params": None},
     }
 
 
@@ -122,6 +134,29 @@ class Overrides(TwoOptimizers):
         if self.entry is not None:
             gradients_dict[self.module["default_policy"].layers[0].bias][0] = self.entry
         super().apply_gradients(gradients_dict)
+
+
+class ChoosesItsKernel(Regression):
+    def configure_optimizers_for_module(self, module_id, config=None):
+        parameters = list(self.module[module_id].parameters())
+        optimizer = torch.optim.Adam(parameters, lr=0.1, foreach=False)
+        optimizer.register_step_pre_hook(lambda *_: setattr(self, "seen", kernel_of(optimizer)))
+        self.register_optimizer(
+            module_id=module_id, optimizer_name="first", optimizer=optimizer, params=parameters
+        )
+
+
+def kernel_of(optimizer):
+    return [optimizer.param_groups[0][name] for name in ("fused", "foreach")]
+
+
+class Transposes(TwoOptimizers):
+    """Its first weight, and so that weight's gradient, are laid out by columns."""
+
+    def configure_optimizers_for_module(self, module_id, config=None):
+        weight = self.module[module_id].layers[0].weight
+        weight.data = weight.data.t().contiguous().t()
+        super().configure_optimizers_for_module(module_id, config)
 
 
 class Replaces(TwoOptimizers):
@@ -165,7 +200,8 @@ def try_everything():
             regress(Overrides, bad, ours=True, **SKIP, **settings),
             regress(Overrides, [None] * 2, ours=False, **settings),
         )
-    outcomes["replaced"] = [regress(Replaces, [None] * 2, ours=ours) for ours in (True, False)]
+    for each in (Replaces, ChoosesItsKernel, Transposes):
+        outcomes[each.__name__] = [regress(each, [None] * 2, ours=ours) for ours in (True, False)]
     return outcomes
 
 
@@ -178,17 +214,39 @@ def assert_identical(ours, stock):
     torch.testing.assert_close(ours, stock, rtol=0, atol=0)
 
 
+def assert_rounded_alike(ours, stock):
+    """For float64. The fused kernel rounds in another order."""
+    torch.testing.assert_close(ours, stock, rtol=0, atol=1e-14)
+
+
 @pytest.mark.parametrize("settings", PPO_SETTINGS)
-def test_ppo_ends_with_the_weights_and_losses_of_stock(outcomes, settings):
+def test_ppo_ends_with_the_weights_and_metrics_of_stock(outcomes, settings):
     ours, stock = outcomes["ppo"][settings]
-    assert_identical(ours["weights"], stock["weights"])
-    assert ours["losses"] == stock["losses"]
+    torch.testing.assert_close(ours["weights"], stock["weights"], rtol=0, atol=1e-7)
+    assert ours["metrics"] == pytest.approx(stock["metrics"], rel=1e-6, abs=1e-7, nan_ok=True)
+    assert ours["saved_settings"] == stock["saved_settings"]
+
+
+def test_a_ppo_minibatch_sends_at_most_half_of_stocks_operators(outcomes):
+    ours, stock = outcomes["ppo"]["default"]
+    # Older Rays also log each minibatch's gradient norm and off-policyness.
+    assert 100 < ours["operators"] <= stock["operators"] * (0.65 if OLD_RAY else 0.5)
+
+
+def test_an_optimizer_keeps_the_kernel_that_it_was_given(outcomes):
+    ours, stock = outcomes["ChoosesItsKernel"]
+    assert ours["seen"][0] == [None, False]
+    assert_identical(ours["history"], stock["history"])
+
+
+def test_a_parameter_that_is_not_contiguous_gets_stocks_step(outcomes):
+    assert_rounded_alike(*(each["history"] for each in outcomes["Transposes"]))
 
 
 @pytest.mark.parametrize("settings", ["default", "value", "norm", "global_norm", "skip"])
 def test_a_ppo_minibatch_seldom_waits_for_the_gpu(outcomes, settings):
     ours, stock = outcomes["ppo"][settings]
-    assert ours["per_minibatch"] <= (8 if OLD_RAY else 2 if settings == "skip" else 1)
+    assert ours["per_minibatch"] <= (7 if OLD_RAY else 1 if settings == "skip" else 0)
     assert ours["per_update"] <= stock["per_update"] + 1
     assert stock["per_minibatch"] >= 25 or settings == "skip"  # Newer Rays then check nothing.
 
@@ -196,7 +254,7 @@ def test_a_ppo_minibatch_seldom_waits_for_the_gpu(outcomes, settings):
 @pytest.mark.parametrize("settings", ["plain", "scheduled"])
 def test_by_default_nan_and_infinity_count_as_zero(outcomes, settings):
     ours, stock_given_zeros = outcomes["zeroed", settings]
-    assert_identical(ours["history"], stock_given_zeros["history"])
+    assert_rounded_alike(ours["history"], stock_given_zeros["history"])
     assert ["1 step of default_policy_first" in each for each in ours["warnings"]] == [True] * 3
 
 
@@ -208,7 +266,7 @@ def test_on_request_only_the_optimizer_with_such_gradients_skips_its_step(outcom
     assert corrupted[4].isfinite().all()
     assert not torch.equal(corrupted[4], corrupted[0])
     assert ours["steps"] == {2}
-    assert_identical(ours["history"][1][1:], stock_given_none["history"][1][1:])
+    assert_rounded_alike(ours["history"][1][1:], stock_given_none["history"][1][1:])
     assert ["step of default_policy_first" in each for each in ours["warnings"]] == [True] * 3
 
 
@@ -219,7 +277,7 @@ def test_an_override_runs_and_sees_the_config_as_it_was_set(outcomes, settings):
 
 
 def test_an_override_that_does_not_call_super_is_the_whole_step(outcomes):
-    ours, stock = outcomes["replaced"]
+    ours, stock = outcomes["Replaces"]
     assert_identical(ours["history"], stock["history"])
     assert ours["steps"] == set()
 

@@ -14,6 +14,7 @@ from ray.rllib.utils.metrics import TD_ERROR_KEY
 
 from anyreduce import Group
 from anyreduce._adapter import require_attributes
+from anyreduce_rllib._upstream.metrics import in_our_minibatch
 
 require_attributes(
     TorchLearner,
@@ -85,7 +86,10 @@ class LearnerHooks(_Learner):
 
     def _update(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         train = functools.partial(super()._update, batch, *args, **kwargs)
-        outcome = self._anyreduce.on_minibatch(train if batch else lambda: None, module_ids=batch)
+        with in_our_minibatch():
+            outcome = self._anyreduce.on_minibatch(
+                train if batch else lambda: None, module_ids=batch
+            )
         outputs, losses, metrics = outcome or ({}, {}, {})
         if metrics:  # Only older Rays return any, and then wait for the GPU for each in turn.
             losses, metrics = dict(losses), dict(metrics)

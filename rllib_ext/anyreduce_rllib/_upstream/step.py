@@ -9,15 +9,22 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from torch.optim import Optimizer
 
 from anyreduce._adapter import require_attributes
-from anyreduce_rllib._gradients import Gradients, clip_on_the_device, parameters_of
+from anyreduce_rllib._gradients import Gradients, clip_on_the_device, global_norm, parameters_of
+from anyreduce_rllib._upstream.metrics import MetricHooks
 
-require_attributes(TorchLearner, "_get_clip_function", "apply_gradients")
+require_attributes(
+    TorchLearner, "_get_clip_function", "_get_global_norm_function", "apply_gradients"
+)
 
 
-class StepHooks(TorchLearner):
+class StepHooks(MetricHooks):
     @staticmethod
     def _get_clip_function() -> Callable[..., Any]:
         return functools.partial(clip_on_the_device, TorchLearner._get_clip_function())
+
+    @staticmethod
+    def _get_global_norm_function() -> Callable[..., Any]:
+        return global_norm
 
 
 def has_grad_scalers(learner: TorchLearner) -> bool:
