@@ -1,8 +1,9 @@
 """The public functions."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -20,8 +21,14 @@ from anyreduce._adapter import (
     warn_if_untested,
 )
 from anyreduce_rllib._hooks import plan_of_learners
-from anyreduce_rllib._restore import as_checkpoint, forget_hardware, read
-from anyreduce_rllib._settings import Settings, opted_in, store
+from anyreduce_rllib._restore import (
+    apply_overrides,
+    as_checkpoint,
+    forget_hardware,
+    override_state,
+    read,
+)
+from anyreduce_rllib._settings import Settings, opted_in, parse_count, store
 
 Config = TypeVar("Config", bound=AlgorithmConfig)
 
@@ -32,6 +39,8 @@ def configure(
     backend: str = "auto",
     reduction: str = "auto",
     timeout: TimeoutLike = DEFAULT_TIMEOUT,
+    *,
+    max_restarts: int = 0,
     **unknown: object,
 ) -> Config:
     """Opt `config` in, and return it. Its other settings may come before or after this call.
@@ -45,13 +54,14 @@ def configure(
         backend: "auto", "nccl", "shm" or "gloo". Only "auto" falls back.
         reduction: Where sums are made: "auto", "cpu", "first_gpu", "sharded" or "hierarchical".
         timeout: How long a learner waits for another, in seconds or as a timedelta.
+        max_restarts: How often train() may replace learners that have died or frozen.
     """
     if not isinstance(config, AlgorithmConfig):
         raise OptionError(
             f"configure() takes an AlgorithmConfig, such as PPOConfig(), not {config!r:.80}."
         )
     given = {"device": device, "backend": backend, "reduction": reduction, "timeout": timeout}
-    store(config, {**given, **unknown})
+    store(config, {**given, "max_restarts": max_restarts, **unknown})
     warn_if_untested(RAY)
     return config
 
@@ -69,41 +79,50 @@ def plan_of(algo: Algorithm | LearnerGroup) -> Plan:
 
 def restore(
     path: str | os.PathLike[str] | Checkpoint,
-    device: DeviceLike = "auto",
+    device: DeviceLike | None = "auto",
     num_learners: int | None = None,
     *,
     num_env_runners: int | None = None,
-    backend: str = "auto",
-    reduction: str = "auto",
+    backend: str | None = "auto",
+    reduction: str | None = "auto",
     timeout: TimeoutLike = None,
+    max_restarts: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
     **unknown: object,
 ) -> Algorithm:
     """Resume a checkpoint on this machine, whatever it was made on. Stock RLlib's will do.
 
+    For any option, None keeps the checkpoint's.
+
     Args:
         path: The checkpoint. It is unpickled, so it must come from someone you trust.
         device: As for `configure()`. The checkpoint's own GPU settings are set aside.
-        num_learners: None keeps the checkpoint's.
-        num_env_runners: None keeps the checkpoint's.
+        num_learners: As in RLlib.
+        num_env_runners: As in RLlib.
         backend: As for `configure()`.
         reduction: As for `configure()`.
-        timeout: As for `configure()`. None keeps the checkpoint's.
+        timeout: As for `configure()`.
+        max_restarts: As for `configure()`.
+        overrides: Changes to the checkpoint's config, such as `{"lr": 1e-4}`.
     """
     counts = {"num_learners": num_learners, "num_env_runners": num_env_runners}
-    refuse_unknown(unknown, ("device", *counts, "backend", "reduction", "timeout"), "restore()")
-    for name, number in counts.items():
-        if number is not None and not (isinstance(number, int) and number >= 0):
-            raise OptionError(f"{name}={number!r} cannot be used. Give a whole number, or None.")
+    options = {"device": device, "backend": backend, "reduction": reduction, "timeout": timeout}
+    options["max_restarts"] = max_restarts
+    refuse_unknown(unknown, (*options, *counts, "overrides"), "restore()")
+    sizes = {name: parse_count(name, n) for name, n in counts.items() if n is not None}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     with as_checkpoint(path).as_directory() as folder:
         algorithm_class, config = read(Path(folder))
-        if timeout is None and opted_in(config):
-            timeout = Settings.of(config).options.timeout
-        configure(config, device, backend, reduction, timeout)
-        forget_hardware(config, parse_device(device))
-        config.update_from_dict({name: n for name, n in counts.items() if n is not None})
+        kept = Settings.of(config).as_options() if opted_in(config) else {}
+        if device is not None:
+            forget_hardware(config, parse_device(device))
+        apply_overrides(config, overrides)
+        configure(config.update_from_dict(sizes), **kept | given)
         algorithm = algorithm_class(config=config)
         try:
             algorithm.restore_from_path(Path(folder))
+            if overrides:
+                override_state(algorithm, overrides)
         except BaseException:
             algorithm.stop()
             raise

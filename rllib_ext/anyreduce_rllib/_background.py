@@ -20,12 +20,18 @@ _LATE_AFTER = 1.0
 
 
 class BackgroundUpdates:
+    """The updates on one learner's thread.
+
+    Attributes:
+        updating: Held during an update, and not while the thread waits for the other learners.
+    """
+
     def __init__(
         self, backend: Backend, one_update: Callable[[], AbstractContextManager[None]]
     ) -> None:
         self.progress = _Progress(gives_up=lambda: self._peers_are_late() or self._thread_died())
         self._backend, self._one_update = backend, one_update
-        self._turn = threading.Lock()
+        self._turn, self.updating = threading.Lock(), threading.Lock()
         self._pausing = False
         self._thread: threading.Thread | None = None
         self._waiting_since: float | None = None
@@ -36,14 +42,15 @@ class BackgroundUpdates:
         self._thread = threading.current_thread()
         if self._pausing or self._failure:
             return
-        try:
-            with self._turn:
+        with self._turn:
+            try:
                 timesteps = self._gather_timesteps(arguments["timesteps"] or {})
                 if None not in timesteps:
-                    with self._one_update():  # Schedules and target networks go by the timesteps.
+                    # Schedules and target networks go by the timesteps.
+                    with self.updating, self._one_update():
                         update(**{**arguments, "timesteps": timesteps[0]})
-        except Exception as error:
-            self._failure = error
+            except Exception as error:
+                self._failure = error
 
     def submit(self, enqueue: Callable[[], Any]) -> Any:
         """Queue a batch, on the main thread. A learner that is ahead of the others drops it."""
@@ -68,6 +75,16 @@ class BackgroundUpdates:
                 yield
         finally:
             self._pausing = False
+
+    def stop(self) -> None:
+        """Drop batches until `restart`. A thread that waits in a closed group has left by then."""
+        self._pausing = True
+        with self._turn:
+            pass
+
+    def restart(self, backend: Backend) -> None:
+        with self._turn:
+            self._backend, self._failure, self._pausing = backend, None, False
 
     def _gather_timesteps(self, timesteps: object) -> list[Any]:
         """Gather each learner's timesteps, or None from one that is pausing."""

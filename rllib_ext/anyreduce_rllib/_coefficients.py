@@ -1,6 +1,5 @@
 """Syncs and saves what Learners adapt outside their RLModules. In stock, each keeps its own."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,7 +7,8 @@ import torch
 from ray.rllib.algorithms.ppo.ppo import LEARNER_RESULTS_KL_KEY
 from torch import Tensor
 
-from anyreduce._adapter import Backend, broadcast_object, gather_objects
+from anyreduce._adapter import Backend, gather_objects
+from anyreduce_rllib._shares import Shares
 
 # Attributes of a Learner, each with a tensor for each module. The names are in users' checkpoints.
 _KL_COEFFICIENTS = "curr_kl_coeffs_per_module"  # PPO and APPO
@@ -25,27 +25,32 @@ _PERCENTILES = ("ema_value_target_pct5", "ema_value_target_pct95")
 Saved = dict[str, dict[str, Any]]
 
 
-def average_running_means(learner: Any, backend: Backend) -> None:
-    for running_mean in _running_means(learner):
-        backend.all_reduce(running_mean.data, "mean")
+def average_running_means(learner: Any, backend: Backend, shares: Shares) -> None:
+    for module_id in shares.with_data():
+        for running_mean in _running_means(learner, module_id):
+            backend.all_reduce(running_mean.data.mul_(shares.weight(module_id)), "mean")
 
 
-def average_kl(learner: Any, backend: Backend) -> None:
+def average_kl(learner: Any, backend: Backend, shares: Shares, module_ids: list[str]) -> None:
     """Average the KL metric, so that every learner adapts its coefficient to the whole batch."""
     if not hasattr(learner, _KL_COEFFICIENTS):
         return
-    keys = [(module_id, LEARNER_RESULTS_KL_KEY) for module_id in learner.module.keys()]  # noqa: SIM118
+    keys = [(module_id, LEARNER_RESULTS_KL_KEY) for module_id in module_ids]
     own = {key: _number(learner.metrics.peek(key)) for key in keys if key in learner.metrics}
     everyone = gather_objects(backend, own)
-    for key in own:
-        if known := [kl[key] for kl in everyone if not math.isnan(kl.get(key, math.nan))]:
-            learner.metrics.log_value(key, sum(known) / len(known), window=1)
+    for key in keys:
+        weighted = zip(shares.fractions(key[0]), everyone, strict=True)
+        if parts := [fraction * kl[key] for fraction, kl in weighted if fraction and key in kl]:
+            learner.metrics.log_value(key, sum(parts), window=1)
 
 
-def share_kl_coefficients(learner: Any, backend: Backend) -> None:
-    """Copy rank 0's KL coefficients to all, since a learner may skip adapting its own."""
+def share_kl_coefficients(learner: Any, backend: Backend, shares: Shares) -> None:
+    """Copy each from a learner that had data for it, since the others may skip adapting theirs."""
     if hasattr(learner, _KL_COEFFICIENTS):
-        load(learner, broadcast_object(backend, _save(learner, _KL_COEFFICIENTS), 0))
+        for rank, saved in enumerate(gather_objects(backend, _save(learner, _KL_COEFFICIENTS))):
+            entries = saved[_KL_COEFFICIENTS].items()
+            its = {name: entry for name, entry in entries if shares.first_with_data(name) == rank}
+            load(learner, {_KL_COEFFICIENTS: its})
 
 
 def train_the_alpha_in_use(learner: Any, module_id: str) -> None:
@@ -92,12 +97,11 @@ def _setting(learner: Any, name: str, module_id: str) -> Any:
     return getattr(learner.config.get_config_for_module(module_id), _STARTS_AT[name], None)
 
 
-def _running_means(learner: Any) -> Iterator[Tensor]:
-    for module_id in sorted(learner.module.keys()):
-        if hasattr(learner, _ADVANTAGE_NORMS):
-            yield getattr(learner, _ADVANTAGE_NORMS)[module_id]
-        actor = getattr(learner.module[module_id], "actor", None)
-        yield from (getattr(actor, name) for name in _PERCENTILES if hasattr(actor, name))
+def _running_means(learner: Any, module_id: str) -> Iterator[Tensor]:
+    if hasattr(learner, _ADVANTAGE_NORMS):
+        yield getattr(learner, _ADVANTAGE_NORMS)[module_id]
+    actor = getattr(learner.module[module_id], "actor", None)
+    yield from (getattr(actor, name) for name in _PERCENTILES if hasattr(actor, name))
 
 
 def _number(metric: Any) -> float:

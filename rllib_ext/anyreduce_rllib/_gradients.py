@@ -19,15 +19,28 @@ def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
 
 
 def average(
-    backend: Backend, optimizers: Mapping[str, Optimizer], gradients: Gradients
+    backend: Backend,
+    optimizers: Mapping[str, Optimizer],
+    gradients: Gradients,
+    weights: Mapping[str, float],
 ) -> Gradients:
-    """Average over the learners. Also set `.grad`, which steps wherever the dict has no entry."""
+    """Average over the learners. Also set `.grad`, which steps wherever the dict has no entry.
+
+    `weights` has this learner's factor for the gradients of each optimizer, where that is not 1.
+    """
     parameters = parameters_of(optimizers.values())
     contents = describe_set("gradients of optimizers", list(optimizers))
-    own = [gradients.get(parameter, parameter.grad) for parameter in parameters]
-    means = dict(
-        zip(parameters, average_gradients(backend, parameters, own, contents), strict=True)
-    )
+    own: Gradients = {
+        parameter: gradients.get(parameter, parameter.grad) for parameter in parameters
+    }
+    own |= {
+        parameter: own[parameter] * weights[name]
+        for name in optimizers.keys() & weights.keys()
+        for parameter in parameters_of([optimizers[name]])
+        if own[parameter] is not None
+    }
+    averaged = average_gradients(backend, parameters, list(own.values()), contents)
+    means = dict(zip(parameters, averaged, strict=True))
     for parameter, mean in means.items():
         parameter.grad = mean
     return {parameter: mean for parameter, mean in means.items() if mean is not None}
@@ -57,7 +70,8 @@ def clip_on_the_device(
 def global_norm(gradients_list: Iterable[Tensor | None]) -> Tensor:
     if not (gradients := [each for each in gradients_list if each is not None]):
         return torch.tensor(0.0)
-    return torch.linalg.vector_norm(_norms(gradients)).nan_to_num(posinf=_INFINITE_NORM)
+    total: Tensor = torch.linalg.vector_norm(_norms(gradients))
+    return total.nan_to_num(posinf=_INFINITE_NORM)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Installs our hooks in RLlib. They act only on a config that has opted in."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from ray.rllib.core.learner.learner_group import LearnerGroup
 
 from anyreduce import AnyReduceError, OptionError, Plan
 from anyreduce._adapter import announce
+from anyreduce_rllib._algorithm import complete_checkpoints, outlast_learners
 from anyreduce_rllib._cluster import amend_trial_resources, require_room, warn_if_gpus_are_taken
 from anyreduce_rllib._devices import (
     gpus_per_learner,
@@ -20,9 +22,17 @@ from anyreduce_rllib._devices import (
 )
 from anyreduce_rllib._learner import AnyReduceLearner, plan_of_learner, with_anyreduce
 from anyreduce_rllib._rendezvous import RendezvousBackendConfig
+from anyreduce_rllib._restarts import restart_lost_learners, restarts_of
 from anyreduce_rllib._results import report
 from anyreduce_rllib._settings import KEY, Settings
-from anyreduce_rllib._upstream import algorithm, impala, learner_manager, metrics, offline
+from anyreduce_rllib._upstream import (
+    algorithm,
+    impala,
+    learner_manager,
+    metrics,
+    minibatches,
+    offline,
+)
 
 _plans: "weakref.WeakKeyDictionary[LearnerGroup, Plan]" = weakref.WeakKeyDictionary()
 
@@ -43,6 +53,7 @@ def install() -> None:
     impala.hide_the_process_group()
     impala.leave_averaging_to(AnyReduceLearner)
     metrics.keep_explained_variance_on_the_device()
+    minibatches.even_out_minibatches()
     learner_manager.handle_lost_learners()
 
 
@@ -53,11 +64,18 @@ def plan_of_learners(learners: object) -> Plan | None:
 def _amend(**event: Any) -> None:
     impala.feed_every_learner(event["algorithm"])
     algorithm.move_added_modules(event["algorithm"])
+    complete_checkpoints(event["algorithm"])
+    if restarts := restarts_of(event["algorithm"].learner_group):
+        outlast_learners(event["algorithm"], restarts)
 
 
 def _report(**event: Any) -> None:
     learners = event["algorithm"].learner_group
-    event["result"][KEY] = report(learners, _plans[learners])
+    if restarts := restarts_of(learners):
+        entry = restarts.run(lambda: report(learners, _plans[learners], restarts.count))
+    else:
+        entry = report(learners, _plans[learners], restarts=0)
+    event["result"][KEY] = entry
 
 
 def _apply_device_option(config: AlgorithmConfig) -> None:
@@ -69,6 +87,11 @@ def _apply_device_option(config: AlgorithmConfig) -> None:
         )
     if config.framework_str != "torch":
         raise OptionError(f'anyreduce needs framework("torch"), not {config.framework_str!r}.')
+    if config.is_offline and config.num_learners and Settings.of(config).max_restarts:
+        raise OptionError(
+            "max_restarts cannot serve offline data, whose stream ends with a learner.\n"
+            "Remove the option, and resume from a checkpoint with anyreduce_rllib.restore()."
+        )
     config.learners(num_gpus_per_learner=gpus_per_learner(config))
 
 
@@ -94,8 +117,15 @@ def _build_learners(
         if isinstance(error.cause, AnyReduceError):
             raise error.cause from error
         raise
-    learner_manager.install_manager(learners, Settings.of(config).options.timeout)
+    learner_manager.install_manager(learners)
+    _fetch_plan(learners)
+    if learners.is_remote and Settings.of(config).max_restarts:
+        restart_lost_learners(learners, functools.partial(_fetch_plan, learners))
+
+
+def _fetch_plan(learners: LearnerGroup) -> None:
     plan = next(iter(learners.foreach_learner(plan_of_learner))).get()
-    require_placed_as_asked(config, learners)
-    _plans[learners] = plan
-    announce(plan)
+    require_placed_as_asked(learners.config, learners)
+    earlier, _plans[learners] = _plans.get(learners), plan
+    if str(earlier) != str(plan):
+        announce(plan)

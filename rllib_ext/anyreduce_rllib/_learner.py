@@ -16,7 +16,10 @@ from anyreduce_rllib import _coefficients
 from anyreduce_rllib._settings import KEY
 from anyreduce_rllib._stepping import SteppingLearner
 from anyreduce_rllib._sync import LearnerSync
-from anyreduce_rllib._upstream.learner import AGREES_ON_UPDATES, LearnerHooks, as_if_not_distributed
+from anyreduce_rllib._upstream.learner import LearnerHooks, as_if_not_distributed, forget_td_errors
+from anyreduce_rllib._upstream.minibatches import AGREES_ON_UPDATES
+
+_SCHEDULES = "schedules"
 
 
 @functools.cache
@@ -31,14 +34,28 @@ def with_anyreduce(learner_class: type) -> type:
     return type(learner_class.__name__, (AnyReduceLearner, *own, SteppingLearner), {})
 
 
-def plan_of_learner(learner: object) -> Plan:
+def sync_of(learner: object) -> LearnerSync:
     assert isinstance(learner, AnyReduceLearner)
-    return learner._anyreduce.group.plan
+    return learner._anyreduce
+
+
+def plan_of_learner(learner: object) -> Plan:
+    return sync_of(learner).group.plan
 
 
 def take_timings(learner: object) -> tuple[float, float]:
+    return sync_of(learner).take_timings()
+
+
+def join_new_group(learner: object, state: tuple[dict[str, Any], set[str]]) -> None:
+    """Open a group with the other learners, as a survivor or a replacement, and take `state`."""
     assert isinstance(learner, AnyReduceLearner)
-    return learner._anyreduce.take_timings()
+    if "_anyreduce" in vars(learner):
+        learner._anyreduce.rejoin()
+    else:
+        learner._anyreduce_is_replacement = True
+        learner.build()
+    learner._anyreduce.resume(*state)
 
 
 class AnyReduceLearner(LearnerHooks):
@@ -47,6 +64,8 @@ class AnyReduceLearner(LearnerHooks):
     Learners have parameters that DDP never sees, such as SAC's alpha, and their models are too
     small to gain from its overlap.
     """
+
+    _anyreduce_is_replacement = False
 
     @functools.cached_property
     def _anyreduce(self) -> LearnerSync:  # type: ignore[override]
@@ -57,7 +76,7 @@ class AnyReduceLearner(LearnerHooks):
     def build(self) -> None:
         if "_anyreduce" not in vars(self):
             self._anyreduce = LearnerSync(self)
-            self._anyreduce.build(super().build)
+            self._anyreduce.build(super().build, is_replacement=self._anyreduce_is_replacement)
 
     @override
     def add_module(self, **kwargs: Any) -> Any:
@@ -97,37 +116,43 @@ class AnyReduceLearner(LearnerHooks):
     @override
     def register_optimizer(self, **kwargs: Any) -> None:
         super().register_optimizer(**kwargs)
+        self._anyreduce.schedules.on_register(kwargs["optimizer"], kwargs.get("lr_or_lr_schedule"))
         if self._anyreduce.has_peers:
-            kwargs["optimizer"].register_step_pre_hook(self._anyreduce.average_if_skipped)
+            kwargs["optimizer"].register_step_pre_hook(self._anyreduce.before_step)
 
     @override
     def postprocess_gradients(self, gradients_dict: dict[Any, Any]) -> Any:
-        return super().postprocess_gradients(self._anyreduce.average(gradients_dict))
+        return super().postprocess_gradients(self._anyreduce.update.average(gradients_dict))
 
     @override
     def apply_gradients(self, gradients_dict: dict[Any, Any]) -> None:
-        if not self._anyreduce.averaged:  # Now, so that all learners find the same NaNs.
-            gradients_dict = self._anyreduce.average(gradients_dict)
+        update = self._anyreduce.update
+        if not update.averaged:  # Now, so that all learners find the same NaNs.
+            gradients_dict = update.average(gradients_dict)
         super().apply_gradients(gradients_dict)
-        self._anyreduce.averaged = False
+        update.averaged = False
 
     @override
     def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
         adapt = functools.partial(super().after_gradient_based_update, timesteps=timesteps)
-        self._anyreduce.adapt_coefficients(adapt)
+        self._anyreduce.update.adapt_coefficients(adapt)
+        self._anyreduce.schedules.on_update(timesteps)
 
     @override
     def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         state = super().get_state(*args, **kwargs)
         if COMPONENT_OPTIMIZER in state:
-            state[KEY] = _coefficients.save(self)
+            state[KEY] = _coefficients.save(self) | {_SCHEDULES: self._anyreduce.schedules.save()}
         return state
 
     @override
     def set_state(self, state: dict[str, Any]) -> None:
         with self._anyreduce.between_updates():
             super().set_state(state)
-            _coefficients.load(self, state.get(KEY, {}))
+            _coefficients.load(self, ours := state.get(KEY, {}))
+            if COMPONENT_OPTIMIZER in state:
+                self._anyreduce.schedules.load(ours.get(_SCHEDULES, {}), state[COMPONENT_OPTIMIZER])
+                forget_td_errors(self)
 
     @override
     def restore_from_path(self, *args: Any, **kwargs: Any) -> None:

@@ -1,7 +1,9 @@
 """Gives remote learners or workers a RendezvousConfig, in place of Ray Train's process group."""
 
 import dataclasses
+import functools
 import os
+from collections.abc import Callable, Collection
 from typing import Any
 
 import ray
@@ -11,6 +13,9 @@ from typing_extensions import override
 from anyreduce import AnyReduceError
 from anyreduce._adapter import BACKEND_VARIABLE, LOOPBACK, RendezvousConfig, host_id
 from anyreduce_rllib._upstream.cluster import never_start_a_cluster
+
+# Calls a function of one argument, which it ignores, in the actors of some ranks.
+Call = Callable[[Callable[[Any], Any], Collection[int]], list[Any]]
 
 # Each rank has an actor process to itself.
 _config: RendezvousConfig | None = None
@@ -26,26 +31,21 @@ class RendezvousBackendConfig(BackendConfig):
 class _RendezvousBackend(Backend):
     @override
     def on_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
-        """Prepare the learners' actors from the driver, before their Learners are built."""
-        worker_group.execute(never_start_a_cluster)
-        if (backend := os.environ.get(BACKEND_VARIABLE)) is not None:
-            worker_group.execute(_set_backend_variable, backend)
-        share_rendezvous_config(worker_group)
+        prepare_learners(_through(worker_group), len(worker_group))
+
+
+def prepare_learners(
+    call: Call, ranks: int, has_exited: Callable[[int], bool] | None = None
+) -> None:
+    """Prepare the learners' actors from the driver, before they open a group."""
+    backend = os.environ.get(BACKEND_VARIABLE)
+    call(lambda _: _prepare(backend), range(ranks))
+    _share_config(call, ranks, has_exited)
 
 
 def share_rendezvous_config(worker_group: Any) -> None:
     """Store a RendezvousConfig in each of Ray Train's actors."""
-    ranks = len(worker_group)
-    if ranks == 1:
-        return
-    one_host = len(set(worker_group.execute(host_id))) == 1
-    config = worker_group.execute_single(0, _listen, ranks, one_host)
-    ray.get(
-        [
-            worker_group.execute_single_async(rank, _store, config.for_rank(rank))
-            for rank in range(ranks)
-        ]
-    )
+    _share_config(_through(worker_group), len(worker_group), None)
 
 
 def own_rendezvous_config() -> RendezvousConfig:
@@ -57,18 +57,40 @@ def own_rendezvous_config() -> RendezvousConfig:
     return _config
 
 
-def _listen(ranks: int, one_host: bool) -> RendezvousConfig:
+def _through(worker_group: Any) -> Call:
+    def call(function: Callable[[Any], Any], ranks: Collection[int]) -> list[Any]:
+        start = worker_group.execute_single_async
+        return ray.get([start(rank, lambda: function(None)) for rank in ranks])
+
+    return call
+
+
+def _share_config(call: Call, ranks: int, has_exited: Callable[[int], bool] | None) -> None:
+    if ranks == 1:
+        return
+    one_host = len(set(call(lambda _: host_id(), range(ranks)))) == 1
+    (config,) = call(lambda _: _listen(ranks, one_host, has_exited), [0])
+    for rank in range(1, ranks):
+        call(functools.partial(_store, config.for_rank(rank)), [rank])
+
+
+def _listen(
+    ranks: int, one_host: bool, has_exited: Callable[[int], bool] | None
+) -> RendezvousConfig:
+    address = LOOPBACK if one_host else ray.util.get_node_ip_address()
+    config = RendezvousConfig.listening(ranks, address)
+    _store(config := dataclasses.replace(config, has_exited=has_exited))
+    return config.for_rank(0)
+
+
+def _store(config: RendezvousConfig, *_: object) -> None:
     global _config
-    _config = RendezvousConfig.listening(
-        ranks, LOOPBACK if one_host else ray.util.get_node_ip_address()
-    )
-    return dataclasses.replace(_config, listener=None)
+    if _config and _config.listener:  # From a restart that went no further.
+        _config.listener.close()
+    _config = config
 
 
-def _store(config: RendezvousConfig) -> None:
-    global _config
-    _config = _config or config  # Rank 0's own has the listener.
-
-
-def _set_backend_variable(backend: str) -> None:
-    os.environ[BACKEND_VARIABLE] = backend  # Actors have the cluster's environment.
+def _prepare(backend: str | None) -> None:
+    never_start_a_cluster()
+    if backend is not None:
+        os.environ[BACKEND_VARIABLE] = backend  # Actors have the cluster's environment.

@@ -1,16 +1,21 @@
-"""Opens a checkpoint on other hardware than it was made on."""
+"""Opens a checkpoint on other hardware than it was made on, or with another config."""
 
+import difflib
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
 from ray.train import Checkpoint
 
 from anyreduce import OptionError
 from anyreduce._adapter import this_machine
 from anyreduce_rllib._cluster import cluster_gpus
+from anyreduce_rllib._learner import sync_of
 from anyreduce_rllib._upstream.algorithm import CONSTRUCTOR_FILE, read_constructor
 
 _RUNNER_GPUS = "num_gpus_per_env_runner"
@@ -52,3 +57,35 @@ def forget_hardware(config: AlgorithmConfig, device: str) -> None:
         config.evaluation_config.env_runners(num_gpus_per_env_runner=0)
     elif overrides:
         config.evaluation_config = {**overrides, _RUNNER_GPUS: 0}
+
+
+def apply_overrides(config: AlgorithmConfig, overrides: object) -> None:
+    if overrides is None:
+        return
+    if not isinstance(overrides, Mapping):
+        raise OptionError(f'overrides={overrides!r:.80} must be a dict, such as {{"lr": 1e-4}}.')
+    known = config.to_dict()
+    for name in overrides:
+        # RLlib would take any name, and ignore it.
+        if name not in known and not hasattr(config, str(name)):
+            close = difflib.get_close_matches(str(name), list(known), n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else "Use a key of its to_dict()."
+            raise OptionError(
+                f"In overrides, {name!r} is no setting of {type(config).__name__}. {hint}"
+            )
+    config.update_from_dict(dict(overrides))
+
+
+def override_state(algorithm: Any, overrides: Mapping[str, Any]) -> None:
+    """Apply the overrides that the learners' restored state would otherwise undo."""
+    sampled = algorithm.metrics.peek(
+        (ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME), default=0
+    )
+    to_train = {name: overrides[name] for name in overrides.keys() & {"policies_to_train"}}
+
+    def apply(learner: Any) -> None:
+        with sync_of(learner).between_updates():
+            sync_of(learner).schedules.apply_config(int(sampled))
+            learner.config.multi_agent(**to_train)
+
+    algorithm.learner_group.foreach_learner(apply)

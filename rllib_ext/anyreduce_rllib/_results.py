@@ -10,12 +10,13 @@ from anyreduce_rllib._settings import Settings
 from anyreduce_rllib._upstream.learner_manager import ask_each
 
 
-def report(learners: LearnerGroup, plan: Plan) -> dict[str, Any]:
+def report(learners: LearnerGroup, plan: Plan, restarts: int) -> dict[str, Any]:
     device = plan.ranks[0].device
     return {
         "device": device,
         "backend": plan.backend,
         "communication_share": _communication_share(learners) if len(plan.ranks) > 1 else 0.0,
+        "restarts": restarts,
         # TensorBoard takes only numbers, so there the words go into the name.
         "learners": {device.partition(":")[0]: {plan.backend: len(plan.ranks)}},
     }

@@ -9,6 +9,7 @@ import functools
 import pydoc
 import sys
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -27,7 +28,7 @@ from anyreduce._adapter import (
 
 KEY = "anyreduce"
 _MARKER_KEY = "plugin"
-_OPTIONS = ("device", "backend", "reduction", "timeout")
+_OPTIONS = ("device", "backend", "reduction", "timeout", "max_restarts")
 _GRID = "grid_search"
 
 
@@ -51,6 +52,7 @@ MARKER = _ImportsUsWhenLoaded("anyreduce_rllib")
 class Settings:
     device: str | None
     options: Options
+    max_restarts: int = 0
 
     @classmethod
     def parse(cls, given: Mapping[str, object], source: str) -> "Settings":
@@ -61,6 +63,7 @@ class Settings:
             Options.parse(
                 given.get("backend", "auto"), given.get("reduction", "auto"), given.get("timeout")
             ),
+            parse_count("max_restarts", given.get("max_restarts", 0)),
         )
 
     @classmethod
@@ -75,6 +78,11 @@ class Settings:
             )
         return cls.parse({name: stored[name] for name in stored if name != _MARKER_KEY}, source)
 
+    def as_options(self) -> dict[str, Any]:
+        # Tuner.restore() refuses a key that the stored experiment lacks.
+        restarts = {"max_restarts": self.max_restarts} if self.max_restarts else {}
+        return {"device": self.device, **dataclasses.asdict(self.options), **restarts}
+
 
 def store(config: AlgorithmConfig, given: Mapping[str, Any]) -> None:
     """Check the options, and put them in `config`. Search spaces are kept for Tune to resolve."""
@@ -86,8 +94,14 @@ def store(config: AlgorithmConfig, given: Mapping[str, Any]) -> None:
             Settings.parse({name: choice}, "configure()")
     fixed = {name: value for name, value in given.items() if name not in searched}
     settings = Settings.parse(fixed, "configure()")
-    ours = {"device": settings.device, **dataclasses.asdict(settings.options), **searched}
+    ours = settings.as_options() | searched
     config.learner_config_dict = {**config.learner_config_dict, KEY: {**ours, _MARKER_KEY: MARKER}}
+
+
+def parse_count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 0:
+        raise OptionError(f"{name}={value!r} cannot be used. Give a whole number, 0 or more.")
+    return int(value)
 
 
 def served(config: AlgorithmConfig, *, in_place: bool = False) -> AlgorithmConfig:

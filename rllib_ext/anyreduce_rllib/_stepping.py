@@ -7,7 +7,7 @@ Stored checkpoints of a single Learner name this module and SteppingLearner.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ from anyreduce_rllib._gradients import Gradients
 from anyreduce_rllib._non_finite import zero_non_finite
 from anyreduce_rllib._upstream import step
 
+if TYPE_CHECKING:
+    from anyreduce_rllib._sync import LearnerSync
+
 
 class SteppingLearner(step.StepHooks):
     """Checks and applies gradients. It comes after the user's class, to see what that passes up.
@@ -26,12 +29,19 @@ class SteppingLearner(step.StepHooks):
     Several learners have averaged their gradients by then, and so all decide alike.
     """
 
+    _anyreduce: "LearnerSync"
     # Each optimizer's count of steps, on the device: reading it for each minibatch would be a wait.
     _anyreduce_zeroed: Mapping[str, Tensor] = {}
 
     @override
+    def compute_gradients(self, loss_per_module: dict[str, Any], **kwargs: Any) -> Any:
+        weighted = self._anyreduce.update.weigh_losses(loss_per_module)
+        return super().compute_gradients(weighted, **kwargs)
+
+    @override
     def apply_gradients(self, gradients_dict: Gradients) -> None:
         if step.has_grad_scalers(self):  # They look for overflows themselves.
+            step.start_grad_scalers(self)
             super().apply_gradients(gradients_dict)
             return
         step.assign_gradients(self, gradients_dict)

@@ -1,13 +1,14 @@
-"""Keeps a learner's weights, buffers and coefficients equal to those of the other learners."""
+"""A learner's place in its group: joining it, each update, and leaving it when a peer is lost."""
 
 import contextlib
+import copy
 import functools
-import itertools
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ray.rllib.core import COMPONENT_METRICS_LOGGER
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -18,55 +19,56 @@ from anyreduce._adapter import (
     init_group,
     init_single_rank,
     replace,
-    shared_buffers,
     synchronize_state,
     this_machine,
 )
-from anyreduce_rllib import _coefficients
 from anyreduce_rllib._background import BackgroundUpdates
 from anyreduce_rllib._devices import place_learner
 from anyreduce_rllib._divergence import require_one_model
-from anyreduce_rllib._gradients import Gradients, average, parameters_of
+from anyreduce_rllib._gradients import parameters_of
 from anyreduce_rllib._modules import require_trainable, torch_modules
 from anyreduce_rllib._rendezvous import own_rendezvous_config
+from anyreduce_rllib._schedules import Schedules
 from anyreduce_rllib._settings import Settings
 from anyreduce_rllib._uneven_shards import UnevenShards
+from anyreduce_rllib._update import UpdateSync
 from anyreduce_rllib._upstream import impala
-from anyreduce_rllib._upstream.learner import AGREES_ON_UPDATES, optimizers_in_order
+from anyreduce_rllib._upstream.learner import optimizers_in_order, overwrite_state
+from anyreduce_rllib._upstream.minibatches import AGREES_ON_UPDATES
 
 _UPDATES_BETWEEN_CHECKS = 10
+
+State = dict[str, Any]
 
 
 class LearnerSync:
     """One learner's group and sync state, kept off the Learner so that no names can clash.
 
     Attributes:
-        averaged: Whether this minibatch's gradients have been averaged.
+        update: For the update that is under way, or else the next.
         removed_modules: Batches in a queue, and replay buffers, can still have their data.
     """
 
+    _is_replacement = False
+    _before_failed_update: State | None = None
+
     def __init__(self, learner: Any) -> None:
         self._learner = learner
-        self.group = _open_group(learner.config)
-        self.has_peers = self.group.world_size > 1
-        self.averaged = False
         self.removed_modules: set[str] = set()
-        self._backend = backend_of(self.group)
-        self._uneven_shards = UnevenShards(
-            self._backend, needed=self.has_peers and not AGREES_ON_UPDATES
-        )
+        self.schedules = Schedules(learner)
         self._background: BackgroundUpdates | None = None
-        self._updates_so_far = 0
         self._timings = (0.0, 0.0)
+        self._use(_open_group(learner.config))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_lockstep" in state:  # From release 0.1.0. Only a lone learner can be pickled.
-            del state["_lockstep"], state["_collectives"]
-            state["_backend"] = backend = backend_of(state["group"])
-            state["_uneven_shards"] = UnevenShards(backend, needed=False)
         vars(self).update(state)
+        if "_lockstep" in state:  # From release 0.1.0. Only a lone learner can be pickled.
+            del vars(self)["_lockstep"], vars(self)["_collectives"]
+            self.schedules = Schedules(self._learner)
+            self._use(self.group)
 
-    def build(self, stock_build: Callable[[], None]) -> None:
+    def build(self, stock_build: Callable[[], None], *, is_replacement: bool) -> None:
+        self._is_replacement = is_replacement
         with self.reporting_errors():
             if impala.trains_on_a_thread(self._learner):
                 with impala.no_process_group_needed():
@@ -81,7 +83,7 @@ class LearnerSync:
 
     def share_modules(self, only: str | None = None) -> None:
         self._check_modules()
-        if not self.has_peers:
+        if not self.has_peers or self._is_replacement:  # Its peers are not building.
             return
         for module_id, module in torch_modules(self._learner):
             if only in (None, module_id):
@@ -96,43 +98,8 @@ class LearnerSync:
         with self._one_update():
             return update()
 
-    def on_minibatch(self, train: Callable[[], Any], module_ids: Collection[str]) -> Any:
-        if not self.has_peers:
-            return train()
-        if not self._uneven_shards.may_train(has_data=bool(module_ids)):
-            return None
-        learner = self._learner
-        # SAC would leave last time's gradients there, to be averaged with another learner's.
-        for idle in () if AGREES_ON_UPDATES else set(learner.module.keys()).difference(module_ids):
-            for _, optimizer in learner.get_optimizers_for_module(idle):
-                optimizer.zero_grad()
-        self.averaged = False
-        outcome = train()
-        buffers = (shared_buffers(module).values() for _, module in torch_modules(learner))
-        broadcast_all(self._backend, list(itertools.chain(*buffers)))
-        _coefficients.average_running_means(learner, self._backend)
-        return outcome
-
-    def average(self, gradients: Gradients) -> Gradients:
-        if not self.has_peers:
-            return gradients
-        self.averaged = True
-        return gradients | average(self._backend, optimizers_in_order(self._learner), gradients)
-
-    def average_if_skipped(self, optimizer: Optimizer, *_: object) -> None:
-        """Average now, if a custom update has skipped postprocess_gradients() and relies on DDP."""
-        if not self.averaged:
-            named = optimizers_in_order(self._learner).items()
-            name = next((name for name, each in named if each is optimizer), "")
-            average(self._backend, {name: optimizer}, {})
-
-    def adapt_coefficients(self, adapt: Callable[[], None]) -> None:
-        if not self.has_peers:
-            adapt()
-        elif self._uneven_shards.may_finish():
-            _coefficients.average_kl(self._learner, self._backend)
-            adapt()
-            _coefficients.share_kl_coefficients(self._learner, self._backend)
+    def before_step(self, optimizer: Optimizer, *_: object) -> None:
+        self.update.average_if_skipped(optimizer)
 
     def take_timings(self) -> tuple[float, float]:
         """Return the seconds of the updates since the last call: in collectives, and in all."""
@@ -151,17 +118,68 @@ class LearnerSync:
         with self._background.paused(), impala.hold_back_reports(self._learner):
             yield
 
+    def whole_state(self) -> tuple[State, set[str]]:
+        """Return what `resume` takes, as it was between two updates. No other learner is needed."""
+        with self._background.updating if self._background else contextlib.nullcontext():
+            # On the CPU, a state shares its memory with the weights.
+            state = self._before_failed_update or copy.deepcopy(self._learner.get_state())
+            return state, self.removed_modules
+
+    def leave(self) -> None:
+        """Close a group that has lost a learner, and undo the update that this cut short."""
+        self._backend.abort()
+        if self._background:
+            self._background.stop()
+        self.group.close()
+        if state := self._before_failed_update:
+            overwrite_state(self._learner, state)
+            self._before_failed_update = None
+
+    def rejoin(self) -> None:
+        self._use(_open_group(self._learner.config))
+
+    def resume(self, state: State, removed_modules: set[str]) -> None:
+        """Go on from `state`, in a new group. All learners call this at once."""
+        if self._background:
+            self._background.stop()
+        self._is_replacement, self.removed_modules = False, removed_modules
+        with self.reporting_errors():
+            overwrite_state(self._learner, state)
+            self.share_modules()
+        if self._background:
+            self._background.restart(self._backend)
+
+    def _use(self, group: Group) -> None:
+        self.group, self._backend = group, backend_of(group)
+        self.has_peers = self._backend.world_size > 1
+        self._uneven_shards = UnevenShards(
+            self._backend, needed=self.has_peers and not AGREES_ON_UPDATES
+        )
+        self.update = UpdateSync(self._learner, self._backend, self._uneven_shards)
+        self._updates_so_far = 0
+
     @contextlib.contextmanager
     def _one_update(self) -> Iterator[None]:
         before = self._backend.seconds, time.perf_counter()
-        with self.reporting_errors():
-            yield
+        with self.reporting_errors(), self._undoable():
+            try:
+                yield
+            finally:
+                self.update = UpdateSync(self._learner, self._backend, self._uneven_shards)
             self._uneven_shards.end_update()
             if self.has_peers and self._updates_so_far % _UPDATES_BETWEEN_CHECKS == 0:
                 require_one_model(self.group, self._named_parameters())
         self._updates_so_far += 1
         communicating, busy = self._backend.seconds - before[0], time.perf_counter() - before[1]
         self._timings = self._timings[0] + communicating, self._timings[1] + busy
+
+    @contextlib.contextmanager
+    def _undoable(self) -> Iterator[None]:
+        if self.has_peers and Settings.of(self._learner.config).max_restarts:
+            state = self._learner.get_state(not_components=COMPONENT_METRICS_LOGGER)
+            self._before_failed_update = copy.deepcopy(state)
+        yield
+        self._before_failed_update = None
 
     def _check_modules(self) -> None:
         for module_id, module in torch_modules(self._learner):

@@ -21,11 +21,18 @@ class UnevenShards:
         self._agreed = _Next.TRAIN
         self._warned = False
 
-    def may_train(self, has_data: bool) -> bool:
-        """Vote before each minibatch, and return whether all learners can train on one."""
-        if not self._needed or self._vote(_Next.TRAIN if has_data else _Next.FINISH) == _Next.TRAIN:
+    def most_minibatches(self, own: int) -> int:
+        if not self._needed or self._vote(_Next.TRAIN) != _Next.TRAIN:
+            return own
+        most = torch.tensor(own, device="cpu")
+        self._backend.all_reduce(most, "max")
+        return int(most)
+
+    def may_train(self) -> bool:
+        """Vote before each minibatch, since a stream of offline data may end early for one."""
+        if not self._needed or self._vote(_Next.TRAIN) == _Next.TRAIN:
             return True
-        if has_data and not self._warned:
+        if not self._warned:
             self._warned = True
             log.warning(
                 "Another learner has run out of minibatches, so this one leaves out the rest of "

@@ -11,13 +11,15 @@ from anyreduce._backends.descriptions import describe_dtype
 
 
 @torch.no_grad()
-def broadcast_all(backend: Backend, tensors: Sequence[Tensor], contents: str = "") -> None:
-    """Overwrite `tensors` with those of rank 0."""
+def broadcast_all(
+    backend: Backend, tensors: Sequence[Tensor], contents: str = "", source: int = 0
+) -> None:
+    """Overwrite `tensors` with those of rank `source`."""
     for positions in _by_dtype(tensors):
         alike = [tensors[position] for position in positions]
         flat = _flatten(alike)
-        backend.broadcast(flat, 0, contents)
-        if backend.rank != 0:
+        backend.broadcast(flat, source, contents)
+        if backend.rank != source:
             for tensor, values in zip(alike, _unflatten(flat, alike), strict=True):
                 # Through .data, since autograd may hold a buffer from an earlier forward pass.
                 tensor.data.copy_(values)

@@ -138,6 +138,22 @@ def _move_modules(runner: Any) -> None:
             module.to(runner._device)
 
 
+def is_asked_for(algorithm: Algorithm, name: str, components: Any, not_components: Any) -> bool:
+    return algorithm._check_component(name, components, not_components)
+
+
+def send_weights_afresh(algorithm: Any) -> None:
+    """Send the learners' weights under a new number. Runners ignore one that they have passed."""
+    runners, learners = algorithm.env_runner_group, algorithm.learner_group
+    newest = max(runners.foreach_env_runner(lambda runner: runner._weights_seq_no), default=0)
+
+    def advance(learner: Any) -> None:
+        learner._weights_seq_no = max(learner._weights_seq_no, newest + 1)
+
+    learners._worker_manager.foreach_actor(advance)
+    runners.sync_weights(from_worker_or_learner_group=learners, inference_only=True)
+
+
 def has_evaluation_runners(config: AlgorithmConfig) -> bool:
     return bool(Algorithm._should_create_evaluation_env_runners(config))
 

@@ -3,18 +3,17 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
-from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.rllib.utils.metrics import TD_ERROR_KEY
 
-from anyreduce import Group
 from anyreduce._adapter import require_attributes
-from anyreduce_rllib._upstream.metrics import in_our_minibatch
+from anyreduce_rllib._upstream.metrics import CAN_LOG_LATER, in_our_minibatch
+from anyreduce_rllib._upstream.minibatches import MinibatchHooks
 
 require_attributes(
     TorchLearner,
@@ -26,33 +25,32 @@ require_attributes(
     "postprocess_gradients",
 )
 
-# Whether learners settle before an update which minibatches and modules they will all train.
-AGREES_ON_UPDATES = hasattr(Learner, "_sync_update_plan")
 _UPDATE_METHODS = (
     ("update",)
     if hasattr(Learner, "update")
     else ("update_from_batch", "update_from_episodes", "update_from_iterator")
 )
 
-if TYPE_CHECKING:
-    _Learner = TorchLearner
-else:
-    _Learner = object  # A mixin: the user's class comes after it.
-
-
-class _LearnerSync(Protocol):
-    group: Group
-    removed_modules: set[str]
-
-    def on_update_request(self, method: str, update: Callable[[], Any]) -> Any: ...
-
-    def on_minibatch(self, train: Callable[[], Any], module_ids: Collection[str]) -> Any: ...
-
-    def share_modules(self) -> None: ...
-
 
 def optimizers_in_order(learner: Learner) -> dict[str, Any]:
     return {name: learner._named_optimizers[name] for name in sorted(learner._named_optimizers)}
+
+
+def module_of_each_optimizer(learner: Learner) -> dict[str, str]:
+    return learner._optimizer_name_to_module
+
+
+def overwrite_state(learner: Learner, state: dict[str, Any]) -> None:
+    """Set the state, also where it is older than the learner's. Stock would skip its weights."""
+    learner._weights_seq_no = 0
+    learner.set_state(state)
+
+
+def forget_td_errors(learner: Learner) -> None:
+    """Drop those of an update that was cut short, which would be taken for the next batch's."""
+    for metrics in learner.metrics.stats.values():
+        if isinstance(metrics, dict):
+            metrics.pop(TD_ERROR_KEY, None)
 
 
 @contextlib.contextmanager
@@ -65,8 +63,7 @@ def as_if_not_distributed(learner: "LearnerHooks") -> Iterator[None]:
         learner._anyreduce_hides_distribution = False
 
 
-class LearnerHooks(_Learner):
-    _anyreduce: _LearnerSync
+class LearnerHooks(MinibatchHooks):
     _anyreduce_hides_distribution = False
 
     @property  # type: ignore[override]
@@ -85,22 +82,18 @@ class LearnerHooks(_Learner):
         self._anyreduce.share_modules()
 
     def _update(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        train = functools.partial(super()._update, batch, *args, **kwargs)
+        stock = super()._update
+
+        def train(minibatch: Any) -> Any:
+            return stock(minibatch, *args, **kwargs) if minibatch else _step_without_data(self)
+
         with in_our_minibatch():
-            outcome = self._anyreduce.on_minibatch(
-                train if batch else lambda: None, module_ids=batch
-            )
+            outcome = self._anyreduce.update.on_minibatch(train, batch)
         outputs, losses, metrics = outcome or ({}, {}, {})
         if metrics:  # Only older Rays return any, and then wait for the GPU for each in turn.
             losses, metrics = dict(losses), dict(metrics)
             _fetch_scalars(losses, metrics)
         return outputs, losses, metrics
-
-    def _create_iterator_if_necessary(self, **kwargs: Any) -> Any:
-        """Give a learner with no data one empty minibatch. With none, Ray 2.45 to 2.60 raise."""
-        minibatches = super()._create_iterator_if_necessary(**kwargs)
-        is_empty = not AGREES_ON_UPDATES and minibatches == {}
-        return [MultiAgentBatch({}, env_steps=0)] if is_empty else minibatches
 
     def _make_batch_if_necessary(self, training_data: Any) -> Any:
         """Drop a replay buffer's episodes of removed modules. Only newer Rays call this."""
@@ -109,29 +102,39 @@ class LearnerHooks(_Learner):
             training_data.episodes = [
                 e for e in episodes if getattr(e, "module_id", None) not in gone
             ]
-        return super()._make_batch_if_necessary(training_data)  # type: ignore[no-untyped-call]
+        return super()._make_batch_if_necessary(training_data)
 
     def _set_optimizer_state(self, state: Any) -> None:
-        """Keep Adam's betas and the like plain. Older Rays make tensors, which fail on GPUs."""
         super()._set_optimizer_state(state)
         for name in state.keys() & self._named_optimizers.keys():
             saved = state[name]["state"]["param_groups"]
             optimizer: Any = self._named_optimizers[name]
             for group, settings in zip(optimizer.param_groups, saved, strict=True):
+                # Older Rays make tensors of Adam's betas and the like, which fail on GPUs.
                 group.update({key: _plain(settings[key]) for key in settings if key != "params"})
+                _settle_state(optimizer, group)
 
-    def _sync_update_plan(self, plan: Any) -> Any:
-        """Agree on the minibatches and modules. Stock cannot without torch.distributed."""
-        if self._anyreduce.group.world_size == 1:
-            return plan
-        fields = [field if isinstance(field, tuple) else (field,) for field in plan]
-        numbers = torch.tensor([int(number) for field in fields for number in field], device="cpu")
-        most = iter(self._anyreduce.group.all_reduce(numbers, "max").tolist())
+    def _update_module_kl_coeff(self, *, module_id: str, **kwargs: Any) -> None:
+        """Leave alone a module that had no data. Stock would warn that its KL is not finite."""
+        if not self._anyreduce.update.had_no_data(module_id):
+            super()._update_module_kl_coeff(module_id=module_id, **kwargs)  # type: ignore[misc]
 
-        def agreed(own: Any) -> Any:
-            return tuple(map(agreed, own)) if isinstance(own, tuple) else type(own)(next(most))
 
-        return type(plan)(*map(agreed, plan))
+def has_custom_update(learner: Learner) -> bool:
+    """Whether the user's class has its own minibatch, whose collectives cannot be foreseen."""
+    return any(
+        {"_update", "_uncompiled_update"} & vars(each).keys()
+        for each in type(learner).__mro__[type(learner).__mro__.index(LearnerHooks) + 1 :]
+        if not each.__module__.startswith("ray.rllib.")
+    )
+
+
+def _step_without_data(learner: Any) -> Any:
+    """Take the step of the other learners' gradients."""
+    if not CAN_LOG_LATER:
+        learner.metrics.activate_tensor_mode()
+    learner.apply_gradients(learner.postprocess_gradients({}))
+    return {}, {}, {} if CAN_LOG_LATER else learner.metrics.deactivate_tensor_mode()
 
 
 def _fetch_scalars(*tables: dict[Any, Any]) -> None:
@@ -145,6 +148,17 @@ def _fetch_scalars(*tables: dict[Any, Any]) -> None:
         fetched = torch.stack([table[key].detach() for table, key in places]).cpu()
         for (table, key), scalar in zip(places, fetched, strict=True):
             table[key] = scalar
+
+
+def _settle_state(optimizer: Any, group: dict[str, Any]) -> None:
+    """Put step counts on the host, where reading one is no wait, and share no memory."""
+    counts_on_the_host = not (group.get("capturable") or group.get("fused"))
+    for state in (optimizer.state.get(parameter, {}) for parameter in group["params"]):
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor):
+                value = value.cpu() if key == "step" and counts_on_the_host else value
+                # It may lie in Ray's object store, where every learner would write to it.
+                state[key] = value.clone() if value.is_cpu else value
 
 
 def _plain(setting: Any) -> Any:

@@ -4,13 +4,14 @@ Stock takes any learner that raises out of service, and with it the weights that
 """
 
 import collections
-import time
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.learner.learner_group import LearnerGroup
 from ray.rllib.utils.actor_manager import (
     FaultTolerantActorManager,
@@ -31,27 +32,49 @@ from anyreduce._adapter import (
     require_attributes,
     summarize,
 )
+from anyreduce_rllib._settings import Settings
 
 require_attributes(FaultTolerantActorManager, "_fetch_result")
 
 # How long a learner's own error may take to arrive, after another has complained of it.
 _CAUSE_TIMEOUT = 3.0
+_POLL_INTERVAL = 1.0
 _RESUME = "then call stop(), and resume with anyreduce_rllib.restore()."
 
 
-class _LearnerManager(FaultTolerantActorManager):
-    """An actor manager that raises the first cause of a failure, and keeps live learners."""
+class LearnerManager(FaultTolerantActorManager):
+    """An actor manager that raises the first cause of a failure, and keeps live learners.
 
-    def __init__(self, actors: list[Any], most_in_flight: int, timeout: float) -> None:
-        super().__init__(actors, max_remote_requests_in_flight_per_actor=most_in_flight)
-        self.lost: dict[int, RayError] = {}
-        self._most_in_flight, self._timeout = most_in_flight, timeout
+    Attributes:
+        lost: The cause for each learner that is dead, or has been given up on.
+        has_failed: Whether a call has ended in a CollectiveError.
+        patience: The longest wait for an answer. Only where learners are restarted is there one.
+    """
+
+    def __init__(self, actors: list[Any], config: AlgorithmConfig) -> None:
+        self._most_in_flight = config.max_requests_in_flight_per_learner
+        super().__init__(actors, max_remote_requests_in_flight_per_actor=self._most_in_flight)
+        self.lost: dict[int, BaseException] = {}
+        self.has_failed = False
+        settings = Settings.of(config)
+        self._timeout, self.patience = settings.options.timeout, math.inf
+        if settings.max_restarts:
+            # A learner that waits for a frozen one, late in an update, must get to say so.
+            self.patience = self._timeout if len(actors) == 1 else 2 * self._timeout
         self._since_sent = Stopwatch()
+
+    def mark_lost(self, learner: int, cause: BaseException) -> None:
+        self.lost[learner], self.has_failed = cause, True
+        self.set_actor_state(learner, healthy=False)
+
+    def timeout_error(self, learner: int, timeout: float) -> CollectiveError:
+        self.has_failed = True
+        return _timeout_error(learner, timeout)
 
     @override
     def healthy_actor_ids(self) -> list[int]:
         if len(self.lost) == self.num_actors():
-            raise self._loss_error()
+            raise self.loss_error()
         return super().healthy_actor_ids()
 
     @override
@@ -61,14 +84,14 @@ class _LearnerManager(FaultTolerantActorManager):
     @override
     def foreach_actor(self, *args: Any, **kwargs: Any) -> RemoteCallResults:
         if self.lost and not kwargs.get("remote_actor_ids"):
-            raise self._loss_error()
+            raise self.loss_error()
         return super().foreach_actor(*args, **kwargs)
 
     @override
     def foreach_actor_async(self, *args: Any, **kwargs: Any) -> int:
         """Send to all or to none, since an update needs every learner."""
         if self.lost:
-            raise self._loss_error()
+            raise self.loss_error()
         calls: Any = self._in_flight_req_to_actor_id
         in_flight = collections.Counter(learner for _, learner in calls.values())
         for learner, requests in in_flight.items():
@@ -76,7 +99,7 @@ class _LearnerManager(FaultTolerantActorManager):
                 continue
             # The driver samples between two calls. A much longer gap was a pause of the job.
             if self._since_sent.read(blocked=self._timeout / 4) > self._timeout:
-                raise _timeout_error(learner, self._timeout)
+                raise self.timeout_error(learner, self._timeout)
             return 0
         self._since_sent = Stopwatch()
         return super().foreach_actor_async(*args, **kwargs)
@@ -93,15 +116,16 @@ class _LearnerManager(FaultTolerantActorManager):
         mark_healthy: bool = False,
     ) -> tuple[list[Any], RemoteCallResults]:
         pending = dict(zip(remote_calls, remote_actor_ids, strict=True))
-        deadline = None if timeout_seconds is None else time.monotonic() + timeout_seconds
+        limit = self.patience if timeout_seconds is None else timeout_seconds
         answers = {}
         # One by one: the others may be waiting for a learner that has failed.
-        while (call := _next_ready(pending, deadline)) is not None:
-            learner = pending.pop(call)
+        for learner, call in _as_ready(pending, limit):
             try:
                 answers[call] = call if return_obj_refs else ray.get(call)
             except RayError as error:
                 raise self._first_cause(learner, error, pending) from error
+        if pending and timeout_seconds is None:
+            raise self.timeout_error(min(pending.values()), limit)
         results = RemoteCallResults()
         for call, learner, tag in zip(remote_calls, remote_actor_ids, tags, strict=True):
             if call in answers:
@@ -113,13 +137,13 @@ class _LearnerManager(FaultTolerantActorManager):
         assert failure
         assert isinstance(failure.error, RayError)
         learner, error = failure.rank, failure.error
-        if isinstance(error, RayActorError):
-            self.lost[learner] = error
-            self.set_actor_state(learner, healthy=False)
-            return self._loss_error()
+        if isinstance(error, RayActorError | OutOfMemoryError):
+            self.mark_lost(learner, error)
+            return self.loss_error()
+        self.has_failed |= failure.secondary
         return error.as_instanceof_cause() if isinstance(error, RayTaskError) else error
 
-    def _loss_error(self) -> CollectiveError:
+    def loss_error(self) -> CollectiveError:
         causes = (f"Lost learner {id_}: {summarize(error)}\n" for id_, error in self.lost.items())
         if len(self.lost) < self.num_actors():
             advice = "The others still hold the model: call save_to_path(),"
@@ -128,20 +152,40 @@ class _LearnerManager(FaultTolerantActorManager):
         return CollectiveError(f"{''.join(causes)}{advice} {_RESUME}")
 
 
-def install_manager(learners: LearnerGroup, timeout: float) -> None:
+def install_manager(learners: LearnerGroup) -> None:
     if learners.is_remote:
-        most_in_flight = learners.config.max_requests_in_flight_per_learner
-        manager = _LearnerManager(list(learners._workers or ()), most_in_flight, timeout)
+        manager = LearnerManager(list(learners._workers or ()), learners.config)
         replace(learners, "_worker_manager", manager)
 
 
+def manager_of(learners: object) -> LearnerManager | None:
+    manager = getattr(learners, "_worker_manager", None)
+    return manager if isinstance(manager, LearnerManager) else None
+
+
 def ask_each(learners: LearnerGroup, question: Callable[[Any], Any], timeout: float) -> list[Any]:
-    results: Any = learners.foreach_learner(question, timeout_seconds=timeout)
+    manager = manager_of(learners)
+    assert manager
+    results: Any = manager.foreach_actor(question, timeout_seconds=timeout)
     answers = {result.actor_id: result.get() for result in results}
     for learner in range(learners.config.num_learners or 0):
         if learner not in answers:
-            raise _timeout_error(learner, timeout)
+            raise manager.timeout_error(learner, timeout)
     return list(answers.values())
+
+
+def outcomes_of(
+    actors: Mapping[int, Any], question: Callable[[Any], Any], timeout: float
+) -> dict[int, Any]:
+    """Return each learner's answer, or the error that it has in place of one."""
+    pending = {actor.apply.remote(question): learner for learner, actor in actors.items()}
+    outcomes = {}
+    for learner, call in _as_ready(pending, timeout):
+        try:
+            outcomes[learner] = ray.get(call)
+        except RayError as error:
+            outcomes[learner] = error
+    return outcomes | dict.fromkeys(pending.values(), TimeoutError("it has stopped answering"))
 
 
 def handle_lost_learners() -> None:
@@ -151,8 +195,7 @@ def handle_lost_learners() -> None:
         try:
             return stock(algorithm)
         except RayError:
-            manager = getattr(algorithm.learner_group, "_worker_manager", None)
-            if isinstance(manager, _LearnerManager):
+            if manager := manager_of(algorithm.learner_group):
                 manager.foreach_actor(lambda _: None, timeout_seconds=_CAUSE_TIMEOUT)
             raise
 
@@ -160,8 +203,7 @@ def handle_lost_learners() -> None:
     @patch(LearnerGroup, "save_to_path")
     def retry(stock: Stock, learners: LearnerGroup, *args: Any, **kwargs: Any) -> Any:
         """Ask a survivor, if the first learner turns out to be dead."""
-        manager = learners._worker_manager
-        while isinstance(manager, _LearnerManager):
+        while manager := manager_of(learners):
             known = len(manager.lost)
             # Saving takes the state apart, and with none left would skip the learner in silence.
             fresh = {"state": dict(kwargs["state"])} if kwargs.get("state") else {}
@@ -175,8 +217,7 @@ def handle_lost_learners() -> None:
     @patch(LearnerGroup, "shutdown")
     def shutdown(stock: Stock, learners: LearnerGroup) -> None:
         """Keep __del__ from starting a new cluster, to end learners that are gone already."""
-        ours = isinstance(vars(learners).get("_worker_manager"), _LearnerManager)
-        if ours and not ray.is_initialized():
+        if manager_of(learners) and not ray.is_initialized():
             learners._is_shut_down = True
         else:
             stock(learners)
@@ -189,19 +230,23 @@ def _timeout_error(learner: int, timeout: float) -> CollectiveError:
     )
 
 
-def _next_ready(pending: Mapping[Any, int], deadline: float | None) -> Any:
-    timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
-    ready = ray.wait(list(pending), timeout=timeout)[0] if pending else []
-    return ready[0] if ready else None
+def _as_ready(pending: dict[Any, int], timeout: float) -> Iterator[tuple[int, Any]]:
+    """Take each call out of `pending` as it ends, with its learner. A pause counts as no time."""
+    stopwatch = Stopwatch()
+    while pending:
+        left = max(timeout - stopwatch.read(blocked=_POLL_INTERVAL), 0)
+        ready = ray.wait(list(pending), timeout=min(left, _POLL_INTERVAL))[0]
+        if ready:
+            yield pending.pop(ready[0]), ready[0]
+        elif not left:
+            return
 
 
 def _failures(learner: int, error: RayError, pending: dict[Any, int]) -> Iterator[Failure]:
     """Yield `learner`'s failure, and then those of the `pending` calls as they arrive."""
-    deadline = time.monotonic() + _CAUSE_TIMEOUT
     yield Failure(learner, error, is_secondary(getattr(error, "cause", None)))
-    while (call := _next_ready(pending, deadline)) is not None:
-        learner = pending.pop(call)
+    for other, call in _as_ready(pending, _CAUSE_TIMEOUT):
         try:
             ray.get(call)
-        except RayError as other:
-            yield Failure(learner, other, is_secondary(getattr(other, "cause", None)))
+        except RayError as its:
+            yield Failure(other, its, is_secondary(getattr(its, "cause", None)))

@@ -18,7 +18,7 @@ from anyreduce._adapter import Stock, patch, require_attributes
 require_attributes(TorchLearner, "_compute_off_policyness", "_log_steps_trained_metrics")
 
 # Older Rays take tensors as metrics only during a minibatch.
-_CAN_LOG_LATER = not hasattr(MetricsLogger, "tensors_to_numpy")
+CAN_LOG_LATER = not hasattr(MetricsLogger, "tensors_to_numpy")
 _is_ours = contextvars.ContextVar("is_ours", default=False)
 
 
@@ -30,12 +30,12 @@ class MetricHooks(TorchLearner):
 
     def before_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
         self._anyreduce_last_minibatch = {}
-        self._anyreduce_sums = _Sums(self.metrics) if _CAN_LOG_LATER else None
+        self._anyreduce_sums = _Sums(self.metrics) if CAN_LOG_LATER else None
         super().before_gradient_based_update(timesteps=timesteps)
 
     def _compute_off_policyness(self, batch: Any) -> None:
         if self._anyreduce_sums is None:
-            super()._compute_off_policyness(batch)
+            super()._compute_off_policyness(batch)  # type: ignore[no-untyped-call]
         else:
             self._anyreduce_last_minibatch = {**self._anyreduce_last_minibatch, **batch}
 
@@ -46,7 +46,8 @@ class MetricHooks(TorchLearner):
     def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
         if (sums := self._anyreduce_sums) is not None:
             sums.flush()
-            super()._compute_off_policyness(dict(self._anyreduce_last_minibatch))
+            last = self._anyreduce_last_minibatch
+            super()._compute_off_policyness(last)  # type: ignore[no-untyped-call]
         self._anyreduce_sums, self._anyreduce_last_minibatch = None, {}
         super().after_gradient_based_update(timesteps=timesteps)
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import torch
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from torch.optim import Optimizer
 
@@ -29,6 +30,13 @@ class StepHooks(MetricHooks):
 
 def has_grad_scalers(learner: TorchLearner) -> bool:
     return learner._grad_scalers is not None
+
+
+def start_grad_scalers(learner: Any) -> None:
+    """Start the scaler of a module that only other learners had data for. It would not step."""
+    for module_id in learner._module_optimizers:
+        if getattr(scaler := learner._grad_scalers[module_id], "_scale", ...) is None:
+            scaler.scale(torch.ones((), device=learner._device))
 
 
 def assign_gradients(learner: TorchLearner, gradients: Gradients) -> None:

@@ -1,0 +1,67 @@
+"""Weighs each learner by its share of a module's samples, so that all samples count alike."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from ray.rllib.core.columns import Columns
+
+from anyreduce._adapter import Backend
+
+
+class Shares:
+    """How many samples each learner has for each module, in one update.
+
+    A learner draws minibatches of one size from a shard of any size. So it is the shard that is
+    counted. Offline data comes as a stream, and there each minibatch is.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._shard: dict[str, int] | None = None
+        self._by_module: dict[str, list[int]] = {}
+        self._is_gathered = False
+
+    def count_shard(self, batches: Mapping[str, Any]) -> None:
+        self._shard = _count(batches)
+
+    def gather(self, module_ids: Collection[str], minibatch: Mapping[str, Any]) -> None:
+        """All learners call this before each minibatch."""
+        if self._is_gathered:
+            return
+        self._is_gathered = self._shard is not None
+        own, names = _count(minibatch) if self._shard is None else self._shard, sorted(module_ids)
+        counts = torch.tensor([own.get(name, 0) for name in names], device="cpu")
+        table = counts.new_empty(self._backend.world_size, len(names))
+        self._backend.all_gather(table.unbind(), counts)
+        rows = zip(names, table.t().tolist(), strict=True)
+        self._by_module = {name: samples for name, samples in rows if any(samples)}
+
+    def with_data(self) -> Collection[str]:
+        """Return the modules that any learner has samples for."""
+        return self._by_module.keys()
+
+    def on_every_learner(self) -> list[str]:
+        return [name for name, samples in self._by_module.items() if all(samples)]
+
+    def fractions(self, module_id: str) -> list[float]:
+        """Return each learner's share. What belongs to no module with data goes by all samples."""
+        totals = [sum(each) for each in zip(*self._by_module.values(), strict=True)]
+        samples = self._by_module.get(module_id) or totals or [1] * self._backend.world_size
+        return [each / sum(samples) for each in samples]
+
+    def weight(self, module_id: str) -> float:
+        """Return the factor that turns a mean over the learners into one over the samples."""
+        fractions = self.fractions(module_id)
+        return 1 if len(set(fractions)) == 1 else fractions[self._backend.rank] * len(fractions)
+
+    def first_with_data(self, module_id: str) -> int:
+        return next(rank for rank, fraction in enumerate(self.fractions(module_id)) if fraction)
+
+
+def _count(batches: Mapping[str, Any]) -> dict[str, int]:
+    """Leave out what the loss leaves out: padding, and the step that PPO adds to each episode."""
+    return {
+        module_id: int(batch[Columns.LOSS_MASK].sum()) if Columns.LOSS_MASK in batch else len(batch)
+        for module_id, batch in batches.items()
+    }
