@@ -1,6 +1,7 @@
 """Hooks on one Algorithm: the rest of its state, and training steps that outlast a learner.
 
 They are set on the instance, since a Tune trial's class would not see a patched method.
+There Ray also changes the methods' signatures, so each hook takes any arguments.
 """
 
 from typing import Any
@@ -18,8 +19,8 @@ def complete_checkpoints(algorithm: Any) -> None:
     replay = Replay(algorithm)
 
     @patch(algorithm, "get_state")
-    def get_state(stock: Stock, components: Any = None, **kwargs: Any) -> Any:
-        state = stock(components, **kwargs)
+    def get_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        state, components = stock(*args, **kwargs), args[0] if args else kwargs.get("components")
         if is_asked_for(algorithm, KEY, components, kwargs.get("not_components")):
             # After a loss, this checkpoint is the only way on.
             manager = manager_of(algorithm.learner_group)
@@ -28,30 +29,30 @@ def complete_checkpoints(algorithm: Any) -> None:
         return state
 
     @patch(algorithm, "set_state")
-    def set_state(stock: Stock, state: dict[str, Any]) -> None:
-        stock(state)
-        ours = state.get(KEY, {})
+    def set_state(stock: Stock, *args: Any, **kwargs: Any) -> None:
+        stock(*args, **kwargs)
+        ours = (args[0] if args else kwargs["state"]).get(KEY, {})
         algorithm._time_total = ours.get("time_total_s", algorithm._time_total)
         replay.load(ours)
 
     @patch(algorithm, "training_step")
-    def training_step(stock: Stock) -> Any:
+    def training_step(stock: Stock, *args: Any) -> Any:
         with replay.warming_up():
-            return stock()
+            return stock(*args)
 
 
 def outlast_learners(algorithm: Any, restarts: Restarts) -> None:
     seen = restarts.count
 
     @patch(algorithm, "training_step")
-    def training_step(stock: Stock) -> Any:
+    def training_step(stock: Stock, *args: Any) -> Any:
         def step() -> Any:
             nonlocal seen
             if seen != (count := restarts.count):
                 forget_last_sample(buffer_of(algorithm))
                 send_weights_afresh(algorithm)
                 seen = count
-            return stock()
+            return stock(*args)
 
         outcome = restarts.run(step)
         restarts.run(lambda: restarts.keep_copy(only_if_due=True))

@@ -15,7 +15,7 @@ from anyreduce import AnyReduceError, OptionError, Plan
 from anyreduce_rllib import _coefficients
 from anyreduce_rllib._settings import KEY
 from anyreduce_rllib._stepping import SteppingLearner
-from anyreduce_rllib._sync import LearnerSync
+from anyreduce_rllib._sync import LearnerSync, Snapshot
 from anyreduce_rllib._upstream.learner import LearnerHooks, as_if_not_distributed, forget_td_errors
 from anyreduce_rllib._upstream.minibatches import AGREES_ON_UPDATES
 
@@ -47,15 +47,15 @@ def take_timings(learner: object) -> tuple[float, float]:
     return sync_of(learner).take_timings()
 
 
-def join_new_group(learner: object, state: tuple[dict[str, Any], set[str]]) -> None:
-    """Open a group with the other learners, as a survivor or a replacement, and take `state`."""
+def join_new_group(learner: object, snapshot: Snapshot) -> None:
+    """Open a group with the other learners, as a survivor or a replacement, and resume."""
     assert isinstance(learner, AnyReduceLearner)
     if "_anyreduce" in vars(learner):
         learner._anyreduce.rejoin()
     else:
         learner._anyreduce_is_replacement = True
         learner.build()
-    learner._anyreduce.resume(*state)
+    learner._anyreduce.resume(snapshot)
 
 
 class AnyReduceLearner(LearnerHooks):

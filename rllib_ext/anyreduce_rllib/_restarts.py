@@ -15,6 +15,7 @@ from anyreduce._adapter import Stock, log, patch, summarize
 from anyreduce_rllib._learner import join_new_group, sync_of
 from anyreduce_rllib._rendezvous import prepare_learners
 from anyreduce_rllib._settings import Settings
+from anyreduce_rllib._sync import Snapshot
 from anyreduce_rllib._upstream import learner_actors
 from anyreduce_rllib._upstream.learner_manager import (
     LearnerManager,
@@ -34,7 +35,7 @@ _SHARE_FOR_COPIES = 0.05
 
 
 class _Copy(NamedTuple):
-    state: Any
+    snapshot: Snapshot
     made_at: float
     seconds: float
 
@@ -88,7 +89,7 @@ class Restarts:
 
     def _fetch_state(self) -> _Copy:
         started, first = time.monotonic(), self._manager.healthy_actor_ids()[:1]
-        (answer,) = self._manager.foreach_actor(_whole_state, remote_actor_ids=first)
+        (answer,) = self._manager.foreach_actor(_snapshot, remote_actor_ids=first)
         return _Copy(answer.get(), now := time.monotonic(), now - started)
 
     def _recover(self, error: BaseException) -> None:
@@ -120,14 +121,13 @@ class Restarts:
             ) from error
 
         self.count += 1
-        lost = dict(self._manager.lost)
-        newcomers = {rank: self._actors.start(rank) for rank in lost}
+        lost, newcomers = dict(self._manager.lost), {}
+        self._warn(lost, error)
         try:
-            try:
-                if len(lost) < len(self._actors):
-                    self.keep_copy()
-            finally:
-                self._warn(lost, error)
+            if len(lost) < len(self._actors):
+                self.keep_copy()
+            for rank in lost:
+                newcomers[rank] = self._actors.start(rank, self._copy.snapshot.arguments)
             self._open_group(newcomers)
             newcomers.clear()  # They are the group's now.
             self._after_restart()
@@ -156,7 +156,7 @@ class Restarts:
 
         processes = call(learner_actors.describe_process, actors)
         prepare_learners(call, len(actors), learner_actors.death_check(actors))
-        call(functools.partial(join_new_group, state=self._copy.state), actors)
+        call(functools.partial(join_new_group, snapshot=self._copy.snapshot), actors)
         self._actors.adopt(actors, processes)
         install_manager(self._learners)
 
@@ -216,5 +216,5 @@ def _leave(learner: object) -> None:
     sync_of(learner).leave()
 
 
-def _whole_state(learner: object) -> Any:
-    return sync_of(learner).whole_state()
+def _snapshot(learner: object) -> Snapshot:
+    return sync_of(learner).snapshot()

@@ -6,7 +6,7 @@ import functools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray.rllib.core import COMPONENT_METRICS_LOGGER
 from torch import Tensor
@@ -39,6 +39,14 @@ from anyreduce_rllib._upstream.minibatches import AGREES_ON_UPDATES
 _UPDATES_BETWEEN_CHECKS = 10
 
 State = dict[str, Any]
+
+
+class Snapshot(NamedTuple):
+    """All that it takes to make a learner again."""
+
+    arguments: dict[str, Any]  # For its constructor.
+    state: State
+    removed_modules: set[str]
 
 
 class LearnerSync:
@@ -118,12 +126,15 @@ class LearnerSync:
         with self._background.paused(), impala.hold_back_reports(self._learner):
             yield
 
-    def whole_state(self) -> tuple[State, set[str]]:
-        """Return what `resume` takes, as it was between two updates. No other learner is needed."""
+    def snapshot(self) -> Snapshot:
+        """Return the learner as it was between two updates. No other learner is needed."""
+        _, arguments = self._learner.get_ctor_args_and_kwargs()
+        if self.removed_modules:  # Stock leaves them in its argument.
+            arguments["module_spec"] = self._learner.config.rl_module_spec
         with self._background.updating if self._background else contextlib.nullcontext():
             # On the CPU, a state shares its memory with the weights.
             state = self._before_failed_update or copy.deepcopy(self._learner.get_state())
-            return state, self.removed_modules
+        return Snapshot(arguments, state, self.removed_modules)
 
     def leave(self) -> None:
         """Close a group that has lost a learner, and undo the update that this cut short."""
@@ -138,13 +149,13 @@ class LearnerSync:
     def rejoin(self) -> None:
         self._use(_open_group(self._learner.config))
 
-    def resume(self, state: State, removed_modules: set[str]) -> None:
-        """Go on from `state`, in a new group. All learners call this at once."""
+    def resume(self, snapshot: Snapshot) -> None:
+        """Go on from `snapshot`, in a new group. All learners call this at once."""
         if self._background:
             self._background.stop()
-        self._is_replacement, self.removed_modules = False, removed_modules
+        self._is_replacement, self.removed_modules = False, snapshot.removed_modules
         with self.reporting_errors():
-            overwrite_state(self._learner, state)
+            overwrite_state(self._learner, snapshot.state)
             self.share_modules()
         if self._background:
             self._background.restart(self._backend)

@@ -24,7 +24,6 @@ class LearnerActors:
 
     def __init__(self, learners: Any) -> None:
         self._learners = learners
-        self._first_spec = learners.config.rl_module_spec
 
     def __len__(self) -> int:
         return len(self._learners._workers)
@@ -32,18 +31,15 @@ class LearnerActors:
     def current(self) -> dict[int, Any]:
         return dict(enumerate(self._learners._workers))
 
-    def start(self, rank: int) -> Any:
-        """Start an actor with the same resources, and the modules that the group has now."""
-        learners, workers = self._learners, self._learners._backend_executor.worker_group
-        arguments = {**workers._actor_cls_kwargs, "config": learners.config}
-        if learners.config.rl_module_spec is not self._first_spec:
-            arguments["module_spec"] = learners.config.rl_module_spec
-        actor = workers._remote_cls.options(placement_group=workers._placement_group).remote(
-            **arguments
-        )
+    def start(self, rank: int, arguments: Mapping[str, Any]) -> Any:
+        """Start an actor with the same class and resources as the others."""
+        executor = self._learners._backend_executor
+        workers = executor.worker_group
+        options = workers._remote_cls.options(placement_group=workers._placement_group)
+        actor = options.remote(**arguments)
         if hasattr(actor, "_set_learner_index_and_placement_group"):
             actor._set_learner_index_and_placement_group.remote(
-                learner_index=rank, placement_group=learners._backend_executor._placement_group
+                learner_index=rank, placement_group=executor._placement_group
             )
         return actor
 

@@ -195,7 +195,7 @@ def handle_lost_learners() -> None:
         try:
             return stock(algorithm)
         except RayError:
-            if manager := manager_of(algorithm.learner_group):
+            if (manager := manager_of(algorithm.learner_group)) and not manager.lost:
                 manager.foreach_actor(lambda _: None, timeout_seconds=_CAUSE_TIMEOUT)
             raise
 

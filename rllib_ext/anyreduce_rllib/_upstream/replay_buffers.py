@@ -33,7 +33,7 @@ def load(buffer: Any, saved: Mapping[str, Any]) -> None:
         return
     buffer.set_state(saved["state"])
     if hasattr(buffer, _TREE_INDICES):
-        getattr(buffer, _TREE_INDICES).update((tuple(k), v) for k, v in saved["tree_indices"])
+        getattr(buffer, _TREE_INDICES).update(saved["tree_indices"])
     if hasattr(buffer, "sampled_timesteps_per_module"):  # Stock has made its default a list.
         buffer.sampled_timesteps_per_module = defaultdict(int, buffer.sampled_timesteps_per_module)
     forget_last_sample(buffer)
