@@ -84,6 +84,14 @@ def soak(session: nox.Session) -> None:
 
 
 @nox.session
+def soak_rllib(session: nox.Session) -> None:
+    """PPO, whose learners are killed again and again. Arguments after -- go to the soak."""
+    install(session, RAY, *TEST_TOOLS)
+    command = ["python", "-m", "tests.soak.learners", *session.posargs]
+    session.run(*isolation(), *command, external=True)
+
+
+@nox.session
 def mutations(session: nox.Session) -> None:
     """Breaks the source on purpose, in one place at a time. A test must fail for each."""
     install(session, RAY, LIGHTNING, *TEST_TOOLS)

@@ -4,9 +4,11 @@ import argparse
 import os
 import sys
 import time
+from pathlib import Path
 
 import ray
 import torch
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
@@ -27,6 +29,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--backend", default="auto", help="auto, nccl, shm or gloo")
     parser.add_argument("--target", type=float, default=200, help="stop at this mean return")
     parser.add_argument("--iterations", type=int, default=40, help="give up after this many")
+    parser.add_argument(
+        "--max-restarts", type=int, default=3, help="how often lost learners are replaced"
+    )
+    parser.add_argument("--save", type=Path, help="a folder to save to, after each iteration")
+    parser.add_argument("--resume", type=Path, help="such a folder, to go on from")
     arguments = parser.parse_args()
     if min(arguments.ranks, arguments.iterations) < 1:
         parser.error("--ranks and --iterations must be at least 1")
@@ -37,7 +44,7 @@ def make_config(arguments: argparse.Namespace) -> PPOConfig:
     config = PPOConfig()
     config.environment(arguments.env)
     config.env_runners(num_env_runners=0, num_envs_per_env_runner=8)
-    # With 0, the one learner runs in this process.
+    # With 0, the one learner runs in this process, and cannot be lost.
     config.learners(num_learners=arguments.ranks if arguments.ranks > 1 else 0)
     config.training(
         train_batch_size_per_learner=STEPS_PER_ITERATION // arguments.ranks,
@@ -49,23 +56,35 @@ def make_config(arguments: argparse.Namespace) -> PPOConfig:
     )
     config.rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[64, 64], vf_share_layers=False))
     config.reporting(metrics_num_episodes_for_smoothing=20)
-    config.debugging(seed=0)
+    return config.debugging(seed=0)
 
-    # The one line that anyreduce needs. Building the algorithm prints the plan.
-    return anyreduce_rllib.configure(config, device=arguments.device, backend=arguments.backend)
+
+def build(arguments: argparse.Namespace) -> Algorithm:
+    config = make_config(arguments)
+    options = {name: vars(arguments)[name] for name in ("device", "backend", "max_restarts")}
+    if not arguments.resume:
+        # The one line that anyreduce needs. Building the algorithm prints the plan.
+        return anyreduce_rllib.configure(config, **options).build_algo()
+    # The checkpoint may be from another number of learners.
+    sizes = {name: config[name] for name in ("train_batch_size_per_learner", "minibatch_size")}
+    return anyreduce_rllib.restore(
+        arguments.resume, num_learners=config.num_learners, overrides=sizes, **options
+    )
 
 
 def train(arguments: argparse.Namespace) -> bool:
-    config = make_config(arguments)
     # Ray does not find the GPUs of every machine, so it is told what torch sees.
     cpus = max(os.cpu_count() or 1, arguments.ranks)
     ray.init("local", num_cpus=cpus, num_gpus=torch.cuda.device_count(), include_dashboard=False)
-    algorithm = config.build_algo()
+    algorithm = build(arguments)
     started = time.monotonic()
     try:
-        for iteration in range(1, arguments.iterations + 1):
-            sampled = algorithm.train()["env_runners"]
-            mean_return = sampled.get("episode_return_mean", float("nan"))
+        for _ in range(arguments.iterations):
+            result = algorithm.train()
+            if arguments.save:
+                algorithm.save_to_path(arguments.save.absolute())
+            iteration = result["training_iteration"]
+            mean_return = result["env_runners"].get("episode_return_mean", float("nan"))
             seconds = time.monotonic() - started
             progress = f"iteration {iteration:3}  mean return {mean_return:6.1f}  {seconds:4.0f} s"
             print(progress, flush=True)

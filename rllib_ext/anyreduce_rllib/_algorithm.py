@@ -34,6 +34,9 @@ def complete_checkpoints(algorithm: Any) -> None:
         ours = (args[0] if args else kwargs["state"]).get(KEY, {})
         algorithm._time_total = ours.get("time_total_s", algorithm._time_total)
         replay.load(ours)
+        if algorithm.env_runner_group and algorithm.env_runner:
+            # Older Rays would report its restored count of steps as newly sampled.
+            algorithm.env_runner.get_metrics()
 
     @patch(algorithm, "training_step")
     def training_step(stock: Stock, *args: Any) -> Any:

@@ -1,14 +1,9 @@
 """Saves and restores an Algorithm's replay buffer, which the new API stack leaves out."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
-
-from ray.rllib.utils.metrics import (
-    ENV_RUNNER_RESULTS,
-    NUM_AGENT_STEPS_SAMPLED_LIFETIME,
-    NUM_ENV_STEPS_SAMPLED_LIFETIME,
-)
 
 from anyreduce._adapter import announce
 from anyreduce_rllib._upstream import replay_buffers
@@ -21,47 +16,47 @@ class Replay:
 
     def __init__(self, algorithm: Any) -> None:
         self._algorithm = algorithm
-        self._began_at = 0  # The steps that had been sampled when the buffer began to fill.
+        self._is_refilling = False
 
     def save(self, *, always: bool) -> dict[str, Any]:
         buffer = replay_buffers.buffer_of(self._algorithm)
-        if buffer is None or not (
-            always or self._algorithm.config.get("store_buffer_in_checkpoints", False)
-        ):
+        is_wanted = always or self._algorithm.config.get("store_buffer_in_checkpoints", False)
+        if buffer is None or not is_wanted:
             return {}
-        return {"replay_buffer": replay_buffers.save(buffer) | {"began_at": self._began_at}}
+        return {"replay_buffer": replay_buffers.save(buffer) | {"refilling": self._is_refilling}}
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        """Call this once the Algorithm has its restored count of steps."""
         if (buffer := replay_buffers.buffer_of(self._algorithm)) is None:
             return
+        steps = self._algorithm.config.get(_WARM_UP, 0)
         if stored := saved.get("replay_buffer"):
             replay_buffers.load(buffer, stored)
-            self._began_at = stored["began_at"]
-        elif not len(buffer):
-            self._began_at = self._sampled()
-            if self._began_at and (steps := self._algorithm.config.get(_WARM_UP, 0)):
-                announce(
-                    f"anyreduce: the checkpoint has no replay buffer, so learning resumes after "
-                    f"{steps} new steps. To save it, set store_buffer_in_checkpoints=True."
-                )
+            self._is_refilling = stored["refilling"]
+        elif steps and self._algorithm.iteration and not len(buffer):
+            self._is_refilling = True
+            announce(
+                f"anyreduce: the checkpoint has no replay buffer, so learning resumes after "
+                f"{steps} new steps. To save it, set store_buffer_in_checkpoints=True."
+            )
 
     @contextlib.contextmanager
     def warming_up(self) -> Iterator[None]:
-        """Count the warm-up from when the buffer began to fill, and not from the run's start."""
+        """Put off learning until the buffer has refilled. Stock counts from the run's start."""
         settings = vars(self._algorithm.config)  # It is frozen.
-        if not (self._began_at and (steps := settings.get(_WARM_UP))):
+        steps = settings.get(_WARM_UP, 0)
+        self._is_refilling = self._is_refilling and self._added() < steps
+        if not self._is_refilling:
             yield
             return
-        settings[_WARM_UP] = steps + self._began_at
+        settings[_WARM_UP] = math.inf
         try:
             yield
         finally:
             settings[_WARM_UP] = steps
 
-    def _sampled(self) -> int:
-        peek = self._algorithm.metrics.peek
-        if self._algorithm.config.count_steps_by == "agent_steps":
-            by_agent = peek((ENV_RUNNER_RESULTS, NUM_AGENT_STEPS_SAMPLED_LIFETIME), default={})
-            return int(sum(by_agent.values()))
-        return int(peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME), default=0))
+    def _added(self) -> int:
+        buffer = replay_buffers.buffer_of(self._algorithm)
+        by_agent = self._algorithm.config.count_steps_by == "agent_steps"
+        if by_agent and hasattr(buffer, "get_added_agent_timesteps"):
+            return int(buffer.get_added_agent_timesteps())
+        return int(buffer.get_added_timesteps())

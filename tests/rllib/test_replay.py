@@ -21,7 +21,9 @@ pytestmark = pytest.mark.parametrize("host", [CPU], ids=str)
 def with_two_policies(buffer):
     config = CONFIGS["DQN"]().environment(Shifts)
     config.multi_agent(policies={"busy", "rare"}, policy_mapping_fn=lambda agent, *_, **__: agent)
-    return config.training(replay_buffer_config={"type": buffer, "alpha": 0.6, "beta": 0.4})
+    priorities = {"alpha": 0.6, "beta": 0.4} if "Prioritized" in buffer else {}
+    config.replay_buffer_config = {"type": buffer, **priorities}
+    return config
 
 
 BUFFERS = {
@@ -89,13 +91,15 @@ def test_a_stored_buffer_gives_the_same_samples_and_can_be_resized(name, in_clus
 
 def resume_without_the_buffer():
     config = CONFIGS["DQN"]().training(num_steps_sampled_before_learning_starts=100)
+    config.reporting(min_sample_timesteps_per_iteration=0)
     steps, path = [], os.path.abspath("saved")
     algorithm = configure(config).build_algo()
     for iterations, overrides in [(2, {"store_buffer_in_checkpoints": True}), (1, None), (1, None)]:
         with running(algorithm):
-            for _ in range(iterations):  # Of 64 steps.
+            for _ in range(iterations):
                 steps.append((len(algorithm.local_replay_buffer), steps_of_adam(algorithm)))
-                algorithm.train()
+                for _ in range(8):  # Of 8 steps, and at most one update.
+                    algorithm.train()
             assert algorithm.config.num_steps_sampled_before_learning_starts == 100
             algorithm.save_to_path(path)
         algorithm = restore(path, overrides=overrides)
@@ -105,7 +109,7 @@ def resume_without_the_buffer():
 
 @pytest.mark.old_releases
 def test_without_its_buffer_a_run_warms_up_again_also_across_a_second_restore(in_cluster):
-    assert in_cluster(resume_without_the_buffer) == [(0, 0), (64, 0), (0, 4), (64, 4), (128, 8)]
+    assert in_cluster(resume_without_the_buffer) == [(0, 0), (64, 0), (0, 4), (64, 4), (128, 7)]
 
 
 def die_before_averaging(learner):

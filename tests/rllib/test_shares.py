@@ -65,7 +65,9 @@ def split(seed, rows):
         for own, end in zip(rows, ends, strict=True)
     ]
     present = {name: whole[name] for name in totals if totals[name]}
-    return MultiAgentBatch(present, 16), [MultiAgentBatch(shard, 8) for shard in shards]
+    return MultiAgentBatch(present, 16), [
+        MultiAgentBatch(shard, max(own)) for shard, own in zip(shards, rows, strict=True)
+    ]
 
 
 def two_modules(learner_class, num_learners, rare=None):

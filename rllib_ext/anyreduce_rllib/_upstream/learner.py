@@ -18,7 +18,6 @@ from anyreduce_rllib._upstream.minibatches import MinibatchHooks
 require_attributes(
     TorchLearner,
     "_make_modules_ddp_if_necessary",
-    "_set_optimizer_state",
     "_update",
     "after_gradient_based_update",
     "distributed",
@@ -104,16 +103,6 @@ class LearnerHooks(MinibatchHooks):
             ]
         return super()._make_batch_if_necessary(training_data)
 
-    def _set_optimizer_state(self, state: Any) -> None:
-        super()._set_optimizer_state(state)
-        for name in state.keys() & self._named_optimizers.keys():
-            saved = state[name]["state"]["param_groups"]
-            optimizer: Any = self._named_optimizers[name]
-            for group, settings in zip(optimizer.param_groups, saved, strict=True):
-                # Older Rays make tensors of Adam's betas and the like, which fail on GPUs.
-                group.update({key: _plain(settings[key]) for key in settings if key != "params"})
-                _settle_state(optimizer, group)
-
     def _update_module_kl_coeff(self, *, module_id: str, **kwargs: Any) -> None:
         """Leave alone a module that had no data. Stock would warn that its KL is not finite."""
         if not self._anyreduce.update.had_no_data(module_id):
@@ -148,23 +137,6 @@ def _fetch_scalars(*tables: dict[Any, Any]) -> None:
         fetched = torch.stack([table[key].detach() for table, key in places]).cpu()
         for (table, key), scalar in zip(places, fetched, strict=True):
             table[key] = scalar
-
-
-def _settle_state(optimizer: Any, group: dict[str, Any]) -> None:
-    """Put step counts on the host, where reading one is no wait, and share no memory."""
-    counts_on_the_host = not (group.get("capturable") or group.get("fused"))
-    for state in (optimizer.state.get(parameter, {}) for parameter in group["params"]):
-        for key, value in state.items():
-            if isinstance(value, torch.Tensor):
-                value = value.cpu() if key == "step" and counts_on_the_host else value
-                # It may lie in Ray's object store, where every learner would write to it.
-                state[key] = value.clone() if value.is_cpu else value
-
-
-def _plain(setting: Any) -> Any:
-    if isinstance(setting, tuple | list):
-        return type(setting)(map(_plain, setting))
-    return setting.tolist() if hasattr(setting, "tolist") else setting
 
 
 def _drop_empty_td_errors(result: object) -> None:

@@ -5,7 +5,9 @@ import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+import tree
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from torch.optim import Optimizer
 
@@ -14,7 +16,11 @@ from anyreduce_rllib._gradients import Gradients, clip_on_the_device, global_nor
 from anyreduce_rllib._upstream.metrics import MetricHooks
 
 require_attributes(
-    TorchLearner, "_get_clip_function", "_get_global_norm_function", "apply_gradients"
+    TorchLearner,
+    "_get_clip_function",
+    "_get_global_norm_function",
+    "_set_optimizer_state",
+    "apply_gradients",
 )
 
 
@@ -26,6 +32,28 @@ class StepHooks(MetricHooks):
     @staticmethod
     def _get_global_norm_function() -> Callable[..., Any]:
         return global_norm
+
+    def _set_optimizer_state(self, state: Any) -> None:
+        """Give torch host tensors, and let it place them.
+
+        Stock puts step counts on the GPU, where reading each is a wait. On the CPU it shares the
+        memory of `state`, which may be in Ray's object store. Older Rays also make tensors of
+        the parameters' numbers, so that the state belongs to no parameter.
+        """
+        for name, saved in state.items():
+            if (
+                name not in self._named_optimizers
+                and (module_id := saved["module_id"]) in self.module
+            ):
+                config = self.config.get_config_for_module(module_id)
+                self.configure_optimizers_for_module(module_id=module_id, config=config)
+            if name in self._named_optimizers:
+                tensors = tree.map_structure(_host_tensor, saved["state"]["state"])
+                groups = tree.map_structure(_plain, saved["state"]["param_groups"])
+                optimizer: Any = self._named_optimizers[name]
+                optimizer.load_state_dict(
+                    saved["state"] | {"state": tensors, "param_groups": groups}
+                )
 
 
 def has_grad_scalers(learner: TorchLearner) -> bool:
@@ -79,3 +107,13 @@ def _without_gradients(optimizers: Collection[Optimizer]) -> Iterator[None]:
     finally:
         for parameter, gradient in hidden.items():
             parameter.grad = gradient
+
+
+def _host_tensor(value: Any) -> Any:
+    return (
+        torch.tensor(value, device="cpu") if isinstance(value, np.ndarray | np.generic) else value
+    )
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
