@@ -134,6 +134,7 @@ class AnyReduceLearner(LearnerHooks):
 
     @override
     def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
+        cast(SteppingLearner, self)._anyreduce_log_the_rest()
         adapt = functools.partial(super().after_gradient_based_update, timesteps=timesteps)
         self._anyreduce.update.adapt_coefficients(adapt)
         self._anyreduce.schedules.on_update(timesteps)

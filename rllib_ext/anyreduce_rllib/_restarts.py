@@ -60,7 +60,7 @@ class Restarts:
     def run(self, call: Callable[[], T]) -> T:
         """Make the call, and again after each restart that it leads to."""
         while True:
-            count = self.count
+            manager = self._manager
             try:
                 return call()
             except (CollectiveError, RayError) as error:
@@ -68,7 +68,7 @@ class Restarts:
                     if self._is_restarting or error is self._raised:
                         raise
                     # Another thread may have dealt with this loss meanwhile.
-                    if count == self.count or not isinstance(error, CollectiveError):
+                    if manager is self._manager or not isinstance(error, CollectiveError):
                         self._recover(error)
 
     def replace_the_lost(self) -> None:
@@ -112,6 +112,7 @@ class Restarts:
         if not (self._manager.lost or is_timeout):
             raise error
         self._ask_the_living(_leave, self._manager.patience)
+        self._manager.discard_errors()
         for rank in self._manager.lost:
             learner_actors.end(self._actors.current()[rank])
         if self.count >= self._settings.max_restarts:
@@ -150,6 +151,7 @@ class Restarts:
         actors = self._actors.current() | dict(newcomers)
         trial = LearnerManager(list(actors.values()), self._learners.config)
         trial.patience += _START_TIMEOUT
+        trial.abandoned = self._manager.abandoned
 
         def call(function: Callable[[Any], Any], ranks: Collection[int]) -> list[Any]:
             return [each.get() for each in trial.foreach_actor(function, remote_actor_ids=[*ranks])]

@@ -159,6 +159,11 @@ class Transposes(TwoOptimizers):
         super().configure_optimizers_for_module(module_id, config)
 
 
+class EndsItsUpdatesItself(TwoOptimizers):
+    def after_gradient_based_update(self, *, timesteps):
+        self.seen = self.metrics.peek(("default_policy", "num_module_steps_trained"))
+
+
 class Replaces(TwoOptimizers):
     def apply_gradients(self, gradients_dict):
         for parameter, gradient in gradients_dict.items():
@@ -200,7 +205,7 @@ def try_everything():
             regress(Overrides, bad, ours=True, **SKIP, **settings),
             regress(Overrides, [None] * 2, ours=False, **settings),
         )
-    for each in (Replaces, ChoosesItsKernel, Transposes):
+    for each in (Replaces, ChoosesItsKernel, Transposes, EndsItsUpdatesItself):
         outcomes[each.__name__] = [regress(each, [None] * 2, ours=ours) for ours in (True, False)]
     return outcomes
 
@@ -237,6 +242,10 @@ def test_an_optimizer_keeps_the_kernel_that_it_was_given(outcomes):
     ours, stock = outcomes["ChoosesItsKernel"]
     assert ours["seen"][0] == [None, False]
     assert_identical(ours["history"], stock["history"])
+
+
+def test_an_override_sees_the_steps_of_its_update_counted(outcomes):
+    assert [each["seen"][0] for each in outcomes["EndsItsUpdatesItself"]] == [16, 16]
 
 
 def test_a_parameter_that_is_not_contiguous_gets_stocks_step(outcomes):

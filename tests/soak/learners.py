@@ -25,7 +25,7 @@ from tests.support.processes import wait_until
 
 TARGET = 200
 # Ray keeps a record of each actor that there has been, in every process that knew of it.
-MEMORY_NOISE = 32 << 20
+MEMORY_NOISE = 16 << 20
 
 
 def make_config(learners, options):

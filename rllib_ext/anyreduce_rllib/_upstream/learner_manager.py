@@ -4,8 +4,9 @@ Stock takes any learner that raises out of service, and with it the weights that
 """
 
 import collections
+import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import ray
@@ -48,6 +49,7 @@ class LearnerManager(FaultTolerantActorManager):
     Attributes:
         lost: The cause for each learner that is dead, or has been given up on.
         has_failed: Whether a call has ended in a CollectiveError.
+        abandoned: Calls that were still under way when another failed.
         patience: The longest wait for an answer. Only where learners are restarted is there one.
     """
 
@@ -56,6 +58,7 @@ class LearnerManager(FaultTolerantActorManager):
         super().__init__(actors, max_remote_requests_in_flight_per_actor=self._most_in_flight)
         self.lost: dict[int, BaseException] = {}
         self.has_failed = False
+        self.abandoned: list[Any] = []
         settings = Settings.of(config)
         self._timeout, self.patience = settings.options.timeout, math.inf
         if settings.max_restarts:
@@ -123,14 +126,29 @@ class LearnerManager(FaultTolerantActorManager):
             try:
                 answers[call] = call if return_obj_refs else ray.get(call)
             except RayError as error:
-                raise self._first_cause(learner, error, pending) from error
+                cause = self._first_cause(learner, error, pending)
+                self._abandon(pending)
+                raise cause from error
         if pending and timeout_seconds is None:
+            self._abandon(pending)
             raise self.timeout_error(min(pending.values()), limit)
         results = RemoteCallResults()
         for call, learner, tag in zip(remote_calls, remote_actor_ids, tags, strict=True):
             if call in answers:
                 results.add_result(learner, ResultOrError(result=answers[call]), tag)
         return [call for call in remote_calls if call in answers], results
+
+    def discard_errors(self) -> None:
+        """Fetch those that a loss has led to. Ray would print each that nobody has fetched."""
+        calls = dict.fromkeys([*self.abandoned, *self._in_flight_req_to_actor_id], 0)
+        self.abandoned.clear()
+        for _, call in _as_ready(calls, timeout=0):
+            with contextlib.suppress(RayError):
+                ray.get(call)
+
+    def _abandon(self, calls: Iterable[Any]) -> None:
+        if self.patience < math.inf:  # Otherwise, nothing would discard them.
+            self.abandoned.extend(calls)
 
     def _first_cause(self, learner: int, error: RayError, pending: dict[Any, int]) -> BaseException:
         failure = first_cause(_failures(learner, error, pending))

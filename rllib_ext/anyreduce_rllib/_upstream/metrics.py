@@ -43,13 +43,13 @@ class MetricHooks(TorchLearner):
         stand_in: Any = self if self._anyreduce_sums is None else _With(self, self._anyreduce_sums)
         TorchLearner._log_steps_trained_metrics(stand_in, batch)
 
-    def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
-        if (sums := self._anyreduce_sums) is not None:
-            sums.flush()
-            last = self._anyreduce_last_minibatch
-            super()._compute_off_policyness(last)  # type: ignore[no-untyped-call]
+    def _anyreduce_log_the_rest(self) -> None:
+        """Called after the last minibatch, before any hook of the user's."""
+        sums, last = self._anyreduce_sums, self._anyreduce_last_minibatch
         self._anyreduce_sums, self._anyreduce_last_minibatch = None, {}
-        super().after_gradient_based_update(timesteps=timesteps)
+        if sums is not None:
+            sums.flush()
+            super()._compute_off_policyness(last)  # type: ignore[no-untyped-call]
 
 
 class _Sums:
