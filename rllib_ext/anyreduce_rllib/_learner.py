@@ -5,7 +5,7 @@ Stored checkpoints of a single Learner name this module and AnyReduceLearner.
 
 import functools
 import inspect
-from typing import Any
+from typing import Any, cast
 
 from ray.rllib.core import COMPONENT_OPTIMIZER
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
