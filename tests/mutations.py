@@ -45,6 +45,20 @@ MUTATIONS = {
     "learners sum, and do not average": Mutation(
         CORE + "_ddp/coalesced.py", '"mean",', '"sum",', "rllib/test_custom_classes.py", "match"
     ),
+    "an uneven share counts as an even one": Mutation(
+        RLLIB + "_shares.py",
+        "1 if len(set(fractions)) == 1 else",
+        "1 if fractions else",
+        "rllib/test_shares.py",
+        "every_sample",
+    ),
+    "a half-applied update is kept": Mutation(
+        RLLIB + "_sync.py",
+        "self._before_failed_update = copy.deepcopy(state)",
+        "pass",
+        "rllib/test_restarts.py",
+        "cut_short",
+    ),
     "learners start apart": Mutation(
         RLLIB + "_sync.py",
         "synchronize_state(module, self._backend)",

@@ -6,6 +6,11 @@ from anyreduce_rllib import configure
 from tests.rllib.algorithms import CONFIGS
 from tests.rllib.runs import assert_trained_as_one_model, look, on_each, running
 from tests.rllib.test_algorithms import train_until_it_moves
+from tests.rllib.test_shares import (
+    SharesAParameter,
+    against_one_stock_learner,
+    assert_matched_one_learner,
+)
 from tests.support.clusters import living_actors
 from tests.support.machines import Host
 from tests.support.processes import wait_until
@@ -40,3 +45,8 @@ def test_two_learners_train_and_resume(name, host, in_cluster):
         places = [place for learner in before for place in learner["seen_on"]]
         assert sorted(places) == ["GPU 0", "GPU 1"]
         assert_trained_as_one_model(before, after, places)
+
+
+@pytest.mark.parametrize("host", [Host(2, distributed=False)], ids=str)
+def test_uneven_shares_match_one_learner(in_cluster):
+    assert_matched_one_learner(*in_cluster(against_one_stock_learner, SharesAParameter))

@@ -78,7 +78,10 @@ def save_the_buffer(name):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=pytest.mark.old_releases if name == "prioritized" else ())
+        pytest.param(
+            name,
+            marks=pytest.mark.old_releases if name == "prioritized" else pytest.mark.exhaustive,
+        )
         for name in BUFFERS
     ],
 )
@@ -107,7 +110,6 @@ def resume_without_the_buffer():
         return [*steps, (len(algorithm.local_replay_buffer), steps_of_adam(algorithm))]
 
 
-@pytest.mark.old_releases
 def test_without_its_buffer_a_run_warms_up_again_also_across_a_second_restore(in_cluster):
     assert in_cluster(resume_without_the_buffer) == [(0, 0), (64, 0), (0, 4), (64, 4), (128, 7)]
 

@@ -121,8 +121,9 @@ def policy_of(learner):
 @pytest.mark.parametrize(
     ("learners", "victims", "backend", "host"),
     [
-        pytest.param(2, [0], "auto", AS_ON_WINDOWS, marks=pytest.mark.old_releases),
-        pytest.param(1, [0], "auto", ONE_GPU, marks=pytest.mark.slow),
+        pytest.param(2, [0], "auto", ONE_GPU, marks=pytest.mark.old_releases),
+        pytest.param(2, [0], "auto", AS_ON_WINDOWS, marks=pytest.mark.exhaustive),
+        pytest.param(1, [0], "auto", ONE_GPU, marks=pytest.mark.exhaustive),
         pytest.param(2, [0, 1], "auto", ONE_GPU, marks=pytest.mark.exhaustive),
         pytest.param(2, [1], "nccl", Host(2, nccl="working"), marks=pytest.mark.exhaustive),
         pytest.param(3, [1], "gloo", CPU, marks=pytest.mark.exhaustive),
@@ -181,14 +182,14 @@ def case(*values, mark="exhaustive"):
 @pytest.mark.parametrize(
     ("name", "learners", "victim", "how"),
     [
-        case("DQN", 2, 0, "freezes", mark="slow"),
+        case("DQN", 2, 0, "freezes"),
         case("APPO-with-a-runner", 2, 0, "dies", mark="slow"),
         case("APPO", 2, 1, "freezes"),
         case("APPO", 2, 0, "freezes"),
         case("APPO-with-a-runner", 1, 0, "dies"),
         case("DQN", 1, 0, "dies"),
         case("IMPALA-aggregators", 2, 1, "dies"),
-        case("PPO", 1, 0, "freezes"),
+        case("PPO", 1, 0, "freezes", mark="slow"),
         case("SAC", 2, 1, "dies"),
     ],
 )

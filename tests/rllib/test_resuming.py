@@ -95,8 +95,11 @@ def interrupt_each(cases):
 @pytest.mark.parametrize(
     "cases",
     [
-        pytest.param("PPO PPO-scheduler PPO-scaler APPO DQN SAC", marks=pytest.mark.old_releases),
-        pytest.param("PPO-LSTM IMPALA DreamerV3", marks=pytest.mark.exhaustive),
+        pytest.param("PPO DQN", marks=pytest.mark.old_releases),
+        "APPO SAC",
+        pytest.param(
+            "PPO-scheduler PPO-scaler PPO-LSTM IMPALA DreamerV3", marks=pytest.mark.exhaustive
+        ),
         pytest.param("BC MARWIL CQL", marks=pytest.mark.exhaustive),
     ],
 )
@@ -176,7 +179,6 @@ def change_the_learning_rate():
     return at_once["lr"], at_once["weight_decay"]
 
 
-@pytest.mark.old_releases
 def test_overrides_reach_the_optimizer_and_leave_the_rest(in_cluster):
     assert in_cluster(change_the_learning_rate) == (0.007, 0.2)
 

@@ -103,10 +103,10 @@ class LearnerHooks(MinibatchHooks):
             ]
         return super()._make_batch_if_necessary(training_data)
 
-    def _update_module_kl_coeff(self, *, module_id: str, **kwargs: Any) -> None:
+    def _update_module_kl_coeff(self, *args: Any, **kwargs: Any) -> None:
         """Leave alone a module that had no data. Stock would warn that its KL is not finite."""
-        if not self._anyreduce.update.had_no_data(module_id):
-            super()._update_module_kl_coeff(module_id=module_id, **kwargs)  # type: ignore[misc]
+        if not self._anyreduce.update.had_no_data(args[0] if args else kwargs["module_id"]):
+            super()._update_module_kl_coeff(*args, **kwargs)  # type: ignore[misc]
 
 
 def has_custom_update(learner: Learner) -> bool:
