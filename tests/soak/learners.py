@@ -24,8 +24,7 @@ from tests.support.clusters import cluster, living_actors
 from tests.support.processes import wait_until
 
 TARGET = 200
-# Ray keeps a record of each actor that there has been, in every process that knew of it.
-MEMORY_NOISE = 16 << 20
+MEMORY_LIMIT = 16 << 20  # For 50 kills. The driver grows by about 0.3 MiB with each.
 
 
 def make_config(learners, options):
@@ -133,7 +132,7 @@ def soak(options):
     print(f"One learner starts in {start_up:.1f} s. The ratio is {recovery / start_up:.2f}.")
     assert mean_return >= TARGET, "it has not learned"
     assert set(os.listdir("/dev/shm")) <= shared_files, "shared memory is left"
-    assert all(memory <= MEMORY_NOISE and max(rest) <= 0 for _, _, memory, *rest in growth), "leak"
+    assert all(memory <= MEMORY_LIMIT and max(rest) <= 0 for _, _, memory, *rest in growth), "leak"
 
 
 def grown(before, after):
