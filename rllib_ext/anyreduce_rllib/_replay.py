@@ -28,7 +28,7 @@ class Replay:
     def load(self, saved: Mapping[str, Any]) -> None:
         if (buffer := replay_buffers.buffer_of(self._algorithm)) is None:
             return
-        steps = self._algorithm.config.get(_WARM_UP, 0)
+        steps = hasattr(buffer, "get_added_timesteps") and self._algorithm.config.get(_WARM_UP, 0)
         if stored := saved.get("replay_buffer"):
             replay_buffers.load(buffer, stored)
             self._is_refilling = stored["refilling"]

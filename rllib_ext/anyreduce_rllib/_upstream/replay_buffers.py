@@ -12,7 +12,9 @@ _TREE_INDICES = "_sample_idx_to_tree_idx"  # Without it, prioritized multi-agent
 
 
 def buffer_of(algorithm: Any) -> Any:
-    """DreamerV3 has one of its own, and never fills the usual one."""
+    """CQL and DreamerV3 never fill the usual one. The latter has one of its own."""
+    if algorithm.config.is_offline:
+        return None
     return vars(algorithm).get("replay_buffer", getattr(algorithm, "local_replay_buffer", None))
 
 
