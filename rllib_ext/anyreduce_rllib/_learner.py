@@ -68,7 +68,7 @@ class AnyReduceLearner(LearnerHooks):
     _anyreduce_is_replacement = False
 
     @functools.cached_property
-    def _anyreduce(self) -> LearnerSync:  # type: ignore[override]
+    def _anyreduce(self) -> LearnerSync:
         """Raise if the LearnerSync is used before build() has set it."""
         raise AnyReduceError("This Learner has not been built. Call its build() first.")
 

@@ -22,15 +22,13 @@ require_attributes(Learner, "_set_slicing_by_batch_id")
 AGREES_ON_UPDATES = hasattr(Learner, "_sync_update_plan")
 
 if TYPE_CHECKING:
-    from anyreduce_rllib._sync import LearnerSync
-
     _Learner = TorchLearner
 else:
     _Learner = object  # A mixin: the user's class comes after it.
 
 
 class MinibatchHooks(_Learner):
-    _anyreduce: "LearnerSync"
+    _anyreduce: Any  # A LearnerSync, whose module imports this one.
     _anyreduce_minibatches = 0
 
     def _make_batch_if_necessary(self, training_data: Any) -> Any:
