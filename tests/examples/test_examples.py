@@ -8,7 +8,7 @@ from tests.support.processes import ROOT, Job
 
 EXAMPLES = {"ppo_rllib.py": "ray", "ppo_lightning.py": "lightning", "ppo_torch.py": "torch"}
 
-pytestmark = pytest.mark.parametrize(
+each_example = pytest.mark.parametrize(
     "example",
     [pytest.param(name, marks=[pytest.mark.slow] if "rllib" in name else []) for name in EXAMPLES],
 )
@@ -26,6 +26,7 @@ def run_example(example, flags="", host=CPU):
         return process.returncode, job.output(), list(map(float, returns))
 
 
+@each_example
 @pytest.mark.gpu
 def test_with_no_arguments_it_takes_the_gpu_and_learns(example):
     code, output, returns = run_example(example, host=ONE_GPU)
@@ -36,6 +37,7 @@ def test_with_no_arguments_it_takes_the_gpu_and_learns(example):
 
 
 @pytest.mark.exhaustive  # In CI, tests/installed has two ranks learn.
+@pytest.mark.parametrize("example", EXAMPLES)
 def test_two_ranks_learn_on_the_cpu(example):
     code, output, returns = run_example(example, "--ranks 2 --backend shm")
     assert "2 ranks, backend shm" in output
@@ -44,6 +46,7 @@ def test_two_ranks_learn_on_the_cpu(example):
     assert code == 0
 
 
+@each_example
 def test_it_fails_if_it_does_not_learn(example):
     code, output, returns = run_example(example, "--env Pendulum-v1 --device cpu --iterations 1")
     assert len(returns) == 1
