@@ -212,8 +212,11 @@ def handle_lost_learners() -> None:
         """Look for a dead learner after any error of Ray's, where a death can first show."""
         try:
             return stock(algorithm)
-        except RayError:
-            if (manager := manager_of(algorithm.learner_group)) and not manager.lost:
+        except RayError as error:
+            manager = manager_of(algorithm.learner_group)
+            # A known loss must not hide the error of a replacement that cannot be built.
+            is_its_own = isinstance(error, RayTaskError) and not is_secondary(error.cause)
+            if manager and not (manager.lost and is_its_own):
                 manager.foreach_actor(lambda _: None, timeout_seconds=_CAUSE_TIMEOUT)
             raise
 
