@@ -31,6 +31,7 @@ from anyreduce._options import (
     Options,
     TimeoutLike,
     refuse_unknown,
+    suggest,
 )
 from anyreduce._patch import Stock, named_arguments, patch, replace, require_attributes
 from anyreduce._plan import announce_once, uses_torch_distributed

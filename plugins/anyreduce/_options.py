@@ -53,7 +53,7 @@ def parse_choice(name: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, str) and cleaned in choices:
         return cleaned
     raise OptionError(
-        f"{name}={value!r} is unknown.{_suggest(cleaned, choices)} "
+        f"{name}={value!r} is unknown.{suggest(cleaned, choices)} "
         f"Use one of {', '.join(map(repr, choices))}."
     )
 
@@ -81,7 +81,7 @@ def refuse_unknown(names: Iterable[str], known: Collection[str], caller: str) ->
     for name in names:
         if name not in known:
             raise OptionError(
-                f"{caller} has no option {name!r}.{_suggest(str(name), known)} "
+                f"{caller} has no option {name!r}.{suggest(str(name), known)} "
                 f"Its options are {', '.join(known)}."
             )
 
@@ -116,6 +116,6 @@ def _checked_seconds(name: str, given: object, seconds: float) -> float:
     return min(seconds, _LONGEST_TIMEOUT)
 
 
-def _suggest(word: str, choices: Collection[str]) -> str:
+def suggest(word: str, choices: Collection[str]) -> str:
     close = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""

@@ -1,6 +1,5 @@
 """Opens a checkpoint on other hardware than it was made on, or with another config."""
 
-import difflib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +12,7 @@ from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LI
 from ray.train import Checkpoint
 
 from anyreduce import OptionError
-from anyreduce._adapter import this_machine
+from anyreduce._adapter import suggest, this_machine
 from anyreduce_rllib._cluster import cluster_gpus
 from anyreduce_rllib._learner import sync_of
 from anyreduce_rllib._upstream.algorithm import CONSTRUCTOR_FILE, read_constructor
@@ -68,10 +67,9 @@ def apply_overrides(config: AlgorithmConfig, overrides: object) -> None:
     for name in overrides:
         # RLlib would take any name, and ignore it.
         if name not in known and not hasattr(config, str(name)):
-            close = difflib.get_close_matches(str(name), list(known), n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else "Use a key of its to_dict()."
+            hint = suggest(str(name), known) or " Use a key of its to_dict()."
             raise OptionError(
-                f"In overrides, {name!r} is no setting of {type(config).__name__}. {hint}"
+                f"In overrides, {name!r} is no setting of {type(config).__name__}.{hint}"
             )
     config.update_from_dict(dict(overrides))
 

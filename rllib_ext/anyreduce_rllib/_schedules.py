@@ -40,8 +40,7 @@ class Schedules:
     def save(self) -> Saved:
         optimizers = {
             name: {
-                "configured": list(map(_settings_of, self._configured[name])),
-                "scheduler_classes": self._scheduler_classes(name),
+                **self._record_of(name, self._configured[name]),
                 "schedulers": [
                     each.state_dict() for each in upstream.schedulers(self._learner, name)
                 ],

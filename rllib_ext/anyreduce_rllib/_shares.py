@@ -46,8 +46,11 @@ class Shares:
 
     def fractions(self, module_id: str) -> list[float]:
         """Return each learner's share. What belongs to no module with data goes by all samples."""
-        totals = [sum(each) for each in zip(*self._by_module.values(), strict=True)]
-        samples = self._by_module.get(module_id) or totals or [1] * self._backend.world_size
+        samples = (
+            self._by_module.get(module_id)
+            or [sum(each) for each in zip(*self._by_module.values(), strict=True)]
+            or [1] * self._backend.world_size
+        )
         return [each / sum(samples) for each in samples]
 
     def weight(self, module_id: str) -> float:
