@@ -270,6 +270,20 @@ def test_freed_memory_is_used_again_at_once_unless_its_other_stream_was_recorded
     assert is_right(free_in_use) == recorded
 
 
+def test_a_storage_can_be_resized_under_its_tensors():
+    tensor = torch.arange(1024.0, device=GPU)
+    storage, view = tensor.untyped_storage(), tensor[:2]
+    storage.resize_(8192)
+    assert (storage.nbytes(), storage.device, view.tolist()) == (8192, GPU, [0, 1])
+    torch.cuda.reset_peak_memory_stats(GPU)
+    storage.resize_(0)
+    assert torch.cuda.max_memory_allocated(GPU) - torch.cuda.memory_allocated(GPU) == 8192
+    assert (storage.nbytes(), storage.device, storage.data_ptr()) == (0, GPU, 0)
+    storage.resize_(4096)
+    tensor.fill_(7)
+    assert view.tolist() == [7, 7]
+
+
 def test_a_blocking_copy_waits_for_its_own_stream_alone():
     def copy_beside_a_busy_stream(tensor, side):
         with torch.cuda.stream(side):

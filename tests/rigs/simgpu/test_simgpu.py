@@ -19,6 +19,25 @@ def test_non_blocking_copy_needs_its_own_device_synchronized():
     assert host.tolist() == [1, 1, 1]
 
 
+def test_a_storage_that_is_resized_away_cannot_be_used_and_comes_back_as_garbage():
+    tensor = torch.ones(4, device="cuda")
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="resized to 0 bytes"):
+        tensor.sum()
+    tensor.untyped_storage().resize_(16)
+    assert tensor.isnan().all()
+
+
+def test_to_resize_a_storage_away_under_another_stream_is_a_race():
+    tensor, side = torch.ones(4, device="cuda"), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        tensor.add_(1)
+    with pytest.raises(RuntimeError, match="simgpu: race"):
+        tensor.untyped_storage().resize_(0).resize_(16)
+    torch.cuda.synchronize()
+
+
 def test_counters():
     before = simgpu.counters()
     x = torch.ones(4).to("cuda:1")

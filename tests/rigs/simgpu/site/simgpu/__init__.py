@@ -15,6 +15,7 @@ _ROW = struct.Struct(f"{len(_FIELDS)}q")
 def _library():
     library = ctypes.CDLL(os.environ["SIMGPU_LIBRARY"])
     library.simgpu_counters.restype = ctypes.c_void_p
+    library.simgpu_peak_bytes.restype = ctypes.c_int64
     library.simgpu_forked_after_use.restype = ctypes.c_bool
     return library
 
