@@ -20,6 +20,8 @@ from anyreduce._backends.background import CallQueue
 from anyreduce._backends.call import Call
 from anyreduce._backends.descriptions import describe, describe_dtype, disagreement
 from anyreduce._backends.library import HOST, empty
+from anyreduce._backends.premultiplied import Factor, require_scalable, sum_premultiplied
+from anyreduce._backends.sparse import describe_sparse, reduce_sparse
 from anyreduce._backends.streams import tensors_in
 from anyreduce._backends.timing import Timesheet, is_profiling, span
 from anyreduce._compiling import never_compiled
@@ -101,11 +103,27 @@ class Backend(abc.ABC):
         self._failure: str | None = None
         self._pid = os.getpid()
 
-    def all_reduce(self, tensor: Tensor, op: str, contents: str = "") -> None:
-        """`contents` says what a buffer holds, for the ranks to compare with the rest."""
+    def all_reduce(
+        self, tensor: Tensor, op: str, contents: str = "", factor: Factor | None = None
+    ) -> None:
+        """`contents` says what a buffer holds, for the ranks to compare with the rest.
+
+        In each reduction, a `factor` first multiplies this rank's values.
+        """
         require_reducible(tensor.dtype, op)
         description = f"all_reduce ({op}) of {describe(tensor, contents)}"
-        self._run(description, self._all_reduce, self._output(tensor).data, op)
+        tensor = self._output(tensor).data
+        if factor is None:
+            self._run(description, self._all_reduce, tensor, op)
+        else:
+            self._run_premultiplied(
+                description, lambda parts: self._all_reduce(parts[0], op), tensor, [tensor], factor
+            )
+
+    def all_reduce_sparse(self, tensor: Tensor, op: str) -> None:
+        require_reducible(tensor.dtype, op)
+        description = describe_sparse(tensor, op)
+        self._run(description, reduce_sparse, self._all_gather, self.world_size, tensor, op)
 
     def broadcast(self, tensor: Tensor, source: int, contents: str = "") -> None:
         description = f"broadcast from rank {source} of {describe(tensor, contents)}"
@@ -133,20 +151,41 @@ class Backend(abc.ABC):
 
         return wait if self.monitor.connections.inbox else None
 
-    def reduce(self, tensor: Tensor, op: str, destination: int) -> None:
+    def reduce(
+        self, tensor: Tensor, op: str, destination: int, factor: Factor | None = None
+    ) -> None:
         require_reducible(tensor.dtype, op)
         description = f"reduce ({op}) to rank {destination} of {describe(tensor)}"
         keep = destination == self.rank
-        self._run(
-            description, self._reduce, self._output(tensor).data if keep else tensor, op, keep
-        )
+        tensor = self._output(tensor).data if keep else tensor
+        if factor is None:
+            self._run(description, self._reduce, tensor, op, keep)
+        else:
+            self._run_premultiplied(
+                description,
+                lambda parts: self._reduce(parts[0], op, keep),
+                tensor if keep else None,
+                [tensor],
+                factor,
+            )
 
-    def reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
+    def reduce_scatter(
+        self, output: Tensor, inputs: Sequence[Tensor], op: str, factor: Factor | None = None
+    ) -> None:
         require_reducible(output.dtype, op)
         self._require_one_each(inputs, like=output)
         description = f"reduce_scatter ({op}) of {describe(output)}"
-        inputs = apart_from([output], inputs)
-        self._run(description, self._reduce_scatter, self._output(output), inputs, op)
+        output, inputs = self._output(output), apart_from([output], inputs)
+        if factor is None:
+            self._run(description, self._reduce_scatter, output, inputs, op)
+        else:
+            self._run_premultiplied(
+                description,
+                lambda parts: self._reduce_scatter(parts[0], parts, op),
+                output,
+                inputs,
+                factor,
+            )
 
     def all_to_all(self, name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         """Send inputs[r] to rank r, and fill outputs[r] from it. Sizes may differ, or be zero."""
@@ -313,6 +352,18 @@ class Backend(abc.ABC):
         else:
             with span(description), self.queue.turn():
                 self._execute(description, function, arguments)
+
+    def _run_premultiplied(
+        self,
+        description: str,
+        sum_into_first: Callable[[list[Tensor]], None],
+        output: Tensor | None,
+        inputs: Sequence[Tensor],
+        factor: Factor,
+    ) -> None:
+        require_scalable(inputs[0], factor)
+        description = f"premultiplied {description}"
+        self._run(description, sum_premultiplied, sum_into_first, output, inputs, factor)
 
     def _execute(
         self, description: str, function: Callable[..., None], arguments: tuple[object, ...]

@@ -15,8 +15,8 @@ from anyreduce._log import name_ranks
 def describe_dtype(tensor: Tensor) -> str:
     if tensor.layout != torch.strided:
         raise OptionError(
-            "Sparse tensors cannot go through anyreduce's collectives. Use to_dense(), "
-            "or for gradients, sparse=False in the embedding layer."
+            "Sparse tensors can go only through torch.distributed's all_reduce, as in its DDP. "
+            "Use to_dense(), or for gradients, sparse=False in the embedding layer."
         )
     return _name_of(tensor.dtype)
 

@@ -122,7 +122,7 @@ _methods = weakref.WeakKeyDictionary[dist.Work, _WorkMethods]()
 
 
 def _is_on_known_streams(tensor: Tensor) -> bool:
-    return tensor.is_cpu or tensor.is_cuda
+    return tensor.is_cpu or (tensor.is_cuda and not tensor.is_sparse)  # It has no record_stream().
 
 
 def _wait_after_backward(queue: CallQueue, call: Call) -> None:

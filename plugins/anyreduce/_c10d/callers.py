@@ -5,6 +5,7 @@ Work that we can give it, except for DDP's reducer, which takes the Future.
 """
 
 import enum
+import threading
 from types import FrameType
 from typing import Any
 
@@ -27,11 +28,21 @@ def caller_of(own_frame: FrameType, opts: Any) -> Caller:
     while frame and frame.f_globals.get("__name__", "").startswith("torch._dynamo."):
         frame = frame.f_back  # A wrapper from never_compiled().
     if frame and frame.f_globals is vars(distributed_c10d):
-        if "async_op" not in frame.f_code.co_varnames:
-            return Caller.OTHER
-        return Caller.GOES_ON if frame.f_locals.get("async_op") else Caller.WAITS
+        for name in ("async_op", "async_ops"):  # The second is the coalescing manager's.
+            if name in frame.f_code.co_varnames:
+                return Caller.GOES_ON if frame.f_locals.get(name) else Caller.WAITS
+        return Caller.OTHER
     from_the_engine = frame is None or frame.f_globals is vars(torch.autograd.graph)
     return Caller.REDUCER if from_the_engine and in_a_gradient_hook() else Caller.OTHER
+
+
+def is_saving_in_background(frame: FrameType | None) -> bool:
+    """Whether torch.distributed.checkpoint is calling from a thread, as async_save() has it do."""
+    if threading.get_ident() == threading.main_thread().ident:
+        return False
+    while frame and frame.f_globals.get("__name__") != "torch.distributed.checkpoint.utils":
+        frame = frame.f_back
+    return frame is not None
 
 
 def in_a_gradient_hook() -> bool:

@@ -2,21 +2,19 @@
 
 import functools
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.torch_version import TorchVersion
 
 from anyreduce._backends.aliasing import writable
-from anyreduce._backends.base import Backend
-from anyreduce._backends.library import errors_from
+from anyreduce._backends.base import Transfer
+from anyreduce._backends.premultiplied import Factor
 from anyreduce._c10d.background import runs_at_once, started_work
-from anyreduce._c10d.callers import Caller, caller_of
+from anyreduce._c10d.callers import Caller, caller_of, is_saving_in_background
+from anyreduce._c10d.group_base import GroupBase
 from anyreduce._c10d.work import Results, TransferWork, completed_work, finish_gpu_work, seconds_of
 from anyreduce._compiling import never_compiled
 from anyreduce._errors import OptionError
@@ -27,51 +25,6 @@ _OPS |= {"BAND": "band", "BOR": "bor", "BXOR": "bxor"}
 # To ask an op for its name takes several times as long.
 _OPS_BY_VALUE = {getattr(dist.ReduceOp, name).value: op for name, op in _OPS.items()}
 
-# For each registered name, what makes the Backend of torch's next group.
-_factories: dict[str, Callable[[dist.Store, int, int, float], Backend]] = {}
-
-
-def open_default_group(
-    name: str, backend: Backend, store: dist.Store, timeout: float
-) -> Callable[[], None]:
-    """Make `backend` the default group, and return what undoes that."""
-    name = f"anyreduce_{name}"
-    if name not in _factories:
-
-        def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> _ProcessGroup:
-            return _ProcessGroup(name, _factories[name](store, rank, size, timeout.total_seconds()))
-
-        dist.Backend.register_backend(name, create, devices=["cpu", "cuda"])
-
-    @errors_from("new_group()")
-    def open_subgroup(store: dist.Store, rank: int, size: int, timeout: float) -> Backend:
-        backend.subgroups.add(subgroup := backend.new_group(store, rank, size, timeout))
-        subgroup.timesheet = backend.timesheet
-        return subgroup
-
-    _factories[name] = lambda *_: backend
-    try:
-        dist.init_process_group(
-            name,
-            store=store,
-            rank=backend.rank,
-            world_size=backend.world_size,
-            timeout=timedelta(seconds=timeout),
-        )
-    finally:
-        _factories[name] = open_subgroup
-    opened = weakref.ref(dist.group.WORLD)
-
-    def destroy() -> None:
-        if dist.is_initialized() and dist.group.WORLD is opened():
-            dist.destroy_process_group()
-
-    return destroy
-
-
-# torch's stubs give these methods overloads that a Python group is never called with.
-_Base: Any = dist.ProcessGroup
-
 
 def _collective(method: Callable[..., Results]) -> Callable[..., dist.Work]:
     """Run a method now or in the background, as its caller expects, and make its result a Work.
@@ -80,10 +33,12 @@ def _collective(method: Callable[..., Results]) -> Callable[..., dist.Work]:
     """
 
     @functools.wraps(method)
-    def call(group: "_ProcessGroup", *args: Any, **kwargs: Any) -> dist.Work:
+    def call(group: "ProcessGroup", *args: Any, **kwargs: Any) -> dist.Work:
         opts = kwargs.get("opts", args[-1] if args else None)
         timeout = seconds_of(getattr(opts, "timeout", None))
         caller = caller_of(sys._getframe(), opts)
+        if is_saving_in_background(sys._getframe()):
+            group = group.for_checkpoints()
         if timeout is None and caller is Caller.WAITS:  # The common case, by the shortest way.
             return completed_work(method(group, *args, **kwargs), same_stream=True)
         with call_timeout(timeout):
@@ -95,25 +50,24 @@ def _collective(method: Callable[..., Results]) -> Callable[..., dist.Work]:
 
 
 @never_compiled()
-class _ProcessGroup(_Base):  # type: ignore[misc]
+class ProcessGroup(GroupBase):
     """Forwards to a Backend. torch calls each method by name, at times with `opts` by keyword."""
-
-    def __init__(self, backend_name: str, backend: Backend) -> None:
-        super().__init__(backend.rank, backend.world_size)
-        self._backend_name, self._backend = backend_name, backend
-        self._ranks = backend.world_size
-        self._name = self._description = ""
 
     @_collective
     def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Results:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors  # As DDP's join() has it.
+        op, factor = _op(opts)
         for tensor in tensors:
-            self._backend.all_reduce(tensor, _op(opts))
+            if tensor.is_sparse and factor is None:
+                self._backend.all_reduce_sparse(tensor, op)
+            else:
+                self._backend.all_reduce(tensor, op, factor=factor)
         return tensors
 
     @_collective
     def reduce(self, tensors: list[Tensor], opts: Any) -> Results:
-        self._backend.reduce(tensors[0], _op(opts), self._checked(opts.rootRank))
+        op, factor = _op(opts)
+        self._backend.reduce(tensors[0], op, self._checked(opts.rootRank), factor)
         return tensors
 
     @_collective
@@ -132,9 +86,6 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
         with call_timeout(seconds_of(timeout)):
             self._backend.monitored_barrier()
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        self._backend.timeout = timeout.total_seconds()
-
     @_collective
     def allgather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
@@ -144,6 +95,18 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
         else:
             self._backend.all_gather(outputs[0], inputs[0])
         return outputs[0]
+
+    @_collective
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Results:
+        if {len(of_a_rank) for of_a_rank in outputs} != {len(inputs)}:
+            raise OptionError(
+                f"all_gather_coalesced needs a list of {len(inputs)} outputs for each rank."
+            )
+        for tensor, *parts in zip(inputs, *outputs, strict=True):
+            self._backend.all_gather(parts, tensor)
+        return [output for of_a_rank in outputs for output in of_a_rank]
 
     @_collective
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Results:
@@ -160,10 +123,12 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
 
     @_collective
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Results:
-        root = self._checked(opts.rootRank)
-        received = outputs[0] if root == self._backend.rank else self._only(inputs[0], None)
-        self._backend.all_to_all(f"gather to rank {root}", received, self._only(inputs[0], root))
-        return received
+        return self._gather(lambda: outputs[0], inputs[0], opts.rootRank)
+
+    @_collective
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Results:
+        self._gather(lambda: self._split(output), tensor, opts.rootRank)
+        return [output]
 
     @_collective
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Results:
@@ -178,12 +143,12 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
     ) -> Results:
-        self._backend.reduce_scatter(outputs[0], inputs[0], _op(opts))
+        self._backend.reduce_scatter(outputs[0], inputs[0], *_op(opts))
         return outputs
 
     @_collective
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Results:
-        self._backend.reduce_scatter(output, self._split(tensor), _op(opts))
+        self._backend.reduce_scatter(output, self._split(tensor), *_op(opts))
         return [output]
 
     @_collective
@@ -191,7 +156,7 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Results:
         for output, tensor in zip(outputs, inputs, strict=True):
-            self._backend.reduce_scatter(output, self._split(tensor), _op(opts))
+            self._backend.reduce_scatter(output, self._split(tensor), *_op(opts))
         return outputs
 
     @_collective
@@ -214,25 +179,25 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
 
     def send(self, tensors: list[Tensor], destination: int, tag: int = 0) -> dist.Work:
         finish_gpu_work(tensors)
-        return TransferWork(self._backend.send(tensors[0], self._peer(destination), tag))
+        return self._transferring(self._backend.send(tensors[0], self._peer(destination), tag))
 
     def recv(self, tensors: list[Tensor], source: int, tag: int = 0) -> dist.Work:
         finish_gpu_work(tensors)
-        return TransferWork(
+        return self._transferring(
             self._backend.receive(writable(tensors[0]).data, self._peer(source), tag)
         )
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> dist.Work:
         finish_gpu_work(tensors)
-        return TransferWork(self._backend.receive(writable(tensors[0]).data, None, tag))
+        return self._transferring(self._backend.receive(writable(tensors[0]).data, None, tag))
 
-    def shutdown(self) -> None:
-        self._backend.close()
+    def _transferring(self, transfer: Transfer) -> dist.Work:
+        work = TransferWork(transfer)
+        if self._coalesced_transfers is not None:
+            self._coalesced_transfers.append(work)
+        return work
 
-    def abort(self) -> None:
-        self._backend.abort()
-
-    __del__ = shutdown  # Older torch only lets go of a group that is destroyed.
+    gather_into_tensor = gather_single
     allreduce_coalesced = allreduce
     # The names that torch used before 2.13.
     _allgather_base = all_gather_single
@@ -241,33 +206,16 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    if TorchVersion(torch.__version__) >= "2.14":
-        # batch_isend_irecv() asks any group what its C++ backend can do.
-        supports_coalescing = supports_splitting = False
+    @property
+    def _ranks(self) -> int:
+        return self._backend.world_size
 
-        def _get_backend(self, device: torch.device) -> "_ProcessGroup":
-            return self
-
-    # torch keeps a group's names in its C++ backends, and a Python group has none.
-    def getBackendName(self) -> str:
-        return self._backend_name
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-
-    group_name = property(getGroupName)
-    group_desc = property(getGroupDesc)
-    _set_group_name = setGroupName
-    _set_group_desc = setGroupDesc
+    def _gather(self, outputs: Callable[[], list[Tensor]], tensor: Tensor, root: int) -> Results:
+        """Only the root has `outputs`."""
+        is_root = self._checked(root) == self._backend.rank
+        received = outputs() if is_root else self._only(tensor, None)
+        self._backend.all_to_all(f"gather to rank {root}", received, self._only(tensor, root))
+        return received
 
     def _checked(self, rank: int) -> int:
         if not 0 <= rank < self._ranks:
@@ -297,11 +245,18 @@ class _ProcessGroup(_Base):  # type: ignore[misc]
         return list(tensor.tensor_split(self._ranks))
 
 
-def _op(opts: Any) -> str:
+def _op(opts: Any) -> tuple[str, Factor | None]:
+    """Return our name for the reduction, and the factor of a PREMUL_SUM."""
     if opts is None:
-        return "sum"
+        return "sum", None
     op = getattr(opts, "reduceOp", opts)
     kind = getattr(op, "op", op)
-    if (ours := _OPS_BY_VALUE.get(kind.value)) is None:
-        raise OptionError(f"ReduceOp.{kind.name} needs NCCL. Use one of {', '.join(_OPS)}.")
-    return ours
+    if ours := _OPS_BY_VALUE.get(kind.value):
+        return ours, None
+    # Only newer releases have an attribute for the factor.
+    if kind.name != "PREMUL_SUM" or kind is op or (factor := op.__getstate__()[1]) is None:
+        raise OptionError(
+            f"ReduceOp.{kind.name} cannot be used as it is. Use one of {', '.join(_OPS)}, "
+            "or give PREMUL_SUM its factor."
+        )
+    return "sum", factor

@@ -91,7 +91,7 @@ def _try_to_open(plan: Plan, rendezvous: Rendezvous, named: bool, start_cuda: bo
         if store is None:
             cleanup.enter_context(redirect_torchmetrics(backend))
         elif not backend.is_default_group:
-            from anyreduce._c10d.process_group import open_default_group
+            from anyreduce._c10d.default_group import open_default_group
             from anyreduce._c10d.subgroups import serve_dead_libraries
 
             cleanup.callback(open_default_group(plan.backend, backend, store, rendezvous.timeout))

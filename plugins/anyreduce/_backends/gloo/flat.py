@@ -12,7 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
+from anyreduce._backends.arithmetic import combine
 from anyreduce._backends.base import Backend, Transfer
+from anyreduce._backends.chunks import chunks, read_chunk, write_chunk
 from anyreduce._backends.descriptions import disagreement
 from anyreduce._backends.gloo.waiting import BARRIER_TAG, SPARE_TIME, OnAThread, wait_for
 from anyreduce._backends.library import (
@@ -29,6 +31,7 @@ from anyreduce._rendezvous.deadline import Deadline, timeout_of_call
 from anyreduce._rendezvous.monitor import PeerMonitor
 
 _DESCRIPTION_BYTES = 160
+_CHUNK_BYTES = 4 << 20  # Of a shard. A sharded model has no room for a copy of a whole one.
 
 
 class Gloo(Backend):
@@ -148,8 +151,16 @@ class Gloo(Backend):
 
     @override
     def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
-        stacked = torch.stack([part.to(HOST).reshape(output.shape) for part in inputs])
-        output.copy_(reduced(stacked, op, HOST, self.world_size, self._reduce_host)[self.rank])
+        for start, length in chunks(output.numel(), _CHUNK_BYTES // output.element_size()):
+            sent, received = empty([2, self.world_size, length], output.dtype, HOST)
+            for tensor, part in zip(inputs, sent, strict=True):
+                read_chunk(tensor, start, part)
+            if length:
+                with errors_from("Gloo"):
+                    data = received.view(torch.uint8), sent.view(torch.uint8)
+                    self._wait(self._gloo.alltoall_base(*data, [], []))
+                combine(received.unbind(), op, out=received[0])
+                write_chunk(output, start, received[0])
 
     @override
     @errors_from("Gloo")
@@ -162,8 +173,12 @@ class Gloo(Backend):
 
     @override
     def _all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-        for output, part in zip(outputs, self._gather_bytes(to_bytes(tensor, HOST)), strict=True):
-            from_bytes(output, part)
+        for start, length in chunks(tensor.numel(), _CHUNK_BYTES // tensor.element_size()):
+            if length:
+                read_chunk(tensor, start, own := empty([length], tensor.dtype, HOST))
+                parts = self._gather_bytes(own.view(torch.uint8))
+                for output, part in zip(outputs, parts, strict=True):
+                    write_chunk(output, start, part.view(tensor.dtype))
 
     @override
     @errors_from("Gloo")

@@ -8,18 +8,17 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 from typing_extensions import override
 
-from anyreduce._backends.arithmetic import combine
 from anyreduce._backends.base import Backend, BackendContext, Transfer
+from anyreduce._backends.chunks import chunks
 from anyreduce._backends.shm.buffer import CURRENT, SharedBuffer, buffer_bytes
-from anyreduce._backends.shm.chunks import chunks, write_chunk
 from anyreduce._backends.shm.mesh import connect_mesh
 from anyreduce._backends.shm.p2p import PointToPoint
 from anyreduce._backends.shm.reducing import lanes_for, reduce, slot_bytes_for
 from anyreduce._backends.shm.schedules import schedule
+from anyreduce._backends.shm.shards import all_gather, reduce_scatter
 from anyreduce._backends.shm.system import share_memory
 from anyreduce._errors import CollectiveError
 from anyreduce._log import descriptor_advice, summarize
@@ -159,29 +158,25 @@ class Shm(Backend):
 
     @override
     def _all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-        buffer = self._buffer
-        with buffer.duplex(tensor):
-            for start, _ in chunks(tensor.numel(), self.chunk_bytes // tensor.element_size()):
-                slots = buffer.slots(CURRENT, tensor.dtype)
-                buffer.put(tensor, start, slots[self.rank])
-                buffer.step()
-                for output, slot in zip(outputs, slots, strict=True):
-                    buffer.take(output, start, slot)
+        all_gather(self._buffer, outputs, tensor)
 
     @override
     def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
-        for start, parts in self._scatter_chunks(inputs, output.numel()):
-            result = torch.empty_like(parts[0])
-            combine(parts, op, out=result)
-            write_chunk(output, start, result)
+        reduce_scatter(self._buffer, output, inputs, op, on_host=self._schedule.on_host)
 
     @override
     def _all_to_all(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], longest: int
     ) -> None:
-        for start, parts in self._scatter_chunks(inputs, longest):
-            for output, part in zip(outputs, parts, strict=True):
-                self._buffer.take(output, start, part)
+        buffer, dtype = self._buffer, inputs[0].dtype
+        room = self.chunk_bytes // dtype.itemsize // self.world_size
+        for start, length in chunks(longest, room):
+            slots = buffer.slots(CURRENT, dtype)
+            for rank, tensor in enumerate(inputs):
+                buffer.put(tensor, start, slots[self.rank][rank * room :][:length])
+            buffer.step()
+            for output, slot in zip(outputs, slots, strict=True):
+                buffer.take(output, start, slot[self.rank * room :][:length])
 
     @override
     def _barrier(self) -> None:
@@ -217,16 +212,3 @@ class Shm(Backend):
     def _close_mesh(self) -> None:
         self._mesh.cause_of_leaving = self.monitor.cause_of_leaving
         self._mesh.close()
-
-    def _scatter_chunks(
-        self, inputs: Sequence[Tensor], longest: int
-    ) -> Iterator[tuple[int, list[Tensor]]]:
-        """Send inputs[r] to rank r. Yields each chunk's start, and what each rank sent here."""
-        dtype = inputs[0].dtype
-        room = self.chunk_bytes // dtype.itemsize // self.world_size
-        for start, length in chunks(longest, room):
-            slots = self._buffer.slots(CURRENT, dtype)
-            for rank, tensor in enumerate(inputs):
-                self._buffer.put(tensor, start, slots[self.rank][rank * room :][:length])
-            self._buffer.step()
-            yield start, [slot[self.rank * room :][:length] for slot in slots]

@@ -81,6 +81,13 @@ class SharedBuffer:
     def take(self, tensor: Tensor, start: int, slot: Tensor) -> None:
         self._pinned_memory.take(tensor, start, slot)
 
+    def fetch(self, slot: Tensor, device: torch.device) -> Tensor:
+        """Return the slot itself for the host, and for another device a copy there."""
+        if device.type == "cpu":
+            return slot
+        self.take(part := torch.empty_like(slot, device=device), 0, slot)
+        return part
+
     def duplex(self, tensor: Tensor) -> contextlib.AbstractContextManager[None]:
         """In this block, `put` runs beside `take`, if `tensor` is large enough to gain by it."""
         if tensor.nbytes <= self.slot_bytes:

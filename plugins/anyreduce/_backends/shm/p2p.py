@@ -17,8 +17,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anyreduce._backends.chunks import read_chunk, write_chunk
 from anyreduce._backends.descriptions import describe
-from anyreduce._backends.shm.chunks import read_chunk, write_chunk
 from anyreduce._errors import CollectiveError
 from anyreduce._log import name_ranks
 

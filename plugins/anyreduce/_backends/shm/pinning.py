@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from anyreduce._backends.shm.chunks import read_chunk, write_chunk
+from anyreduce._backends.chunks import read_chunk, write_chunk
 from anyreduce._backends.streams import SideStreams
 from anyreduce._log import log
 

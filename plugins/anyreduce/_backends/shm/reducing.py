@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from anyreduce._backends.arithmetic import accumulator, combine
+from anyreduce._backends.chunks import chunks, copy_of_chunk, is_plain, move, write_chunk
 from anyreduce._backends.shm.buffer import CURRENT, NEXT, PREVIOUS, SharedBuffer
-from anyreduce._backends.shm.chunks import chunks, is_plain, move, read_chunk, write_chunk
 from anyreduce._backends.shm.halves import reduce_in_halves
 from anyreduce._backends.shm.schedules import Schedule
 
@@ -121,7 +121,9 @@ class _Pipeline:
         if round_ == 0 and self._in_place:
             own = self._own_part(start + span.start, span.stop - span.start)
         parts = [
-            own if own is not None and source == buffer.rank else self._fetch(slots[source][span])
+            own
+            if own is not None and source == buffer.rank
+            else buffer.fetch(slots[source][span], self._place)
             for source in task.sources
         ]
         slot = buffer.slots(CURRENT, self._dtypes[round_ + 1], round_ + 1)[buffer.rank][span]
@@ -151,11 +153,4 @@ class _Pipeline:
     def _own_part(self, start: int, length: int) -> Tensor:
         if self._tensor.dim() == 1:
             return self._tensor[start : start + length]
-        read_chunk(self._tensor, start, part := self._tensor.new_empty(length))
-        return part
-
-    def _fetch(self, slot: Tensor) -> Tensor:
-        if self._place == _HOST:
-            return slot
-        self._buffer.take(part := torch.empty_like(slot, device=self._place), 0, slot)
-        return part
+        return copy_of_chunk(self._tensor, start, length, self._tensor.device)

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 # ctypes' own lets go of the GIL, and to get that back can take longer than a slot's copy.
@@ -29,15 +30,19 @@ def write_chunk(tensor: Tensor, start: int, buffer: Tensor, non_blocking: bool =
         piece.copy_(span, non_blocking)
 
 
+def copy_of_chunk(tensor: Tensor, start: int, length: int, device: torch.device) -> Tensor:
+    read_chunk(tensor, start, chunk := torch.empty(length, dtype=tensor.dtype, device=device))
+    return chunk
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its values are one run of bytes, with no pending conjugation or sign."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether its values are one run of bytes in host memory, so that `move` can copy them."""
-    return (
-        type(tensor) is Tensor
-        and tensor.is_cpu
-        and tensor.is_contiguous()
-        and not (tensor.is_conj() or tensor.is_neg())
-        and tensor.data_ptr() != 0
-    )
+    return type(tensor) is Tensor and tensor.is_cpu and is_dense(tensor) and tensor.data_ptr() != 0
 
 
 def move(source: Tensor, target: Tensor) -> None:

@@ -1,0 +1,48 @@
+"""Registers a Backend with torch.distributed, and opens it as the default group."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from anyreduce._backends.base import Backend
+from anyreduce._c10d.group_base import DEVICE_TYPES, open_subgroup
+from anyreduce._c10d.process_group import ProcessGroup
+
+# For each registered name, what makes the Backend of torch's next group.
+_factories: dict[str, Callable[[dist.Store, int, int, float], Backend]] = {}
+
+
+def open_default_group(
+    name: str, backend: Backend, store: dist.Store, timeout: float
+) -> Callable[[], None]:
+    """Make `backend` the default group, and return what undoes that."""
+    name = f"anyreduce_{name}"
+    if name not in _factories:
+
+        def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
+            opened = _factories[name](store, rank, size, timeout.total_seconds())
+            return ProcessGroup(name, opened, store)
+
+        dist.Backend.register_backend(name, create, devices=list(DEVICE_TYPES))
+
+    _factories[name] = lambda *_: backend
+    try:
+        dist.init_process_group(
+            name,
+            store=store,
+            rank=backend.rank,
+            world_size=backend.world_size,
+            timeout=timedelta(seconds=timeout),
+        )
+    finally:
+        _factories[name] = functools.partial(open_subgroup, backend)
+    opened = weakref.ref(dist.group.WORLD)
+
+    def destroy() -> None:
+        if dist.is_initialized() and dist.group.WORLD is opened():
+            dist.destroy_process_group()
+
+    return destroy

@@ -1,0 +1,117 @@
+"""All that torch asks of a ProcessGroup, other than its collectives."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+from typing_extensions import Self
+
+from anyreduce._backends.base import Backend
+from anyreduce._backends.library import errors_from
+from anyreduce._c10d.work import completed_work
+from anyreduce._compiling import never_compiled
+
+DEVICE_TYPES = "cpu", "cuda"  # torch moves a tensor of any other to the first.
+
+# torch's stubs give the methods overloads that a Python group is never called with.
+_Stock: Any = dist.ProcessGroup
+
+
+@errors_from("new_group()")
+def open_subgroup(
+    parent: Backend, store: dist.Store, rank: int, size: int, timeout: float
+) -> Backend:
+    parent.subgroups.add(subgroup := parent.new_group(store, rank, size, timeout))
+    subgroup.timesheet = parent.timesheet
+    return subgroup
+
+
+@never_compiled()
+class GroupBase(_Stock):  # type: ignore[misc]
+    """A stock group keeps these things in its C++ backends, and a Python group has none."""
+
+    supports_coalescing = supports_splitting = False
+
+    def __init__(self, backend_name: str, backend: Backend, store: dist.Store) -> None:
+        super().__init__(backend.rank, backend.world_size)
+        self._backend_name, self._backend, self._store = backend_name, backend, store
+        self._name = self._description = ""
+        self._coalesced_transfers: list[dist.Work] | None = None
+        self._checkpoints: Self | None = None
+
+    def for_checkpoints(self) -> Self:
+        """Return a second group of the same ranks, for a save that runs beside training.
+
+        Stock gives such a save Gloo, and training NCCL. In one group, the ranks would interleave
+        the calls of the two threads differently.
+        """
+        if self._checkpoints is None:
+            backend, store = self._backend, dist.PrefixStore("checkpoints", self._store)
+            place = store, backend.rank, backend.world_size, backend.timeout
+            with backend.guarded():
+                second = backend.monitor.run(
+                    lambda: open_subgroup(backend, *place), backend.timeout
+                )
+            self._checkpoints = type(self)(self._backend_name, second, store)
+        return self._checkpoints
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        for backend in self._own_backends():
+            backend.timeout = timeout.total_seconds()
+
+    def shutdown(self) -> None:
+        for backend in self._own_backends():
+            backend.close()
+
+    def abort(self) -> None:
+        for backend in self._own_backends():
+            backend.abort()
+
+    __del__ = shutdown  # Older torch only lets go of a group that is destroyed.
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        # None while torch makes the group, or newer releases attach a recorder to its C++ backends.
+        is_made = self in distributed_c10d._world.pg_map
+        return list(map(torch.device, DEVICE_TYPES)) if is_made else []
+
+    def _get_backend(self, device: torch.device) -> Self:
+        return self
+
+    get_backend = _get_backend
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._coalesced_transfers = []
+
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        """Wait for the calls since the start. Their callers hold only the Work that this gives."""
+        transfers, self._coalesced_transfers = self._coalesced_transfers or [], None
+        for transfer in transfers:
+            transfer.wait()
+        self._backend.queue.drain()
+        return completed_work()
+
+    def getBackendName(self) -> str:
+        return self._backend_name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    group_name = property(getGroupName)
+    group_desc = property(getGroupDesc)
+    _set_group_name = setGroupName
+    _set_group_desc = setGroupDesc
+
+    def _own_backends(self) -> list[Backend]:
+        return [self._backend, *([self._checkpoints._backend] if self._checkpoints else [])]
