@@ -1,4 +1,4 @@
-"""Importing this registers `strategy="anyreduce"` with Trainer and Fabric, under either name.
+"""Importing this registers `strategy="anyreduce"` and its sharded kinds with Trainer and Fabric.
 
 It imports none of Lightning's packages. Each is adapted when the program imports it.
 """
@@ -8,17 +8,21 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from anyreduce_lightning._discovery import adapt_on_import as _adapt_on_import
 
 if _TYPE_CHECKING:
-    from anyreduce_lightning._pytorch import AnyReduceStrategy
+    from anyreduce_lightning._pytorch import (
+        AnyReduceFSDPStrategy,
+        AnyReduceModelParallelStrategy,
+        AnyReduceStrategy,
+    )
 else:
 
     def __getattr__(name: str) -> object:
-        if name != "AnyReduceStrategy":
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from anyreduce_lightning._pytorch import AnyReduceStrategy
+        from anyreduce_lightning import _pytorch
 
-        return AnyReduceStrategy
+        return getattr(_pytorch, name)
 
 
 _adapt_on_import()
 
-__all__ = ["AnyReduceStrategy"]
+__all__ = ["AnyReduceFSDPStrategy", "AnyReduceModelParallelStrategy", "AnyReduceStrategy"]

@@ -12,7 +12,7 @@ from anyreduce._adapter import DependencyError
 from anyreduce_lightning import _packages
 from anyreduce_lightning._packages import Package
 
-# Each of these modules registers its strategy as it is imported.
+# Each of these modules registers its strategies as it is imported.
 _ADAPTERS = {
     _packages.LIGHTNING_PYTORCH: "_pytorch",
     _packages.LIGHTNING_FABRIC: "fabric",
@@ -36,7 +36,8 @@ def _adapt(package: Package, imported: object) -> None:
     except DependencyError as error:
         # Some library may be importing this package for itself. Only asking for us is an error.
         with contextlib.suppress(ImportError, AttributeError):
-            package.register(functools.partial(_refuse, str(error)))
+            for name in _packages.STRATEGY_NAMES:
+                package.register(name, functools.partial(_refuse, str(error)))
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -8,7 +8,11 @@ from typing import Any
 
 from anyreduce._adapter import LIGHTNING, Dependency
 
-STRATEGY_NAME = "anyreduce"
+STRATEGY_NAMES = {
+    "anyreduce": "DDP over whichever backend works on this machine",
+    "anyreduce_fsdp": "FSDP over whichever backend works on this machine",
+    "anyreduce_model_parallel": "FSDP2 and tensor parallelism over whichever backend works",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +35,10 @@ class Package:
     def adapting(self) -> AbstractContextManager[None]:
         return self.dependency.adapting(extra="lightning")
 
-    def register(self, make_strategy: Callable[[], object]) -> None:
+    def register(self, name: str, make_strategy: Callable[[], object]) -> None:
         strategies = self.module("strategies")
         registry = strategies.STRATEGY_REGISTRY if self.is_fabric else strategies.StrategyRegistry
-        description = "DDP over whichever backend works on this machine"
-        registry.register(STRATEGY_NAME, make_strategy, description=description, override=True)
+        registry.register(name, make_strategy, description=STRATEGY_NAMES[name], override=True)
 
 
 def _standalone(name: str) -> Package:

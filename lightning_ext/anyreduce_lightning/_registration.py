@@ -1,14 +1,17 @@
-"""Registers the strategy with one of Lightning's packages, and patches that package."""
+"""Registers the strategies with one of Lightning's packages, and patches that package."""
 
 from anyreduce_lightning._devices import check_request
 from anyreduce_lightning._group import infinite_barrier
+from anyreduce_lightning._sharding import Fsdp, ModelParallel
 from anyreduce_lightning._strategy import AnyReduce
 from anyreduce_lightning._upstream import patches
 from anyreduce_lightning._upstream.hooks import require_hooks
 from anyreduce_lightning._upstream.launcher import require_launcher_hooks
 
 
-def register(strategy: type[AnyReduce]) -> None:
+def register(
+    strategy: type[AnyReduce], fsdp: type[Fsdp], model_parallel: type[ModelParallel]
+) -> None:
     package = strategy._package
     require_hooks(package)
     require_launcher_hooks(package)
@@ -20,4 +23,6 @@ def register(strategy: type[AnyReduce]) -> None:
     else:
         patches.count_one_device_as_not_distributed(package)
         patches.leave_sigterm_to_the_strategy(package)
-    package.register(strategy)
+    package.register("anyreduce", strategy)
+    package.register("anyreduce_fsdp", fsdp)
+    package.register("anyreduce_model_parallel", model_parallel)

@@ -1,49 +1,28 @@
-"""What the strategies for Trainer and Fabric share. It comes before a DDPStrategy in their MRO."""
+"""What the DDP strategies for Trainer and Fabric share. It precedes DDPStrategy in their MRO."""
 
-import dataclasses
-import inspect
-import multiprocessing
-import os
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from anyreduce import AnyReduceError, Group, OptionError, Plan
+from anyreduce import Group
 from anyreduce._adapter import (
     DDP_OPTIONS,
     DEFAULT_TIMEOUT,
-    LOOPBACK,
-    STARTER_VARIABLE,
-    TOKEN_VARIABLE,
-    Options,
     TimeoutLike,
-    announce_once,
     backend_of,
     broadcast_object,
-    config_from_address,
     current_group,
-    facts_of,
-    init_group,
-    init_single_rank,
-    job_token,
-    log,
-    new_token,
-    refuse_unknown,
-    warn_if_untested,
 )
+from anyreduce_lightning._choice import BackendChoice
 from anyreduce_lightning._gather import gather_with_gradients
-from anyreduce_lightning._group import join
-from anyreduce_lightning._upstream.hooks import Hooks
+from anyreduce_lightning._upstream.hooks import DDPHooks
 
 T = TypeVar("T")
 
-_DEAD_VARIABLE = "PL_TORCH_DISTRIBUTED_BACKEND"
 
-
-class AnyReduce(Hooks):
+class AnyReduce(BackendChoice, DDPHooks):
     """Stock DDP over a backend that works, and no DDP at all where none is needed."""
 
     def __init__(
@@ -60,22 +39,9 @@ class AnyReduce(Hooks):
             timeout: How long to wait for another rank, in seconds or as a timedelta.
             **kwargs: As for DDPStrategy, and so for DistributedDataParallel.
         """
-        self._refuse_unknown(kwargs)
-        self._options = Options.parse(backend, reduction, timeout)
-        warn_if_untested(self._package.dependency)
+        self._refuse_unknown(kwargs, "DDPStrategy", DDP_OPTIONS)
+        self._set_options(backend, reduction, timeout)
         super().__init__(**kwargs)
-
-    @property
-    def plan(self) -> Plan:
-        """Where each rank runs, which backend was chosen, and why."""
-        if self._plan is None and self._is_single_device:
-            return init_single_rank(self._options, facts_of(self.root_device)).plan
-        if self._plan is None:
-            raise AnyReduceError(
-                "There is no plan yet: the ranks make it when they start. Read it in a setup() "
-                "hook, or after fit(), validate(), test(), predict() or Fabric's launch()."
-            )
-        return self._plan
 
     # One device is rank 0 of 1, whatever variables a launcher has left in the environment.
 
@@ -99,11 +65,6 @@ class AnyReduce(Hooks):
     def distributed_sampler_kwargs(self) -> Any:
         return None if self._is_single_device else super().distributed_sampler_kwargs
 
-    def setup_environment(self) -> None:
-        # The reverse of stock's order: the probe should come before this process's CUDA context.
-        self._make_plan()
-        super().setup_environment()
-
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         if self._uses_ddp:
             super().barrier(*args, **kwargs)
@@ -119,12 +80,6 @@ class AnyReduce(Hooks):
         if own := self._own_group:
             return gather_with_gradients(tensor, own) if sync_grads else own.all_gather(tensor)
         return super().all_gather(tensor, group, sync_grads) if self._uses_ddp else tensor
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if not self._is_single_device and (group := current_group()):
-            vote = torch.tensor(bool(decision), device="cpu")
-            return bool(group.all_reduce(vote, "min" if all else "max"))
-        return super().reduce_boolean_decision(decision, all) if self._uses_ddp else decision
 
     @property
     @override
@@ -145,76 +100,3 @@ class AnyReduce(Hooks):
             return tensor
         op = str(reduce_op or "sum").lower()
         return group.all_reduce(tensor, "mean" if op == "avg" else op)
-
-    @override
-    def _prepare_launch(self) -> None:
-        # Ranks inherit these. Those of other nodes, or of another launcher, would not.
-        if not self.cluster_environment.creates_processes_externally:
-            os.environ[STARTER_VARIABLE] = str(os.getpid())
-            if self.num_nodes == 1:
-                os.environ[TOKEN_VARIABLE] = job_token() or new_token()
-
-    def _make_plan(self) -> None:
-        if self._is_single_device:
-            plan = self.plan
-        else:
-            self._number_ranks()
-            plan = join(
-                self._options,
-                self.world_size,
-                self.parallel_devices,
-                self.root_device,
-                self._open_group,
-            )
-        if self.is_global_zero and plan != self._plan:
-            announce_once(plan)
-            self._note_what_has_no_effect()
-        self._plan = plan
-
-    def _open_group(self) -> Group:
-        config = config_from_address(
-            self.global_rank,
-            self.world_size,
-            self.cluster_environment.main_address,
-            self.cluster_environment.main_port,
-            local_world_size=self.num_processes,
-            timeout=self._options.timeout,
-        )
-        config = dataclasses.replace(config, has_exited=config.has_exited or self._has_exited)
-        group = init_group(
-            self._options, lambda: facts_of(self.root_device), config, monitored=True
-        )
-        # A multiprocessing child has a parent to end it, and may exit with no goodbye.
-        if multiprocessing.parent_process() is None:
-            # On one host, a launcher watches the others, and can tell a crash from os._exit(0).
-            deaths = group.rank != 0 or config.address != LOOPBACK
-            backend_of(group).monitor.start_watchdog(deaths=deaths)
-        return group
-
-    def _note_what_has_no_effect(self) -> None:
-        if value := os.environ.get(_DEAD_VARIABLE):
-            log.warning(
-                f"anyreduce: {_DEAD_VARIABLE}={value} does nothing: Lightning dropped it in 1.8. "
-                "Unset it. To name a backend, set ANYREDUCE_BACKEND."
-            )
-        if (
-            self._is_single_device
-            and self.cluster_environment
-            and self.cluster_environment.world_size() > 1
-        ):
-            log.warning(
-                f"anyreduce: the launcher started {self.cluster_environment.world_size()} ranks, "
-                "but one device was asked for, so this process runs on its own. To join them, "
-                "set devices and num_nodes."
-            )
-
-    def _refuse_unknown(self, options: dict[str, Any]) -> None:
-        if options.get("process_group_backend"):  # LightningCLI passes its default, None.
-            raise OptionError(
-                "AnyReduceStrategy has no option 'process_group_backend'. "
-                f"Use backend={options['process_group_backend']!r}."
-            )
-        stock = inspect.signature(self._package.module("strategies").DDPStrategy).parameters
-        inherited = [name for name in stock if name != "kwargs"]
-        known = ("backend", "reduction", *inherited, *DDP_OPTIONS)
-        refuse_unknown(options, known, "AnyReduceStrategy")

@@ -11,12 +11,13 @@ from anyreduce import BackendError
 from anyreduce._adapter import Replica, backend_of, synchronize_state
 from anyreduce_lightning._sigterm import SigtermHandling
 from anyreduce_lightning._strategy import AnyReduce
+from anyreduce_lightning._upstream.hooks import TrainerDDPHooks
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
-class TrainerStrategy(AnyReduce, SigtermHandling):
+class TrainerStrategy(AnyReduce, SigtermHandling, TrainerDDPHooks):
     @override
     def setup_distributed(self) -> None:
         if not self._is_single_device:  # setup_environment() has done the rest.

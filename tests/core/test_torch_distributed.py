@@ -1,6 +1,7 @@
 """Other people's torch.distributed calls, unchanged, over our backends."""
 
 import sys
+from datetime import timedelta
 
 import pytest
 import torch
@@ -83,6 +84,76 @@ def movements(rank, device):
     same(joined, torch.cat(expected))
 
 
+def coalesced(rank, device):
+    lengths = 5, LONG
+    owns = [part(rank, 0, length).to(device) for length in lengths]
+    everyone = [[part(sender, 0, length) for length in lengths] for sender in range(RANKS)]
+    gathered = [[torch.zeros_like(own) for own in owns] for _ in range(RANKS)]
+    dist.all_gather_coalesced(gathered, owns, async_op=True).wait()
+    same(gathered, everyone)
+    assert "2 outputs for each rank" in str(caught(dist.all_gather_coalesced, [owns[:1]], owns))
+
+    totals = [sum(parts) for parts in zip(*everyone, strict=True)]
+    for named in (None, device):
+        tensors = [own.clone() for own in owns]
+        with dist._coalescing_manager(device=named, async_ops=True) as calls:
+            for tensor in tensors:
+                dist.all_reduce(tensor)
+        calls.wait()
+        same(tensors, totals)
+
+    received = torch.zeros(LONG, device=device)
+    with dist._coalescing_manager(device=device, async_ops=True) as calls:
+        dist.irecv(received, (rank - 1) % RANKS)
+        dist.isend(owns[1], (rank + 1) % RANKS)
+    calls.wait()
+    same(received, part((rank - 1) % RANKS))
+
+
+def premultiplied(rank, device):
+    length = 1_100_000  # More than it scales at a time.
+    for factor in (rank + 0.5, torch.tensor([rank + 0.5], device=device)):
+        op = dist._make_nccl_premul_sum(factor)
+        totals = [
+            sum((sender + 0.5) * part(sender, to, length) for sender in range(RANKS))
+            for to in range(RANKS)
+        ]
+        inputs = [part(rank, to, length).to(device) for to in range(RANKS)]
+        dist.reduce_scatter(output := torch.empty_like(inputs[0]), inputs, op, async_op=True).wait()
+        same(output, totals[rank])
+        dist.reduce(inputs[0], 1, op)
+        same(inputs[0], totals[0] if rank == 1 else part(rank, 0, length))
+        dist.all_reduce(inputs[2], op)
+        same(inputs[1:], [part(rank, 1, length), totals[2]])
+    assert "not defined for torch.int64" in str(caught(dist.all_reduce, torch.tensor([1]), op))
+
+
+def sparse(rank, device):
+    def rows(sender, dtype):  # Rank 0 has none, and rank 2 has one twice.
+        dense = torch.arange(1.0, 2 * sender + 1, dtype=dtype).view(sender, 2)
+        indices = torch.tensor([[3, 3][:sender]], dtype=torch.int64)
+        return torch.sparse_coo_tensor(indices, dense, (5, 2), check_invariants=True)
+
+    for dtype in (torch.float32, torch.bfloat16):
+        dist.all_reduce(tensor := rows(rank, dtype), async_op=True).wait()
+        same(tensor.to_dense(), sum(rows(sender, dtype).to_dense() for sender in range(RANKS)))
+        assert (tensor.is_coalesced(), tensor._nnz()) == (True, 1)
+        tensor.mul_(2)  # As an optimizer may.
+    dist.all_reduce(tensor := rows(0, torch.float32))
+    assert tensor._nnz() == 0
+    assert "sparse tensors" in str(caught(dist.all_reduce, tensor, dist.ReduceOp.MAX))
+
+
+def of_some_releases(rank, device):
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=60))
+    if hasattr(dist, "gather_single"):
+        dist.monitored_barrier()
+        gathered = torch.zeros(RANKS, 5, device=device) if rank == 1 else None
+        dist.gather_single(part(rank, 0, 5).to(device), gathered, dst=1)
+        if rank == 1:
+            same(gathered, torch.stack([part(sender, 0, 5) for sender in range(RANKS)]))
+
+
 def objects(rank, device):
     dist.all_gather_object(gathered := [None] * RANKS, "x" * rank)
     assert gathered == ["", "x", "xx"]
@@ -149,6 +220,8 @@ def metrics(rank, device):
 def use_everything(backend):
     with anyreduce.init(backend, timeout=60) as group:
         for calls in (reductions, movements, objects, point_to_point, subgroups, metrics):
+            calls(group.rank, group.device)
+        for calls in (coalesced, premultiplied, sparse, of_some_releases):
             calls(group.rank, group.device)
         dist.destroy_process_group()
         closed = caught(group.barrier)

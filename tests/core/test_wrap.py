@@ -181,11 +181,30 @@ def backward_through_a_sparse_embedding():
         return caught(embedding(torch.tensor([1])).sum().backward)
 
 
-@pytest.mark.parametrize("host", [CPU, Host(distributed=False)], ids=str)
-def test_sparse_gradients_are_refused(host):
-    for error in run_ranks(backward_through_a_sparse_embedding, 2, host=host):
+def test_without_torch_distributed_sparse_gradients_are_refused():
+    for error in run_ranks(backward_through_a_sparse_embedding, 2, host=Host(distributed=False)):
         assert isinstance(error, anyreduce.OptionError)
         assert "sparse=False" in str(error)
+
+
+def train_a_sparse_embedding():
+    with anyreduce.init(device="cpu") as group:
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(9, 2, sparse=True), nn.Linear(2, 1)).double()
+        wrapped, optimizer = group.wrap(model), torch.optim.SGD(model.parameters(), 0.1)
+        for step, batch in enumerate(torch.randint(9, (4, 6))):
+            wrapped(batch[group.rank :: group.world_size]).square().mean().backward()
+            if step % 2:  # The others add to a gradient that has been averaged.
+                assert model[0].weight.grad.is_sparse
+                optimizer.step()
+                optimizer.zero_grad()
+        return weights(model)
+
+
+def test_sparse_gradients_match_one_process():
+    expected = run(train_a_sparse_embedding)
+    for found in run_ranks(train_a_sparse_embedding, 2):
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-12)
 
 
 def wrap_what_cannot_be_right():

@@ -1,6 +1,6 @@
-"""The private hooks and settings of DDPStrategy, under names of our own.
+"""The private hooks and settings of Lightning's strategies, under names of our own.
 
-These classes are mixed into the DDPStrategy of any of Lightning's packages, and import none.
+These classes are mixed into the strategies of any of Lightning's packages, and import none.
 """
 
 import contextlib
@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from typing_extensions import override
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as _TrainerDDP
 else:
     _FabricDDP = _TrainerDDP = object
-_EitherDDP: Any = object
+_AnyStrategy: Any = object
 
 
 def require_hooks(package: Package) -> None:
@@ -35,9 +36,13 @@ def require_hooks(package: Package) -> None:
     else:
         require_attributes(stock, "setup_distributed", "_setup_model")
         require_attributes(stock, "_ddp_comm_hook", "_layer_sync")
+    for name in ("FSDPStrategy", "ModelParallelStrategy"):
+        sharded = getattr(package.module("strategies"), name)
+        require_attributes(sharded, "_configure_launcher", "_get_process_group_backend")
+        require_attributes(sharded, "_set_world_ranks" if package.is_fabric else "set_world_ranks")
 
 
-class Hooks(_EitherDDP):  # type: ignore[misc]
+class Hooks(_AnyStrategy):  # type: ignore[misc]
     _package: ClassVar[Package]
     _plan: Plan | None = None
 
@@ -48,6 +53,36 @@ class Hooks(_EitherDDP):  # type: ignore[misc]
 
         def _prepare_launch(self) -> None: ...
 
+    def _number_ranks(self) -> None:
+        if self._package.is_fabric:
+            self._set_world_ranks()
+        else:
+            self.set_world_ranks()
+
+    def _has_exited(self, rank: int) -> bool:
+        """Whether a rank that this process has started has ended without an error."""
+        started = getattr(self._launcher, "procs", ())  # Only stock's launcher of scripts has any.
+        position = rank - self.global_rank - 1
+        return bool(0 <= position < len(started) and started[position].poll() == 0)
+
+
+class ShardingHooks(Hooks):
+    if TYPE_CHECKING:
+
+        def _check_devices(self) -> None: ...
+
+    def _configure_launcher(self) -> None:
+        """Also check the devices, since this is the first hook that knows them."""
+        self._check_devices()
+        if self.num_nodes * self.num_processes > 1:  # So that one device works in a notebook.
+            self._prepare_launch()
+            super()._configure_launcher()
+
+    def _get_process_group_backend(self) -> str:
+        return str(dist.get_backend())
+
+
+class DDPHooks(Hooks):
     @property
     def _ddp_options(self) -> dict[str, Any]:
         return dict(self._ddp_kwargs)
@@ -57,12 +92,6 @@ class Hooks(_EitherDDP):  # type: ignore[misc]
         if self.root_device.type == "cuda":
             torch.cuda.synchronize(self.root_device)
         return ddp
-
-    def _has_exited(self, rank: int) -> bool:
-        """Whether a rank that this process has started has ended without an error."""
-        started = getattr(self._launcher, "procs", ())  # Only stock's launcher of scripts has any.
-        position = rank - self.global_rank - 1
-        return bool(0 <= position < len(started) and started[position].poll() == 0)
 
     def _configure_launcher(self) -> None:
         in_notebook = self._package.fabric.module("utilities.imports")._IS_INTERACTIVE
@@ -80,9 +109,17 @@ class Hooks(_EitherDDP):  # type: ignore[misc]
 class TrainerHooks(Hooks, _TrainerDDP):
     if TYPE_CHECKING:
 
-        def _wrap_without_ddp(self, model: nn.Module) -> nn.Module | None: ...
-
         def _on_sigterm(self, number: int) -> None: ...
+
+    def _stop_after_this_batch(self) -> None:
+        assert self.lightning_module
+        self.lightning_module.trainer._signal_connector.received_sigterm = True
+
+
+class TrainerDDPHooks(DDPHooks, TrainerHooks):
+    if TYPE_CHECKING:
+
+        def _wrap_without_ddp(self, model: nn.Module) -> nn.Module | None: ...
 
     @property
     def _syncs_batch_norm(self) -> bool:
@@ -97,20 +134,13 @@ class TrainerHooks(Hooks, _TrainerDDP):
         if not self._is_single_device:
             super().set_world_ranks()
 
-    def _number_ranks(self) -> None:
-        self.set_world_ranks()
-
-    def _stop_after_this_batch(self) -> None:
-        assert self.lightning_module
-        self.lightning_module.trainer._signal_connector.received_sigterm = True
-
     @override
     def _setup_model(self, model: nn.Module) -> Any:
         wrapped = self._wrap_without_ddp(model)
         return self._once_built(super()._setup_model(model)) if wrapped is None else wrapped
 
 
-class FabricHooks(Hooks, _FabricDDP):
+class FabricHooks(DDPHooks, _FabricDDP):
     _backward_sync_control: Any
 
     @override
@@ -125,9 +155,6 @@ class FabricHooks(Hooks, _FabricDDP):
     def _set_world_ranks(self) -> None:
         if not self._is_single_device:
             super()._set_world_ranks()
-
-    def _number_ranks(self) -> None:
-        self._set_world_ranks()
 
     @override
     def _setup_distributed(self) -> None:

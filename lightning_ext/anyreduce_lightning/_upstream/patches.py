@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from anyreduce._adapter import Stock, named_arguments, patch, replace, require_attributes
-from anyreduce_lightning._packages import STRATEGY_NAME, Package
+from anyreduce_lightning._packages import STRATEGY_NAMES, Package
 from anyreduce_lightning._upstream.hooks import Hooks, TrainerHooks
 
 _ACCELERATOR_CONNECTOR = "trainer.connectors.accelerator_connector"
@@ -21,7 +21,7 @@ def check_devices_first(package: Package, check: Callable[[object, object], None
     def init(stock: Stock, *args: Any, **kwargs: Any) -> None:
         given = named_arguments(stock, args, kwargs)
         strategy = given.get("strategy")
-        named = isinstance(strategy, str) and strategy.lower() == STRATEGY_NAME
+        named = isinstance(strategy, str) and strategy.lower() in STRATEGY_NAMES
         if named or isinstance(strategy, Hooks):
             check(given.get("accelerator", "auto"), given.get("devices", "auto"))
             # The name serves only to refuse DDP on MPS, which is one device and so no DDP to us.

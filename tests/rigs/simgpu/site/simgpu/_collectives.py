@@ -168,7 +168,7 @@ def _kernel(name, stock):
         if "cuda:nccl" in backend and _nccl_state() == "corrupts" and group.size() > 1:
             _corrupt(outputs)
         outputs = tree_map_only(torch.Tensor, lambda view: originals[view.data_ptr()], outputs)
-        done = torch.futures.Future()
+        done = torch.futures.Future(devices=[device])  # So that it orders a callback's stream.
         done.set_result(tree_leaves(outputs))
         work = c10d._create_work_from_future(done).boxed()
         return (*outputs, work) if outputs else work

@@ -1,0 +1,136 @@
+"""FSDP and tensor parallelism fit, save, resume, and match one process."""
+
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import anyreduce
+from tests.commands.test_serving import WINDOWS_PC, train
+from tests.sharding import plain
+from tests.support.machines import CPU, Host
+from tests.support.processes import Job, run_ranks
+
+FSDP2 = ["fsdp2-full", "fsdp2-sharded", "fsdp2-background"]
+FSDP1 = ["fsdp1-full", "fsdp1-sharded", "fsdp1-background"]
+
+
+def assert_as_one_process(ranks, ways):
+    expected = plain.one_process()
+    for results in ranks:
+        assert list(results) == list(ways)
+        for way, (went_on, resumed) in results.items():
+            close = {"rtol": 0, "atol": 0.05 if "bfloat16" in way else 1e-10, "msg": way}
+            torch.testing.assert_close(went_on, expected, **close)
+            torch.testing.assert_close(resumed, went_on, rtol=0, atol=0, msg=way)
+
+
+def under_init(backend, ways):
+    with anyreduce.init(backend, timeout=60) as group:
+        return {way: plain.run(way, group.device) for way in ways}
+
+
+@pytest.mark.parametrize(
+    ("backend", "ranks", "host", "ways"),
+    [
+        pytest.param("shm", 2, Host(1), plain.WAYS, marks=pytest.mark.gpu, id="shm-one_card"),
+        pytest.param("gloo", 3, Host(gloo="working"), [*FSDP2, "tensor-parallel"], id="gloo-cpu"),
+        pytest.param(
+            "gloo",
+            2,
+            Host(2, gloo="crashes-on-gpu"),
+            plain.WAYS,
+            marks=pytest.mark.exhaustive,
+            id="gloo-gpus",
+        ),
+        pytest.param(
+            "auto",
+            2,
+            Host(2),
+            FSDP1[:2] + FSDP2[:2],  # NCCL's group has no Gloo for a save in the background.
+            marks=[pytest.mark.gpu, pytest.mark.exhaustive],
+            id="auto-two_cards",
+        ),
+    ],
+)
+def test_under_init(backend, ranks, host, ways):
+    assert_as_one_process(run_ranks(under_init, ranks, backend, list(ways), host=host), ways)
+
+
+def test_unedited():
+    ranks, output = train("-n2", plain.__file__, *FSDP1, *FSDP2, host=WINDOWS_PC)
+    assert len(ranks) == 2
+    assert_as_one_process(ranks, FSDP1 + FSDP2)
+    assert "is served by shm" in output
+
+
+@pytest.mark.wine
+@pytest.mark.skipif(sys.platform != "win32", reason="test_unedited covers other systems")
+def test_unedited_on_the_windows_builds():
+    ranks, output = train("-n2", plain.__file__, *FSDP2, host=CPU)
+    assert len(ranks) == 2
+    assert_as_one_process(ranks, FSDP2)
+    assert "is served by shm" in output
+
+
+def save_into(folder):
+    os.chdir(folder)
+    under_init("shm", ["fsdp2-sharded"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_sharded_checkpoint_opens_in_one_process_with_no_group(tmp_path):
+    run_ranks(save_into, 2, tmp_path)
+    model = plain.make_model(0)
+    plain.train(model, plain.make_optimizer(model), plain.batches().chunk(2)[0])
+    saved = {"model": plain.make_model(1).state_dict()}
+    dcp.load(saved, checkpoint_id=tmp_path / "fsdp2-sharded")
+    torch.testing.assert_close(saved["model"], model.state_dict(), rtol=0, atol=1e-10)
+
+
+def lose_a_rank_during_a_save(backend):
+    with anyreduce.init(backend, "cpu", timeout=300) as group:
+        if group.rank == 1:
+            group.barrier()
+            os._exit(1)
+        saving = dcp.async_save({"weights": torch.ones(2)}, checkpoint_id="saved")
+        group.barrier()
+        return str(saving.exception(timeout=30))
+
+
+@pytest.mark.parametrize(("backend", "host"), [("shm", CPU), ("gloo", Host(gloo="working"))])
+def test_a_save_in_the_background_ends_when_a_rank_is_lost(backend, host):
+    with Job(lose_a_rank_during_a_save, backend, host=host) as job:
+        job.start_ranks(2)
+        job.wait()
+        assert "Lost rank 1" in job.result(0)
+
+
+class Busy(torch.nn.Linear):
+    """Notes, as its forward pass begins, whether the GPU is still at the previous layer's."""
+
+    def __init__(self, events, overlaps):
+        super().__init__(4, 4)
+        self.events, self.overlaps = events, overlaps
+
+    def forward(self, x):
+        self.overlaps.extend(not event.query() for event in self.events[-1:])
+        torch.cuda._sleep(2 * 10**9)
+        self.events.append(torch.cuda.current_stream().record_event())
+        return super().forward(x)
+
+
+def gather_during_the_forward_pass():
+    with anyreduce.init("shm", timeout=60) as group:
+        events, overlaps = [], []
+        layers = Busy(events, overlaps), torch.nn.Tanh(), Busy(events, overlaps)
+        model = plain.fsdp2(torch.nn.Sequential(*layers), group.device)
+        model(torch.ones(1, 4, device=group.device))
+        return overlaps
+
+
+@pytest.mark.gpu
+def test_fsdp_gathers_a_layer_while_the_gpu_is_at_the_one_before():
+    assert run_ranks(gather_during_the_forward_pass, 2, host=Host(1)) == [[True]] * 2
