@@ -150,6 +150,13 @@ def hugging_face(session: nox.Session) -> None:
 
 
 @nox.session
+def torch_suite(session: nox.Session) -> None:
+    """torch's own distributed tests, over shm, our Gloo and stock's, chosen by `-- -k`."""
+    install(session, "expecttest", *TEST_TOOLS)
+    run_pytest(session, "-m", "torch_suite", "tests/torch_suite", *session.posargs)
+
+
+@nox.session
 def projects(session: nox.Session) -> None:
     """Ultralytics, Ignite and RLlib's own examples, unedited. Needs Linux and micromamba."""
     # PyPI's torchvision needs a CUDA build of torch, and simgpu needs the CPU's.

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import anyreduce
 from tests.support.machines import CPU, Host, weights
-from tests.support.processes import caught, run_ranks
+from tests.support.processes import caught, run, run_ranks
 
 RANKS = 3
 

@@ -4,6 +4,7 @@ The tests ask for "gloo". Under `anyreduce run`, ANYREDUCE_BACKEND makes that on
 """
 
 import argparse
+import fnmatch
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -32,6 +33,17 @@ class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._
     def run_test(self, name, pipe):
         assert torch.distributed.group.WORLD.name() == self.expected_group
         super().run_test(name, pipe)
+
+    def test_ddp_buffer_hook_allreduce_return_future(self):
+        """Its model adds to a buffer that is still being reduced. simgpu would report that race."""
+        stock = distributed_test.NetWithBuffers.forward
+
+        def forward(model, inputs):
+            torch.cuda.synchronize()
+            return stock(model, inputs)
+
+        distributed_test.NetWithBuffers.forward = forward
+        super().test_ddp_buffer_hook_allreduce_return_future()
 
     def call_dist_op(self, *args, **kwargs):
         """Check the values, but look for no profiler event with Gloo's name."""
@@ -76,14 +88,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("outcomes", type=Path)
     parser.add_argument("--group", required=True, help="the name that the default group must have")
-    parser.add_argument("--without", nargs="*", default=(), help="parts of names to leave out")
-    parser.add_argument("--only", nargs="*", default=[""], help="parts of names to run")
+    parser.add_argument("--without", nargs="*", default=(), help="patterns of names to leave out")
+    parser.add_argument("--only", default="test_*", help="the pattern of the names to run")
     options = parser.parse_args()
     Suite.expected_group = options.group
     outcomes = {}
-    for name in dir(Suite):
-        chosen = name.startswith("test_") and any(part in name for part in options.only)
-        if not chosen or any(part in name for part in options.without):
+    for name in fnmatch.filter(dir(Suite), options.only):
+        if any(fnmatch.fnmatch(name, pattern) for pattern in options.without):
             continue
         if getattr(getattr(Suite, name), "__unittest_skip__", False):
             continue
