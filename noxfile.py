@@ -40,6 +40,7 @@ TRAINING_ON_WINDOWS = (
     "tests/commands/test_serving.py::test_on_the_windows_builds[-n2-nccl]",
     "tests/commands/test_serving.py::test_every_store_of_torchrun_starts_on_the_windows_builds",
     "tests/commands/test_run_commands.py::test_a_batch_file",
+    "tests/sharding/test_pytorch.py::test_unedited_on_the_windows_builds",
     "tests/lightning/test_training.py::test_where_gloo_is_dead_stock_fails_and_ours_trains",
 )
 ON_TWO_CORES = ("--numprocesses=2", "--dist=loadgroup")
@@ -144,9 +145,9 @@ def every_ray(session: nox.Session) -> None:
 @nox.session
 def hugging_face(session: nox.Session) -> None:
     """Accelerate and the Trainer, unedited. Apart, since they slow Lightning's import."""
-    install(session, ACCELERATE, TRANSFORMERS, *TEST_TOOLS)
-    files = "tests/commands/test_serving.py", "tests/commands/test_one_process.py"
-    run_pytest(session, "-m", "hugging_face", *files)
+    install(session, ACCELERATE, TRANSFORMERS, LIGHTNING, *TEST_TOOLS)
+    files = "tests/commands/test_serving.py", "tests/commands/test_one_process.py", "tests/sharding"
+    run_pytest(session, "-m", "hugging_face", *files, *session.posargs)
 
 
 @nox.session

@@ -48,11 +48,13 @@ class Layer(torch.autograd.Function):
 class Model(nn.Module):
     """Each layer fills one bucket, with a gradient of this rank's own."""
 
-    def __init__(self, group: anyreduce.Group, compute: Callable[[], object]) -> None:
+    def __init__(
+        self, group: anyreduce.Group, compute: Callable[[], object], layers: int = LAYERS
+    ) -> None:
         super().__init__()
         self.compute = compute
         self.gradient = torch.full([LAYER_BYTES // 4], group.rank + 1.0, device=group.device)
-        self.weights = nn.ParameterList(torch.zeros_like(self.gradient) for _ in range(LAYERS))
+        self.weights = nn.ParameterList(torch.zeros_like(self.gradient) for _ in range(layers))
 
     def forward(self, x: Tensor) -> Tensor:
         for weight in self.weights:

@@ -12,7 +12,7 @@ with STANDALONE_FABRIC.adapting():
     from lightning_fabric.strategies.fsdp import FSDPStrategy
     from lightning_fabric.strategies.model_parallel import ModelParallelStrategy
 
-    class AnyReduceStrategy(FabricStrategy, DDPStrategy):
+    class AnyReduceStrategy(FabricStrategy, DDPStrategy):  # type: ignore[misc]
         """DDP over whichever backend works here. On one device, a plain single-device run."""
 
         _package = STANDALONE_FABRIC

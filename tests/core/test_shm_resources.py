@@ -44,6 +44,9 @@ def extra_memory(mebibytes):
     dist.broadcast(tensor[:, :1000], 0)  # Not contiguous, to tempt a whole copy.
     dist.reduce(tensor, 0, dist.ReduceOp.MAX)
     dist.recv(tensor, 0) if dist.get_rank() else dist.send(tensor, 1)
+    own = tensor.chunk(2)[dist.get_rank()]
+    dist.reduce_scatter_tensor(own, tensor, dist.ReduceOp.AVG)
+    dist.all_gather_into_tensor(tensor, own)
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     assert tensor.min() == tensor.max() == 2
     return (int(status["VmHWM"].split()[0]) << 10) - before

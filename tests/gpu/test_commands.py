@@ -63,6 +63,10 @@ def test_the_overlap_benchmark():
     assert "no overlap" in benchmark("overlap", "--rounds", "5")
 
 
+def test_the_sharding_benchmark():
+    assert "FSDP2's step" in benchmark("sharding", "--rounds", "3")
+
+
 def test_the_lightning_benchmark():
     pytest.importorskip("lightning")
     assert benchmark("against_lightning", "cuda").count("epoch, cuda") == min(len(GPUS), 2)

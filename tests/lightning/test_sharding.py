@@ -11,7 +11,6 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed._composable.fsdp import fully_shard
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -55,8 +54,7 @@ def own_share(batch, strategy):
 
 
 def whole_weights(model):
-    found = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
-    return {name.removeprefix("layers."): value.cpu() for name, value in found.items()}
+    return {name.removeprefix("layers."): each for name, each in plain.whole_weights(model).items()}
 
 
 class Regression(L.LightningModule):

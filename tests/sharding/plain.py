@@ -176,9 +176,12 @@ def run(way, device):
     load(second, way, is_full=saving is full)
     train(*second, after)
 
-    whole = StateDictOptions(full_state_dict=True)
-    found = (get_model_state_dict(model, options=whole) for model, _ in (first, second))
-    return [{name: value.cpu().double() for name, value in each.items()} for each in found]
+    return whole_weights(first[0]), whole_weights(second[0])
+
+
+def whole_weights(model):
+    found = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    return {name: value.cpu() for name, value in found.items()}
 
 
 if __name__ == "__main__":

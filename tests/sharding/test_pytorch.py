@@ -2,16 +2,18 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import anyreduce
 from tests.commands.test_serving import WINDOWS_PC, train
 from tests.sharding import plain
 from tests.support.machines import CPU, Host
-from tests.support.processes import Job, run_ranks
+from tests.support.processes import Job, run_ranks, wait_until
 
 FSDP2 = ["fsdp2-full", "fsdp2-sharded", "fsdp2-background"]
 FSDP1 = ["fsdp1-full", "fsdp1-sharded", "fsdp1-background"]
@@ -23,7 +25,7 @@ def assert_as_one_process(ranks, ways):
         assert list(results) == list(ways)
         for way, (went_on, resumed) in results.items():
             close = {"rtol": 0, "atol": 0.05 if "bfloat16" in way else 1e-10, "msg": way}
-            torch.testing.assert_close(went_on, expected, **close)
+            torch.testing.assert_close(went_on, expected, check_dtype=False, **close)
             torch.testing.assert_close(resumed, went_on, rtol=0, atol=0, msg=way)
 
 
@@ -134,3 +136,30 @@ def gather_during_the_forward_pass():
 @pytest.mark.gpu
 def test_fsdp_gathers_a_layer_while_the_gpu_is_at_the_one_before():
     assert run_ranks(gather_during_the_forward_pass, 2, host=Host(1)) == [[True]] * 2
+
+
+class Noting(torch.nn.Linear):
+    """Leaves a file as its backward pass begins, which is after FSDP's prefetch for the next."""
+
+    def forward(self, x):
+        output = super().forward(x)
+        output.register_hook(lambda _: Path(f"backward-{dist.get_rank()}").touch())
+        return output + 0
+
+
+def prefetch_while_the_other_rank_is_late():
+    with anyreduce.init("shm", timeout=60) as group:
+        layers = torch.nn.Linear(4, 4), torch.nn.Tanh(), Noting(4, 4)
+        model = plain.fsdp2(torch.nn.Sequential(*layers), group.device)
+        loss = model(torch.ones(1, 4, device=group.device)).sum()
+        layers[2].unshard()  # So that the only all-gather before its backward pass is a prefetch.
+        if group.rank == 1:
+            wait_until(Path("backward-0").exists, 20)
+        loss.backward()
+        return layers[0].bias.grad.full_tensor().tolist()
+
+
+@pytest.mark.gpu
+def test_fsdp2s_backward_pass_goes_on_during_a_prefetch():
+    first, second = run_ranks(prefetch_while_the_other_rank_is_late, 2, host=Host(1))
+    assert first == second

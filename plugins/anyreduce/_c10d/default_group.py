@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from anyreduce._backends.base import Backend
+from anyreduce._c10d.fsdp import prefetch_in_background
 from anyreduce._c10d.group_base import DEVICE_TYPES, open_subgroup
 from anyreduce._c10d.process_group import ProcessGroup
 
@@ -19,6 +20,7 @@ def open_default_group(
     name: str, backend: Backend, store: dist.Store, timeout: float
 ) -> Callable[[], None]:
     """Make `backend` the default group, and return what undoes that."""
+    prefetch_in_background()
     name = f"anyreduce_{name}"
     if name not in _factories:
 
