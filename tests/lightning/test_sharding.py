@@ -24,6 +24,7 @@ from tests.support.processes import Job, caught, run, run_ranks, run_script
 
 WINDOWS_PC = Host(2, nccl="absent", gloo="no-transport")
 KINDS = ["fsdp-full", "fsdp-sharded", "fsdp2-full", "fsdp2-sharded", "tensor-sharded"]
+ON_CPUS = KINDS[2:] if plain.FSDP2_RUNS_ON_CPUS else KINDS[-1:]
 HALF = plain.STEPS // 2
 
 
@@ -157,7 +158,7 @@ def assert_as_one_process(name, result, backend):
         pytest.param(Host(1), KINDS, "shm", marks=[pytest.mark.gpu, pytest.mark.exhaustive]),
         # The others split NCCL's group, which simgpu cannot.
         pytest.param(Host(2, nccl="working"), KINDS[:2], "nccl", marks=pytest.mark.exhaustive),
-        pytest.param(CPU, KINDS[2:], "shm", marks=[pytest.mark.wine, pytest.mark.exhaustive]),
+        pytest.param(CPU, ON_CPUS, "shm", marks=[pytest.mark.wine, pytest.mark.exhaustive]),
     ],
     ids=["windows_pc", "one_card", "nccl", "cpu"],
 )

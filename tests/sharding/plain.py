@@ -32,6 +32,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 STEPS = 6
+FSDP2_RUNS_ON_CPUS = hasattr(fsdp, "fully_shard")  # From the release that made it public.
 
 
 def make_model(seed, dtype=torch.float64):

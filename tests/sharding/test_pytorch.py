@@ -17,6 +17,8 @@ from tests.support.processes import Job, run_ranks, wait_until
 
 FSDP2 = ["fsdp2-full", "fsdp2-sharded", "fsdp2-background"]
 FSDP1 = ["fsdp1-full", "fsdp1-sharded", "fsdp1-background"]
+# There, FSDP1's full state reads freed memory, also over stock Gloo.
+ON_CPUS = ["tensor-parallel", *FSDP1[1:], *(FSDP2 if plain.FSDP2_RUNS_ON_CPUS else ())]
 
 
 def assert_as_one_process(ranks, ways):
@@ -38,7 +40,8 @@ def under_init(backend, ways):
     ("backend", "ranks", "host", "ways"),
     [
         pytest.param("shm", 2, Host(1), plain.WAYS, marks=pytest.mark.gpu, id="shm-one_card"),
-        pytest.param("gloo", 3, Host(gloo="working"), [*FSDP2, "tensor-parallel"], id="gloo-cpu"),
+        pytest.param("shm", 3, CPU, ON_CPUS, id="shm-cpu"),
+        pytest.param("gloo", 2, Host(gloo="working"), ON_CPUS[-2:], id="gloo-cpu"),
         pytest.param(
             "gloo",
             2,
@@ -79,7 +82,7 @@ def test_unedited_on_the_windows_builds():
 
 def save_into(folder):
     os.chdir(folder)
-    under_init("shm", ["fsdp2-sharded"])
+    under_init("shm", ["fsdp1-sharded"])
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -88,7 +91,7 @@ def test_a_sharded_checkpoint_opens_in_one_process_with_no_group(tmp_path):
     model = plain.make_model(0)
     plain.train(model, plain.make_optimizer(model), plain.batches().chunk(2)[0])
     saved = {"model": plain.make_model(1).state_dict()}
-    dcp.load(saved, checkpoint_id=tmp_path / "fsdp2-sharded")
+    dcp.load(saved, checkpoint_id=tmp_path / "fsdp1-sharded")
     torch.testing.assert_close(saved["model"], model.state_dict(), rtol=0, atol=1e-10)
 
 

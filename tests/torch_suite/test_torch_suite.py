@@ -25,9 +25,9 @@ PASSED = 164  # Of torch 2.13, which simgpu needs. torch skips the rest, on so f
 @pytest.mark.parametrize("backend", ["shm", "gloo", "stock"])
 def test_all_pass(backend):
     served = backend != "stock"
-    # A host that is always simulated. The tests do not ask for NCCL.
-    host, env = Host(3, nccl="broken"), {"ANYREDUCE_BACKEND": backend if served else None}
-    with Job(host=host, env=env) as job:
+    # With a stock Gloo that works, `anyreduce run` would leave it to that.
+    host = Host(3, nccl="absent", gloo="crashes-on-gpu" if served else "working")
+    with Job(host=host, env={"ANYREDUCE_BACKEND": backend if served else None}) as job:
         process = job.start(
             *(["-m", "anyreduce", "run"] if served else []),
             Path(__file__).with_name("runner.py"),
