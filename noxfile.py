@@ -34,7 +34,7 @@ ACCELERATE, TRANSFORMERS = "accelerate==1.16.0", "transformers==5.27.1"
 PROJECTS = ("ultralytics-opencv-headless==8.4.190", "pytorch-ignite==0.5.5")
 TORCHVISION = "torchvision=0.28"  # The one for TORCH.
 VARY_WITH_TORCH = ["conformance", "like_gloo", "probe", "torch_distributed", "waits", "wrap"]
-VARY_WITH_TORCH += ["background", "overlap"]
+VARY_WITH_TORCH += ["background", "overlap", "shards"]
 TRAINING_ON_WINDOWS = (
     "tests/core/test_overlap.py::test_the_backward_pass_goes_on_before_the_other_rank_has_come[shm-cpu]",
     "tests/commands/test_serving.py::test_on_the_windows_builds[-n2-nccl]",

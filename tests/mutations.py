@@ -72,6 +72,34 @@ MUTATIONS = {
         "lightning/test_training.py",
         "two_gpus and distributed",
     ),
+    "a shard is summed without its owner's part": Mutation(
+        CORE + "_backends/shm/shards.py",
+        "parts.insert(rank, own[start : start + length])",
+        "pass",
+        "sharding/test_pytorch.py",
+        "shm-cpu",
+    ),
+    "a sum overwrites a shard that it has yet to read": Mutation(
+        CORE + "_backends/shm/shards.py",
+        " and not overwrites",
+        "",
+        "core/test_shards.py",
+        "sharded",
+    ),
+    "a save in the background shares the group with training": Mutation(
+        CORE + "_c10d/process_group.py",
+        "group = group.for_checkpoints()",
+        "pass",
+        "sharding/test_pytorch.py",
+        "gloo-cpu",
+    ),
+    "FSDP2's prefetch blocks": Mutation(
+        CORE + "_c10d/fsdp.py",
+        "async_op or prefetches",
+        "async_op",
+        "sharding/test_pytorch.py",
+        "prefetch",
+    ),
     "no wait for the GPU before a signal": Mutation(
         CORE + "_backends/shm/buffer.py", "event.synchronize()", "pass", *ON_A_GPU
     ),

@@ -4,7 +4,10 @@
 FIRST = [
     "test_streams.py one_card",
     "test_overlap.py",
+    "test_shards.py",
+    "sharding/test_pytorch.py one_card",
     "test_the_overlap_benchmark",
+    "test_the_sharding_benchmark",
     "test_the_all_reduce_benchmark",
     "gpu/test_rllib.py one_card",
     "test_resuming.py",
