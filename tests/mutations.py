@@ -126,7 +126,7 @@ MUTATIONS = {
         STREAMS, "done.query()", "True", *ORDERED
     ),
     "no wait before a caller's freed tensor is used again": Mutation(
-        STREAMS, "tensor.record_stream(side_streams[tensor.device])", "pass", *ORDERED
+        STREAMS, "_unflagged(tensor).record_stream(side_streams[tensor.device])", "pass", *ORDERED
     ),
     "no wait of a callback for the call": Mutation(
         CORE + "_c10d/background.py",

@@ -58,6 +58,8 @@ def exchange(group, dtype, layout, length, async_op):
         check(output, total)
         for receiver in set(ranks) - {into}:
             check(inputs[receiver], shard(rank, receiver, length, dtype))
+        if layout == "conjugated":  # torch's all_gather refuses it.
+            continue
 
         outputs = [laid_out(shard(rank, 9, length, dtype)) for _ in ranks]
         own = laid_out(shard(rank, 9, length, dtype)) if into is None else outputs[into]

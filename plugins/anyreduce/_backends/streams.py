@@ -45,6 +45,13 @@ def on_streams(streams: Iterable[torch.cuda.Stream]) -> Iterator[None]:
         yield
 
 
+def _unflagged(tensor: Tensor) -> Tensor:
+    """Drop a pending conjugation or sign. torch would work on a copy, and then write it back."""
+    if tensor.is_conj() or tensor.is_neg():
+        return tensor.new_empty(0).set_(tensor.untyped_storage())
+    return tensor
+
+
 class StreamOrder:
     """Orders one call after its caller's work so far, and a waiter's work after the call.
 
@@ -58,7 +65,7 @@ class StreamOrder:
         self._done: list[torch.cuda.Event] = []
         for tensor in tensors:
             if tensor.is_cuda:  # It may be freed while the last copy is still to come.
-                tensor.record_stream(side_streams[tensor.device])
+                _unflagged(tensor).record_stream(side_streams[tensor.device])
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
