@@ -48,7 +48,7 @@ def on_streams(streams: Iterable[torch.cuda.Stream]) -> Iterator[None]:
 def _unflagged(tensor: Tensor) -> Tensor:
     """Drop a pending conjugation or sign. torch would work on a copy, and then write it back."""
     if tensor.is_conj() or tensor.is_neg():
-        return tensor.new_empty(0).set_(tensor.untyped_storage())
+        return torch.empty(0, device=tensor.device).set_(tensor.untyped_storage())
     return tensor
 
 
