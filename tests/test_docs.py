@@ -7,7 +7,8 @@ import shutil
 
 import pytest
 
-from tests.support.processes import ROOT, Job
+from tests.support.machines import Host
+from tests.support.processes import ROOT, Job, run_ranks
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 # What a page leaves to its reader.
@@ -80,7 +81,7 @@ def succeed(job, *arguments):
 
 
 def test_no_block_is_left_out():
-    assert {page for page in PAGES if program(page)} == set(PROGRAMS)
+    assert {page for page in PAGES if program(page)} == {*PROGRAMS, "sharding"}
     kinds = {language for page in PAGES for language, _ in blocks(page)}
     assert kinds == {"python", "diff", "sh", "yaml", "text", "mermaid"}
     assert [page for page in PAGES for _ in blocks(page, "yaml")] == ["lightning"]
@@ -100,6 +101,19 @@ def test_a_pages_python_runs(page):
     with Job(env={"PYTHONIOENCODING": "utf-8"}) as job:  # Tune prints paths.
         (job.folder / "page.py").write_text("\n".join([before, program(page), after]), "utf-8")
         succeed(job, "page.py")
+
+
+def run_the_page_on_sharding():
+    lightning, plain = (text for _, text in blocks("sharding", "python"))
+    names = {}
+    exec(plain, names)  # First, since Lightning leaves its group open.
+    exec(f"{LIGHTNING_MODEL}\nfrom torch.nn import Linear as Block\n{lightning}", names)
+    return names["saving"].done(), names["strategy"].plan.backend
+
+
+def test_the_page_on_sharding_runs():
+    host = Host(2, nccl="absent")
+    assert run_ranks(run_the_page_on_sharding, 2, host=host) == [(True, "shm")] * 2
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ jobs:
           - { os: ubuntu-latest, session: old_frameworks, python: "3.11" }
           - { os: ubuntu-latest, session: middle_ray, python: "3.11" }
           - { os: ubuntu-latest, session: hugging_face, python: "3.11" }
+          - { os: ubuntu-latest, session: torch_suite, python: "3.11" }
           - { os: ubuntu-latest, session: tests -- -m slow, python: "3.11" }
           - { os: ubuntu-latest, session: wine, python: "3.11" }
           - { os: ubuntu-latest, session: wine_frameworks, python: "3.11" }

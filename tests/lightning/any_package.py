@@ -62,6 +62,17 @@ def without_lightning():
     return fit("pytorch_lightning", devices=2, strategy="anyreduce")
 
 
+def sharded_without_lightning():
+    sys.modules["lightning"] = None
+    import anyreduce_lightning  # noqa: F401
+
+    fabric = importlib.import_module("lightning_fabric").Fabric(strategy="anyreduce_fsdp")
+    trainer = importlib.import_module("pytorch_lightning").Trainer(strategy="anyreduce_fsdp")
+    return [
+        [base.__module__ for base in type(each.strategy).__bases__] for each in (fabric, trainer)
+    ]
+
+
 def beside_a_release_that_is_too_old():
     import pytorch_lightning
 

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import anyreduce
 from anyreduce_lightning import AnyReduceFSDPStrategy, AnyReduceModelParallelStrategy
 from anyreduce_lightning import fabric as for_fabric
+from tests.lightning import any_package
 from tests.lightning.models import QUIET
 from tests.sharding import plain
 from tests.support.machines import CPU, Host
@@ -86,8 +87,8 @@ class Regression(L.LightningModule):
         return plain.make_optimizer(self)
 
 
-def fit(strategy, seed, epochs, devices=2, resume=None):
-    options = {"enable_checkpointing": False, "devices": devices, **QUIET}
+def fit(strategy, seed, epochs, devices=2, resume=None, **options):
+    options = {"enable_checkpointing": False, "devices": devices, **QUIET, **options}
     if devices > 1 and torch.cuda.device_count() == 1:
         del options["devices"]
     trainer = L.Trainer(strategy=strategy, max_epochs=epochs, **options)
@@ -95,12 +96,15 @@ def fit(strategy, seed, epochs, devices=2, resume=None):
     return trainer
 
 
-def with_a_trainer(kind):
-    classes = AnyReduceFSDPStrategy, AnyReduceModelParallelStrategy
+def outcome_of(trainer):
+    strategy, last_loss = trainer.strategy, trainer.callback_metrics["loss"].item()
+    return whole_weights(strategy.model), getattr(strategy, "plan", None), last_loss
+
+
+def with_a_trainer(kind, classes=(AnyReduceFSDPStrategy, AnyReduceModelParallelStrategy)):
     fit(make_strategy(kind, classes), seed=0, epochs=1).save_checkpoint(kind)
     trainer = fit(make_strategy(kind, classes), seed=1, epochs=2, resume=kind)
-    last_loss = trainer.callback_metrics["loss"].item()
-    return whole_weights(trainer.strategy.model), trainer.strategy.plan, last_loss
+    return outcome_of(trainer)
 
 
 def with_fabric(kind):
@@ -148,7 +152,7 @@ def one_process():
 def assert_as_one_process(name, result, backend):
     (weights, plan, loss), (expected, expected_loss) = result, one_process()
     torch.testing.assert_close(weights, expected, rtol=0, atol=1e-5, msg=name)
-    assert (plan.backend, loss) == (backend, pytest.approx(expected_loss, abs=1e-5)), name
+    assert (plan and plan.backend, loss) == (backend, pytest.approx(expected_loss, abs=1e-5)), name
 
 
 @pytest.mark.parametrize(
@@ -169,10 +173,56 @@ def test_each_kind_of_checkpoint(host, kinds, backend):
             assert_as_one_process(name, result, backend)
 
 
+def with_stock_strategies():
+    stock = L.pytorch.strategies.FSDPStrategy, L.pytorch.strategies.ModelParallelStrategy
+    return {kind: with_a_trainer(kind, stock) for kind in ("fsdp-sharded", "fsdp2-full")}
+
+
+def test_stocks_strategies_under_run():
+    with Job(with_stock_strategies, host=WINDOWS_PC) as job:
+        job.start(launcher=["-m", "anyreduce", "run", "-n2"])
+        for results in job.results(2):
+            for name, result in results.items():
+                assert_as_one_process(name, result, backend=None)
+        assert "is served by shm" in job.output()
+
+
+def in_mixed_precision():
+    options = {"auto_wrap_policy": {nn.Linear}, "activation_checkpointing_policy": {nn.Linear}}
+    return [
+        outcome_of(fit(AnyReduceFSDPStrategy(**options), seed=0, epochs=2, precision=precision))
+        for precision in ("bf16-mixed", "16-mixed")
+    ]
+
+
+@pytest.mark.exhaustive
+def test_mixed_precision_and_activation_checkpointing():
+    for results in run_ranks(in_mixed_precision, 2, host=WINDOWS_PC):
+        for weights, _, _ in results:
+            torch.testing.assert_close(weights, one_process()[0], rtol=0, atol=0.05)
+
+
+def from_the_command_line():
+    from lightning.pytorch.cli import LightningCLI
+
+    strategy = "--trainer.strategy=anyreduce_lightning.AnyReduceFSDPStrategy"
+    options = ["--trainer.strategy.backend=gloo", "--trainer.strategy.state_dict_type=sharded"]
+    flags = ["--model.seed=0", "--trainer.max_epochs=2", "--trainer.devices=2"]
+    trainer = LightningCLI(Regression, args=["fit", strategy, *options, *flags]).trainer
+    assert Path(trainer.checkpoint_callback.best_model_path).is_dir()
+    return outcome_of(trainer)
+
+
+@pytest.mark.exhaustive
+def test_lightning_cli():
+    for result in run_ranks(from_the_command_line, 2, host=Host(2, gloo="crashes-on-gpu")):
+        assert_as_one_process("cli", result, "gloo")
+
+
 def by_name(name, devices):
-    trainer = fit(name, seed=0, epochs=2, devices=devices)
-    last_loss = trainer.callback_metrics["loss"].item()
-    return whole_weights(trainer.strategy.model), trainer.strategy.plan, last_loss
+    trainer = fit(name, seed=0, epochs=2, devices=devices, enable_checkpointing=True)
+    assert Path(trainer.checkpoint_callback.best_model_path).exists()
+    return outcome_of(trainer)
 
 
 def test_the_name_starts_the_ranks_and_passes_over_a_broken_nccl():
@@ -204,6 +254,14 @@ for make in (L.Trainer, L.Fabric):
         process = job.start("script.py", preload="lightning")
         job.wait()
         assert process.returncode == 0
+
+
+def test_the_standalone_packages_get_classes_of_their_own():
+    bases = run(any_package.sharded_without_lightning, host=WINDOWS_PC)
+    assert [each[-1] for each in bases] == [
+        "lightning_fabric.strategies.fsdp",
+        "pytorch_lightning.strategies.fsdp",
+    ]
 
 
 def make_mistakes():

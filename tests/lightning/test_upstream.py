@@ -29,6 +29,11 @@ def assert_the_shared_names(package, connector, leading):
     assert (stock._start_method, stock._launcher) == ("spawn", None)
     assert parameters(stock._configure_launcher.__func__) == []
 
+    for name in ("FSDPStrategy", "ModelParallelStrategy"):
+        source = inspect.getsource(find(package, "strategies", name))
+        assert "self._process_group_backend = self._get_process_group_backend()" in source
+        assert "def _configure_launcher(self)" in source
+
     assert {"strategy", "accelerator", "devices"} <= set(parameters(connector.__init__))
     uses = inspect.getsource(sys.modules[connector.__module__]).count(" ParallelStrategy")
     assert uses == 2  # The import, and the refusal on MPS.

@@ -122,23 +122,26 @@ class Busy(torch.nn.Linear):
 
     def forward(self, x):
         self.overlaps.extend(not event.query() for event in self.events[-1:])
-        torch.cuda._sleep(2 * 10**9)
+        torch.cuda._sleep(10**9)
         self.events.append(torch.cuda.current_stream().record_event())
         return super().forward(x)
 
 
-def gather_during_the_forward_pass():
+def gather_during_the_forward_pass(shard):
     with anyreduce.init("shm", timeout=60) as group:
         events, overlaps = [], []
         layers = Busy(events, overlaps), torch.nn.Tanh(), Busy(events, overlaps)
-        model = plain.fsdp2(torch.nn.Sequential(*layers), group.device)
-        model(torch.ones(1, 4, device=group.device))
-        return overlaps
+        model = shard(torch.nn.Sequential(*layers), group.device)
+        for _ in range(2):  # In its first pass, FSDP1 waits to compare the ranks' order of layers.
+            events.clear()
+            model(torch.ones(1, 4, device=group.device)).sum().backward()
+        return overlaps[-1]
 
 
 @pytest.mark.gpu
-def test_fsdp_gathers_a_layer_while_the_gpu_is_at_the_one_before():
-    assert run_ranks(gather_during_the_forward_pass, 2, host=Host(1)) == [[True]] * 2
+@pytest.mark.parametrize("shard", [plain.fsdp1, plain.fsdp2])
+def test_fsdp_gathers_a_layer_while_the_gpu_is_at_the_one_before(shard):
+    assert run_ranks(gather_during_the_forward_pass, 2, shard, host=Host(1)) == [True] * 2
 
 
 class Noting(torch.nn.Linear):

@@ -5,7 +5,6 @@ Work that we can give it, except for DDP's reducer, which takes the Future.
 """
 
 import enum
-import threading
 from types import FrameType
 from typing import Any
 
@@ -36,10 +35,8 @@ def caller_of(own_frame: FrameType, opts: Any) -> Caller:
     return Caller.REDUCER if from_the_engine and in_a_gradient_hook() else Caller.OTHER
 
 
-def is_saving_in_background(frame: FrameType | None) -> bool:
-    """Whether torch.distributed.checkpoint is calling from a thread, as async_save() has it do."""
-    if threading.get_ident() == threading.main_thread().ident:
-        return False
+def is_for_a_checkpoint(frame: FrameType | None) -> bool:
+    """Whether torch.distributed.checkpoint is calling, to coordinate a save or a load."""
     while frame and frame.f_globals.get("__name__") != "torch.distributed.checkpoint.utils":
         frame = frame.f_back
     return frame is not None

@@ -1,5 +1,6 @@
 """All that torch asks of a ProcessGroup, other than its collectives."""
 
+import threading
 from datetime import timedelta
 from typing import Any
 
@@ -30,13 +31,18 @@ def open_subgroup(
 
 @never_compiled()
 class GroupBase(_Stock):  # type: ignore[misc]
-    """A stock group keeps these things in its C++ backends, and a Python group has none."""
+    """A stock group keeps these things in its C++ backends, and a Python group has none.
+
+    Attributes:
+        opener: The thread that made the group. On any other, a checkpoint may run beside training.
+    """
 
     supports_coalescing = supports_splitting = False
 
     def __init__(self, backend_name: str, backend: Backend, store: dist.Store) -> None:
         super().__init__(backend.rank, backend.world_size)
         self._backend_name, self._backend, self._store = backend_name, backend, store
+        self.opener = threading.current_thread()
         self._name = self._description = ""
         self._coalesced_transfers: list[dist.Work] | None = None
         self._checkpoints: Self | None = None

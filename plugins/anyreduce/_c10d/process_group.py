@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,7 +14,7 @@ from anyreduce._backends.aliasing import writable
 from anyreduce._backends.base import Transfer
 from anyreduce._backends.premultiplied import Factor
 from anyreduce._c10d.background import runs_at_once, started_work
-from anyreduce._c10d.callers import Caller, caller_of, is_saving_in_background
+from anyreduce._c10d.callers import Caller, caller_of, is_for_a_checkpoint
 from anyreduce._c10d.group_base import GroupBase
 from anyreduce._c10d.work import Results, TransferWork, completed_work, finish_gpu_work, seconds_of
 from anyreduce._compiling import never_compiled
@@ -37,7 +38,7 @@ def _collective(method: Callable[..., Results]) -> Callable[..., dist.Work]:
         opts = kwargs.get("opts", args[-1] if args else None)
         timeout = seconds_of(getattr(opts, "timeout", None))
         caller = caller_of(sys._getframe(), opts)
-        if is_saving_in_background(sys._getframe()):
+        if threading.current_thread() is not group.opener and is_for_a_checkpoint(sys._getframe()):
             group = group.for_checkpoints()
         if timeout is None and caller is Caller.WAITS:  # The common case, by the shortest way.
             return completed_work(method(group, *args, **kwargs), same_stream=True)
