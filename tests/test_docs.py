@@ -1,6 +1,7 @@
 """The code blocks of the README and the docs run as written, and their links lead somewhere."""
 
 import importlib.util
+import os
 import re
 import shlex
 import shutil
@@ -108,7 +109,7 @@ def run_the_page_on_sharding():
     names = {}
     exec(plain, names)  # First, since Lightning leaves its group open.
     exec(f"{LIGHTNING_MODEL}\nfrom torch.nn import Linear as Block\n{lightning}", names)
-    return names["saving"].done(), names["strategy"].plan.backend
+    return os.path.exists("checkpoint/.metadata"), names["strategy"].plan.backend
 
 
 def test_the_page_on_sharding_runs():

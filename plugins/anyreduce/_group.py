@@ -43,9 +43,10 @@ class Group:
         self.device = torch.device(plan.ranks[self.rank].device)
         self._backend = backend
         self._lifetime = GroupLifetime(backend, cleanup, uses_torch_distributed(plan))
-        if self.world_size > 1:
+        if plan.backend != "none":  # One rank has a backend too, if it needs a process group.
             _groups.append(self)
             cleanup.callback(_groups.remove, self)
+        if self.world_size > 1:
             backends_for_copies.append(backend)
             cleanup.callback(backends_for_copies.remove, backend)
 
@@ -113,7 +114,7 @@ class GroupLifetime:
         self._backend, self._cleanup = backend, cleanup
         self._failure: BaseException | None = None
         self._default_group = weakref.ref(dist.group.WORLD) if is_default else None
-        if backend.world_size > 1:
+        if backend.world_size > 1 or is_default:
             atexit.register(self._leave_at_exit)
 
     @property
@@ -158,7 +159,7 @@ class GroupLifetime:
 
 
 def current_group() -> Group | None:
-    """Return the newest group of several ranks that is still open in this process."""
+    """Return the newest group with a backend that is still open in this process."""
     return next((group for group in reversed(_groups) if group._lifetime.is_open), None)
 
 

@@ -146,6 +146,14 @@ def sparse(rank, device):
 
 def of_some_releases(rank, device):
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=60))
+    backend = dist.group.WORLD._get_backend(device)
+    assert backend.supports_time_estimate is backend.supports_tensor_alloc(device) is False
+    aborted = dist.new_group()
+    dist.barrier(aborted, async_op=True).wait()
+    dist.barrier()
+    aborted._start_coalescing(device)  # As a DeviceMesh aborts its groups.
+    aborted.abort()
+    aborted._end_coalescing(device)
     if hasattr(dist, "gather_single"):
         dist.monitored_barrier()
         gathered = torch.zeros(RANKS, 5, device=device) if rank == 1 else None

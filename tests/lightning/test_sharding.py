@@ -9,6 +9,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed._composable.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -232,11 +233,15 @@ def test_the_name_starts_the_ranks_and_passes_over_a_broken_nccl():
 
 
 def on_one_device():
+    trainer, group = fit("anyreduce_model_parallel", seed=0, epochs=1, devices=1), dist.group.WORLD
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(trainer.lightning_module)
+    assert dist.group.WORLD is group  # Sharded layers hold on to it.
     offloading = AnyReduceFSDPStrategy(auto_wrap_policy={nn.Linear}, cpu_offload=True)
-    return [by_name(strategy, 1) for strategy in (offloading, "anyreduce_model_parallel")]
+    return by_name(offloading, 1), by_name("anyreduce_model_parallel", 1)
 
 
-def test_one_device_gets_a_group_of_its_own():
+def test_one_device_gets_a_group_that_outlives_fit():
     for result in run(on_one_device, host=WINDOWS_PC):
         assert_as_one_process("one device", result, "shm")
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -111,6 +112,26 @@ def test_a_save_in_the_background_ends_when_a_rank_is_lost(backend, host):
         job.start_ranks(2)
         job.wait()
         assert "Lost rank 1" in job.result(0)
+
+
+def open_a_group_during_a_save():
+    """Rank 0's save waits in the store for rank 1's, whose main thread waits there for rank 0's."""
+
+    class Late(dcp.DefaultSavePlanner):
+        def create_local_plan(self):
+            time.sleep(dist.get_rank())
+            return super().create_local_plan()
+
+    with anyreduce.init("gloo", "cpu", timeout=10) as group:
+        saving = dcp.async_save({"weights": torch.ones(2)}, checkpoint_id="saved", planner=Late())
+        time.sleep(0.5 * (1 - group.rank))
+        dist.barrier(dist.new_group())
+        return list(saving.result().state_dict_metadata)
+
+
+def test_a_group_can_be_opened_during_a_save():
+    found = run_ranks(open_a_group_during_a_save, 2, host=Host(gloo="working"))
+    assert found == [["weights"]] * 2
 
 
 class Busy(torch.nn.Linear):

@@ -14,10 +14,11 @@ from anyreduce._c10d.process_group import ProcessGroup
 
 # For each registered name, what makes the Backend of torch's next group.
 _factories: dict[str, Callable[[dist.Store, int, int, float], Backend]] = {}
+_store_addresses: dict[str, tuple[str, int]] = {}
 
 
 def open_default_group(
-    name: str, backend: Backend, store: dist.Store, timeout: float
+    name: str, backend: Backend, store: dist.TCPStore, timeout: float
 ) -> Callable[[], None]:
     """Make `backend` the default group, and return what undoes that."""
     prefetch_in_background()
@@ -26,11 +27,11 @@ def open_default_group(
 
         def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
             opened = _factories[name](store, rank, size, timeout.total_seconds())
-            return ProcessGroup(name, opened, store)
+            return ProcessGroup(name, opened, _store_addresses[name])
 
         dist.Backend.register_backend(name, create, devices=list(DEVICE_TYPES))
 
-    _factories[name] = lambda *_: backend
+    _factories[name], _store_addresses[name] = lambda *_: backend, (store.host, store.port)
     try:
         dist.init_process_group(
             name,

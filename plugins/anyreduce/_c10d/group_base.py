@@ -10,9 +10,11 @@ from torch.distributed import distributed_c10d
 from typing_extensions import Self
 
 from anyreduce._backends.base import Backend
+from anyreduce._backends.call import Call
 from anyreduce._backends.library import errors_from
 from anyreduce._c10d.work import completed_work
 from anyreduce._compiling import never_compiled
+from anyreduce._rendezvous.store import join_store
 
 DEVICE_TYPES = "cpu", "cuda"  # torch moves a tensor of any other to the first.
 
@@ -37,14 +39,17 @@ class GroupBase(_Stock):  # type: ignore[misc]
         opener: The thread that made the group. On any other, a checkpoint may run beside training.
     """
 
-    supports_coalescing = supports_splitting = False
+    supports_coalescing = supports_splitting = supports_shrinking = False
+    supports_time_estimate = _supports_time_estimate = False
 
-    def __init__(self, backend_name: str, backend: Backend, store: dist.Store) -> None:
+    def __init__(self, backend_name: str, backend: Backend, store_address: tuple[str, int]) -> None:
         super().__init__(backend.rank, backend.world_size)
-        self._backend_name, self._backend, self._store = backend_name, backend, store
+        self._backend_name, self._backend = backend_name, backend
+        self._store_address = store_address
         self.opener = threading.current_thread()
         self._name = self._description = ""
         self._coalesced_transfers: list[dist.Work] | None = None
+        self._before_coalescing: Call | None = None
         self._checkpoints: Self | None = None
 
     def for_checkpoints(self) -> Self:
@@ -53,14 +58,18 @@ class GroupBase(_Stock):  # type: ignore[misc]
         Stock gives such a save Gloo, and training NCCL. In one group, the ranks would interleave
         the calls of the two threads differently.
         """
+        backend = self._backend
+
+        def connect() -> Backend:
+            # A connection of its own, since a thread that waits in the store holds that up.
+            store = join_store(*self._store_address, backend.timeout)
+            own = dist.PrefixStore(f"checkpoints of {self._name}", store)
+            return open_subgroup(backend, own, backend.rank, backend.world_size, backend.timeout)
+
         if self._checkpoints is None:
-            backend, store = self._backend, dist.PrefixStore("checkpoints", self._store)
-            place = store, backend.rank, backend.world_size, backend.timeout
             with backend.guarded():
-                second = backend.monitor.run(
-                    lambda: open_subgroup(backend, *place), backend.timeout
-                )
-            self._checkpoints = type(self)(self._backend_name, second, store)
+                second = backend.monitor.run(connect, backend.timeout)
+            self._checkpoints = type(self)(self._backend_name, second, self._store_address)
         return self._checkpoints
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -88,15 +97,19 @@ class GroupBase(_Stock):  # type: ignore[misc]
 
     get_backend = _get_backend
 
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
     def _start_coalescing(self, device: torch.device) -> None:
-        self._coalesced_transfers = []
+        self._coalesced_transfers, self._before_coalescing = [], self._backend.queue.last
 
     def _end_coalescing(self, device: torch.device) -> dist.Work:
         """Wait for the calls since the start. Their callers hold only the Work that this gives."""
         transfers, self._coalesced_transfers = self._coalesced_transfers or [], None
         for transfer in transfers:
             transfer.wait()
-        self._backend.queue.drain()
+        if self._backend.queue.last is not self._before_coalescing:
+            self._backend.queue.drain()
         return completed_work()
 
     def getBackendName(self) -> str:
