@@ -25,7 +25,7 @@ def _(module):
 @wrapt.when_imported("anyreduce._backends.base")
 def _(module):
     stock = module.Backend.all_reduce
-    module.Backend.all_reduce = lambda self, tensor, op, contents="": {}
+    module.Backend.all_reduce = lambda self, tensor, op, contents="", factor=None: {}
 """
 NO_AVERAGING = FAULTS.format("None if tensor.is_floating_point() else stock(self, tensor, op)")
 SUM_FOR_MEAN = FAULTS.format("stock(self, tensor, 'sum' if op == 'mean' else op)")
