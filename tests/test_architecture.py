@@ -99,7 +99,7 @@ measuring._LARGE = (512,) * 3
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_bench_times_a_new_backend_and_doctor_tries_it(relay, empty_cache):
     relay.write_text(relay.read_text() + LESS_TO_TIME)
     timed = report_of(relay, "bench", "--device", "cpu")["settings"][-1]

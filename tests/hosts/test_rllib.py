@@ -13,7 +13,7 @@ from tests.rllib.runs import assert_trained_as_one_model, look, on_each, small_p
 from tests.support.hosts import ADDRESSES, NAMES
 from tests.support.processes import wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.exhaustive
 
 CPUS = (2, 1)  # A learner takes one.
 HEAD = f"{ADDRESSES[0]}:6379"

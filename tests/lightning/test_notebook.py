@@ -89,7 +89,7 @@ FABRIC = """
             Host(2, nccl="absent", gloo="no-transport"),
             marks=[pytest.mark.old_releases, pytest.mark.exhaustive],
         ),
-        pytest.param(Host(2, distributed=False), marks=pytest.mark.slow),
+        pytest.param(Host(2, distributed=False), marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )

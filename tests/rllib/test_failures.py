@@ -74,7 +74,7 @@ def lose_a_learner(name, victim, how, backend):
             "dies",
             "nccl",
             Host(2, nccl="working"),
-            marks=[pytest.mark.old_releases, pytest.mark.slow],
+            marks=[pytest.mark.old_releases, pytest.mark.exhaustive],
         ),
         pytest.param("IMPALA", 1, "raises", "gloo", Host(gloo="working"), marks=pytest.mark.slow),
         pytest.param("PPO", 0, "is killed while idle", "shm", CPU, marks=pytest.mark.slow),

@@ -53,7 +53,7 @@ def test_two_gpus(host, backend, against_nccl):
     assert_trained_as_one_model(before, after, [f"GPU {gpu}" for gpu in gpus])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.old_releases
 def test_two_gpus_over_a_gloo_that_crashes_on_gpu_tensors():
     host = Host(2, nccl="absent", gloo="crashes-on-gpu")

@@ -88,14 +88,8 @@ assert config.learner_config_dict == {}
     assert OPTED_IN not in output
 
 
-@pytest.mark.parametrize(
-    "host",
-    [
-        pytest.param(JETSON, marks=pytest.mark.slow),
-        pytest.param(WINDOWS_PC, marks=pytest.mark.exhaustive),
-    ],
-    ids=str,
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("host", [JETSON, WINDOWS_PC], ids=str)
 def test_a_tune_script_under_run(host):
     learners, output = test_serving.train(SCRIPTS / "with_rllib.py", host=host, env=UTF8)
     assert OPTED_IN in output

@@ -63,7 +63,7 @@ def tiny(tmp_path):
     return tmp_path
 
 
-def test_the_example_learns_and_its_checkpoint_opens_in_transformers(tiny):
+def test_the_example_learns_saves_for_transformers_and_resumes(tiny):
     import transformers
 
     losses = finetune(tiny, "--steps=30")
@@ -73,9 +73,6 @@ def test_the_example_learns_and_its_checkpoint_opens_in_transformers(tiny):
     model.load_state_dict({name.removeprefix("model."): each for name, each in saved.items()})
     assert model(torch.tensor([[0, 1, 2, 3, 4]])).logits.argmax(-1).tolist() == [[1, 2, 3, 4, 0]]
 
-
-def test_the_example_resumes(tiny):
-    finetune(tiny, "--steps=30")
-    losses = finetune(tiny, "--steps=31", f"--resume={tiny / 'saved.ckpt'}")
-    assert list(losses) == [30]
-    assert losses[30] < 0.2
+    resumed = finetune(tiny, "--steps=31", f"--resume={tiny / 'saved.ckpt'}")
+    assert list(resumed) == [30]
+    assert resumed[30] < 0.2
