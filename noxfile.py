@@ -36,7 +36,6 @@ TORCHVISION = "torchvision=0.28"  # The one for TORCH.
 VARY_WITH_TORCH = ["conformance", "like_gloo", "probe", "torch_distributed", "waits", "wrap"]
 VARY_WITH_TORCH += ["background", "overlap", "shards"]
 TRAINING_ON_WINDOWS = (
-    "tests/core/test_overlap.py::test_the_backward_pass_goes_on_before_the_other_rank_has_come[shm-cpu]",
     "tests/commands/test_serving.py::test_on_the_windows_builds[-n2-nccl]",
     "tests/commands/test_serving.py::test_every_store_of_torchrun_starts_on_the_windows_builds",
     "tests/commands/test_run_commands.py::test_a_batch_file",

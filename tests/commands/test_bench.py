@@ -24,7 +24,7 @@ SHM = ["shm, cpu", "shm, first_gpu", "shm, sharded", "shm, hierarchical"]
             Host(2, nccl="absent", gloo="working"),
             [*SHM, "gloo"],
             "shm, sharded",
-            marks=pytest.mark.slow,
+            marks=pytest.mark.exhaustive,
         ),
         pytest.param(
             Host(2, nccl="working", gloo="no-transport"),
@@ -32,9 +32,7 @@ SHM = ["shm, cpu", "shm, first_gpu", "shm, sharded", "shm, hierarchical"]
             "nccl",
             marks=pytest.mark.exhaustive,
         ),
-        pytest.param(
-            Host(1, distributed=False), SHM, "shm, first_gpu", marks=pytest.mark.exhaustive
-        ),
+        pytest.param(Host(1, distributed=False), SHM, "shm, first_gpu", marks=pytest.mark.slow),
     ],
     ids=str,
 )

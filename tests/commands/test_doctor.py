@@ -69,7 +69,7 @@ def test_with_no_gpu_it_tries_the_backends_on_the_cpu_and_succeeds():
     assert report.code == 0
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_it_finds_the_setting_that_cures_nccl_and_forgets_older_probes(empty_cache):
     (empty_cache / "probes").mkdir(parents=True)
     (stale := empty_cache / "probes" / "status.json").write_text("{}")
@@ -98,7 +98,7 @@ def test_where_all_is_well_auto_picks_nccl():
     assert (report.diagnosis["auto"], report.code) == ("nccl", 0)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_gloo_that_crashes_only_on_gpu_tensors_is_told_apart():
     report = Report(Host(2, nccl="absent", gloo="crashes-on-gpu"), {"ANYREDUCE_BACKEND": "gloo"})
     assert "gloo works: only as anyreduce's. In stock Gloo, the probe on rank" in report.text

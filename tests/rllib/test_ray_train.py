@@ -80,7 +80,7 @@ def fit_in_a_cluster(workers):
         pytest.param(
             Host(2, nccl="broken", gloo="no-transport"),
             "shm",
-            marks=[pytest.mark.old_releases, pytest.mark.exhaustive],
+            marks=pytest.mark.exhaustive,
         ),
         pytest.param(Host(2, distributed=False), "shm", marks=pytest.mark.slow),
         pytest.param(Host(2, nccl="working"), "nccl", marks=pytest.mark.exhaustive),
