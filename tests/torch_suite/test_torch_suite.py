@@ -26,7 +26,7 @@ PASSED = 164  # Of torch 2.13, which simgpu needs. torch skips the rest, on so f
 def test_all_pass(backend):
     served = backend != "stock"
     # With a stock Gloo that works, `anyreduce run` would leave it to that.
-    host = Host(3, nccl="absent", gloo="crashes-on-gpu" if served else "working")
+    host = Host(3, "absent", "crashes-on-gpu") if served else Host(3, "working", "working")
     with Job(host=host, env={"ANYREDUCE_BACKEND": backend if served else None}) as job:
         process = job.start(
             *(["-m", "anyreduce", "run"] if served else []),
