@@ -18,10 +18,10 @@ from anyreduce._backends.aliasing import apart_from, writable
 from anyreduce._backends.arithmetic import require_reducible
 from anyreduce._backends.background import CallQueue
 from anyreduce._backends.call import Call
-from anyreduce._backends.descriptions import describe, describe_dtype, disagreement
+from anyreduce._backends.descriptions import describe, describe_dtype, describe_sparse, disagreement
 from anyreduce._backends.library import HOST, empty
 from anyreduce._backends.premultiplied import Factor, require_scalable, sum_premultiplied
-from anyreduce._backends.sparse import describe_sparse, reduce_sparse
+from anyreduce._backends.sparse import reduce_sparse, require_sparse_op
 from anyreduce._backends.streams import tensors_in
 from anyreduce._backends.timing import Timesheet, is_profiling, span
 from anyreduce._compiling import never_compiled
@@ -122,7 +122,8 @@ class Backend(abc.ABC):
 
     def all_reduce_sparse(self, tensor: Tensor, op: str) -> None:
         require_reducible(tensor.dtype, op)
-        description = describe_sparse(tensor, op)
+        require_sparse_op(op)
+        description = f"all_reduce ({op}) of {describe_sparse(tensor)}"
         self._run(description, reduce_sparse, self._all_gather, self.world_size, tensor, op)
 
     def broadcast(self, tensor: Tensor, source: int, contents: str = "") -> None:

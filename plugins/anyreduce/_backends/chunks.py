@@ -35,6 +35,11 @@ def copy_of_chunk(tensor: Tensor, start: int, length: int, device: torch.device)
     return chunk
 
 
+def flat_if_contiguous(tensor: Tensor) -> Tensor:
+    """Return a flat view if there can be one, whose chunks are the quickest to find."""
+    return tensor.view(-1) if tensor.is_contiguous() else tensor
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether its values are one run of bytes, with no pending conjugation or sign."""
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())

@@ -30,6 +30,11 @@ def describe(tensor: Tensor, contents: str = "") -> str:
     return f"{tensor.numel()} x {describe_dtype(tensor)}{contents and ': '}{contents}"
 
 
+def describe_sparse(tensor: Tensor) -> str:
+    sparse, dense = tensor.shape[: tensor.sparse_dim()], tensor.shape[tensor.sparse_dim() :]
+    return f"sparse {list(sparse)} x {list(dense)} x {_name_of(tensor.dtype)}"
+
+
 def describe_set(what: str, members: Sequence[object]) -> str:
     """Tell apart sets of tensors that fill a buffer of the same size, in few characters."""
     return f"{what} (set {zlib.crc32(repr(members).encode()):08x})"

@@ -11,13 +11,9 @@ from anyreduce._errors import OptionError
 AllGather = Callable[[Sequence[Tensor], Tensor], None]
 
 
-def describe_sparse(tensor: Tensor, op: str) -> str:
-    """Return the description of the call, or raise if it cannot be made."""
+def require_sparse_op(op: str) -> None:
     if op not in ("sum", "mean"):
         raise OptionError(f'op="{op}" is not defined for sparse tensors. Use a sum, or to_dense().')
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    sparse, dense = (list(tensor.shape[: tensor.sparse_dim()]), tensor.shape[tensor.sparse_dim() :])
-    return f"all_reduce ({op}) of sparse {sparse} x {list(dense)} x {dtype}"
 
 
 def reduce_sparse(all_gather: AllGather, ranks: int, tensor: Tensor, op: str) -> None:

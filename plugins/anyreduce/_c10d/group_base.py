@@ -88,7 +88,7 @@ class GroupBase(_Stock):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[torch.device]:
-        # None while torch makes the group, or newer releases attach a recorder to its C++ backends.
+        # Empty while torch makes the group, or newer releases look for C++ backends to record.
         is_made = self in distributed_c10d._world.pg_map
         return list(map(torch.device, DEVICE_TYPES)) if is_made else []
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -151,16 +151,15 @@ class Gloo(Backend):
 
     @override
     def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
-        for start, length in chunks(output.numel(), _CHUNK_BYTES // output.element_size()):
+        for start, length in _chunks_of(output):
             sent, received = empty([2, self.world_size, length], output.dtype, HOST)
             for tensor, part in zip(inputs, sent, strict=True):
                 read_chunk(tensor, start, part)
-            if length:
-                with errors_from("Gloo"):
-                    data = received.view(torch.uint8), sent.view(torch.uint8)
-                    self._wait(self._gloo.alltoall_base(*data, [], []))
-                combine(received.unbind(), op, out=received[0])
-                write_chunk(output, start, received[0])
+            with errors_from("Gloo"):
+                data = received.view(torch.uint8), sent.view(torch.uint8)
+                self._wait(self._gloo.alltoall_base(*data, [], []))
+            combine(received.unbind(), op, out=received[0])
+            write_chunk(output, start, received[0])
 
     @override
     @errors_from("Gloo")
@@ -173,12 +172,11 @@ class Gloo(Backend):
 
     @override
     def _all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-        for start, length in chunks(tensor.numel(), _CHUNK_BYTES // tensor.element_size()):
-            if length:
-                read_chunk(tensor, start, own := empty([length], tensor.dtype, HOST))
-                parts = self._gather_bytes(own.view(torch.uint8))
-                for output, part in zip(outputs, parts, strict=True):
-                    write_chunk(output, start, part.view(tensor.dtype))
+        for start, length in _chunks_of(tensor):
+            read_chunk(tensor, start, own := empty([length], tensor.dtype, HOST))
+            parts = self._gather_bytes(own.view(torch.uint8))
+            for output, part in zip(outputs, parts, strict=True):
+                write_chunk(output, start, part.view(tensor.dtype))
 
     @override
     @errors_from("Gloo")
@@ -213,3 +211,8 @@ class Gloo(Backend):
         if data.numel():
             self._wait(self._gloo.allgather([parts], [data]))
         return parts
+
+
+def _chunks_of(shard: Tensor) -> Iterable[tuple[int, int]]:
+    """An empty one has none, since the ranks have compared the call already."""
+    return chunks(shard.numel(), _CHUNK_BYTES // shard.element_size()) if shard.numel() else ()

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from anyreduce._backends.arithmetic import accumulator, combine
-from anyreduce._backends.chunks import chunks, copy_of_chunk, is_plain, move, write_chunk
+from anyreduce._backends.chunks import (
+    chunks,
+    copy_of_chunk,
+    flat_if_contiguous,
+    is_plain,
+    move,
+    write_chunk,
+)
 from anyreduce._backends.shm.buffer import CURRENT, NEXT, PREVIOUS, SharedBuffer
 from anyreduce._backends.shm.halves import reduce_in_halves
 from anyreduce._backends.shm.schedules import Schedule
@@ -75,7 +82,7 @@ class _Pipeline:
         self, buffer: SharedBuffer, schedule: Schedule, tensor: Tensor, op: str, keep: bool
     ) -> None:
         self._buffer, self._rounds = buffer, schedule.rounds
-        self._tensor = tensor.view(-1) if tensor.is_contiguous() else tensor
+        self._tensor = flat_if_contiguous(tensor)
         self._op, self._keep = op, keep
         self._place = _HOST if schedule.on_host else tensor.device
         self._in_place = self._place == tensor.device  # Then its own share need not travel.

@@ -1,4 +1,4 @@
-"""All-gather and reduce-scatter through the buffer. A rank's own shard never passes through it."""
+"""All-gather and reduce-scatter through the buffer. A rank reads its own shard in place."""
 
 import contextlib
 from collections.abc import Sequence
@@ -7,13 +7,19 @@ import torch
 from torch import Tensor
 
 from anyreduce._backends.arithmetic import combine
-from anyreduce._backends.chunks import chunks, copy_of_chunk, is_dense, write_chunk
+from anyreduce._backends.chunks import (
+    chunks,
+    copy_of_chunk,
+    flat_if_contiguous,
+    is_dense,
+    write_chunk,
+)
 from anyreduce._backends.library import HOST
 from anyreduce._backends.shm.buffer import CURRENT, SharedBuffer
 
 
 def all_gather(buffer: SharedBuffer, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-    tensor, outputs = _flat(tensor), list(map(_flat, outputs))
+    tensor, outputs = flat_if_contiguous(tensor), list(map(flat_if_contiguous, outputs))
     senders = list(range(buffer.world_size))
     if (own := outputs[buffer.rank]).shape == tensor.shape and own.device == tensor.device:
         senders.remove(buffer.rank)
@@ -31,7 +37,7 @@ def reduce_scatter(
     buffer: SharedBuffer, output: Tensor, inputs: Sequence[Tensor], op: str, *, on_host: bool
 ) -> None:
     """Each rank sums its own shard, where its output is unless `on_host`."""
-    output, inputs = _flat(output), list(map(_flat, inputs))
+    output, inputs = flat_if_contiguous(output), list(map(flat_if_contiguous, inputs))
     rank, ranks, own = buffer.rank, buffer.world_size, inputs[buffer.rank]
     place = HOST if on_host else output.device
     room = buffer.slot_bytes // output.element_size() // max(ranks - 1, 1)
@@ -63,7 +69,3 @@ def reduce_scatter(
             else:
                 combine(parts, op, out=(total := torch.empty_like(parts[0])))
                 write_chunk(output, start, total)
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor.view(-1) if tensor.is_contiguous() else tensor
