@@ -1,5 +1,6 @@
 """Other people's torch.distributed calls, unchanged, over our backends."""
 
+import os
 import sys
 from datetime import timedelta
 
@@ -129,10 +130,12 @@ def premultiplied(rank, device):
 
 
 def sparse(rank, device):
+    device = "cpu" if "SIMGPU_LIBRARY" in os.environ else device  # simgpu has no sparse tensors.
+
     def rows(sender, dtype):  # Rank 0 has none, and rank 2 has one twice.
         dense = torch.arange(1.0, 2 * sender + 1, dtype=dtype).view(sender, 2)
         indices = torch.tensor([[3, 3][:sender]], dtype=torch.int64)
-        return torch.sparse_coo_tensor(indices, dense, (5, 2), check_invariants=True)
+        return torch.sparse_coo_tensor(indices, dense, (5, 2), check_invariants=True).to(device)
 
     for dtype in (torch.float32, torch.bfloat16):
         dist.all_reduce(tensor := rows(rank, dtype), async_op=True).wait()
@@ -247,6 +250,7 @@ def use_everything(backend):
     [
         ("shm", CPU),
         ("shm", Host(3, nccl="absent", gloo="no-transport")),
+        pytest.param("shm", Host(1), marks=[pytest.mark.gpu, pytest.mark.exhaustive]),
         # Where there is no simulator, the real Gloo of that platform.
         (
             "gloo",

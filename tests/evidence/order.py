@@ -5,6 +5,7 @@ FIRST = [
     "test_streams.py one_card",
     "test_overlap.py",
     "test_shards.py",
+    "test_torch_distributed.py",
     "sharding/test_pytorch.py one_card",
     "test_the_overlap_benchmark",
     "test_the_sharding_benchmark",
