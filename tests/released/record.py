@@ -5,6 +5,7 @@ Run it once for a release, with that release installed, behind loopback-only and
 """
 
 import contextlib
+import functools
 import json
 import os
 import pickle
@@ -12,6 +13,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -20,6 +22,7 @@ import ray
 import torch
 from lightning.pytorch.demos.boring_classes import BoringModel
 from ray import tune
+from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPO, PPOConfig
 from ray.tune.execution.tune_controller import TuneController
 
@@ -28,7 +31,7 @@ import anyreduce_lightning
 import anyreduce_rllib
 from anyreduce_rllib.train import AnyReduceConfig
 from tests.released import api
-from tests.released.stored import learner_state, learner_states, plain
+from tests.released.stored import buffer_state, learner_state, learner_states, plain
 
 ERRORS = ("AnyReduceError", "BackendError", "CollectiveError", "OptionError", "PlacementError")
 WITHOUT_RAY = """
@@ -48,13 +51,55 @@ def tiny_ppo(learners):
     return anyreduce_rllib.configure(config, "cpu", "shm", "first_gpu", timeout=77)
 
 
-def algorithm():
-    trained = tiny_ppo(learners=2).build_algo()
+def train_and_save(config, name):
+    trained = config.build_algo()
     trained.train()
-    trained.save_to_path(os.path.abspath("algorithm"))
+    trained.save_to_path(os.path.abspath(name))
     state = learner_states(trained)[0]
     trained.stop()
     return state
+
+
+def algorithm():
+    return train_and_save(tiny_ppo(learners=2), "algorithm")
+
+
+def remote_learner():
+    return train_and_save(tiny_ppo(learners=1), "remote_learner")
+
+
+def replay():
+    """With a schedule, a scheduler, a replay buffer and max_restarts."""
+    config = DQNConfig().environment("CartPole-v1").learners(num_learners=1)
+    config.env_runners(num_env_runners=0, rollout_fragment_length=8)
+    config.rl_module(model_config={"fcnet_hiddens": [4], "head_fcnet_hiddens": []})
+    config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=64)
+    config.training(train_batch_size_per_learner=16, num_steps_sampled_before_learning_starts=32)
+    config.training(store_buffer_in_checkpoints=True, replay_buffer_config={"capacity": 100})
+    config.training(target_network_update_freq=20, epsilon=[[0, 1.0], [1000, 0.1]])
+    cosine = functools.partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=50)
+    config.experimental(_torch_lr_scheduler_classes=[cosine])
+    trained = anyreduce_rllib.configure(config, "cpu", max_restarts=3).build_algo()
+    trained.train()
+    trained.save_to_path(os.path.abspath("replay"))
+    state = {"learner": learner_states(trained)[0], "buffer": buffer_state(trained)}
+    trained.stop()
+    return state
+
+
+def unedited():
+    script = Path(__file__).with_name("unedited.py")
+    subprocess.run([sys.executable, "-m", "anyreduce", "run", sys.executable, script], check=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+def hook():
+    """What `anyreduce enable` leaves in an environment."""
+    subprocess.run([sys.executable, "-m", "anyreduce", "enable"], check=True)
+    os.mkdir("hook")
+    for file in Path(sysconfig.get_path("purelib")).glob("_anyreduce_hook.*"):
+        shutil.copy(file, "hook")
+    subprocess.run([sys.executable, "-m", "anyreduce", "disable"], check=True)
 
 
 def learner():
@@ -108,23 +153,35 @@ def pickles():
         "errors": [getattr(anyreduce, name)(f"a {name}") for name in ERRORS],
         "import_error": pickle.loads(subprocess.check_output([sys.executable, "-c", WITHOUT_RAY])),
     }
+    trained = tiny_ppo(learners=0).build_algo()
+    trained.train()
+    (own,) = (each.get() for each in trained.learner_group.foreach_learner(lambda own: own))
     os.mkdir("pickles")
-    for name, value in objects.items():
-        Path("pickles", name).write_bytes(ray.cloudpickle.dumps(value))
-    return {"ranks": [vars(rank) for rank in plan.ranks]}
+    with anyreduce.init(device="cpu") as group:
+        objects |= {"learner": own, "group": group, "functions": (anyreduce.init, anyreduce.launch)}
+        objects["wrapped"] = group.wrap(torch.nn.Linear(2, 1))
+        for name, value in objects.items():
+            Path("pickles", name).write_bytes(ray.cloudpickle.dumps(value))
+    return {"ranks": [vars(rank) for rank in plan.ranks], "learner": learner_state(own)}
+
+
+def record(store, folder):
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        Path("expected.json").write_text(json.dumps(store()))
+        shutil.make_archive(str(folder / store.__name__), "zip")
 
 
 def main(folder):
     folder.mkdir()
     (folder / "api.txt").write_text("".join(f"{line}\n" for line in api.describe()))
-    for command in ("doctor", "bench"):
+    for command in ("doctor", "bench", "test"):
         report = subprocess.check_output([sys.executable, "-m", "anyreduce", command, "--json"])
         (folder / f"{command}.json").write_text(json.dumps(json.loads(report)) + "\n")
+    for store in (hook, unedited):
+        record(store, folder)
     ray.init(num_cpus=4, num_gpus=torch.cuda.device_count(), include_dashboard=False)
-    for store in (pickles, lightning, learner, algorithm, experiment):
-        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-            Path("expected.json").write_text(json.dumps(store()))
-            shutil.make_archive(str(folder / store.__name__), "zip")
+    for store in (pickles, lightning, learner, remote_learner, algorithm, replay, experiment):
+        record(store, folder)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The files that each release stored, and what is compared when they are opened."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,13 +9,31 @@ import numpy as np
 import pytest
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/api.txt"))
-each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+_PICKLE_IN_TEXT = re.compile(rb'"(800[2-5](?:[0-9a-f]{2})+2e)\\*"')  # As Tune has them in JSON.
+
+
+def each_release_with(name):
+    having = [release for release in RELEASES if (release / name).exists()]
+    assert having
+    return pytest.mark.parametrize("release", having, ids=lambda path: path.name)
+
+
+each_release = each_release_with("api.txt")
 
 
 def unpacked(release, name, folder):
     """A copy of what was stored as `name`, and what it held at the time."""
     shutil.unpack_archive(release / f"{name}.zip", folder)
     return Path(folder, name), json.loads(Path(folder, "expected.json").read_text())
+
+
+def pickles_in(folder):
+    """Each one below `folder`, with its file. They are told by their bytes, not by their names."""
+    for file in sorted(filter(Path.is_file, folder.rglob("*"))):
+        if re.match(rb"\x80[\2-\5]", data := file.read_bytes()):
+            yield file, data
+        else:
+            yield from ((file, bytes.fromhex(x.decode())) for x in _PICKLE_IN_TEXT.findall(data))
 
 
 def plain(value):
@@ -24,17 +43,23 @@ def plain(value):
 
 def learner_state(learner):
     state = learner.get_state()
-    return plain(
-        {
-            "weights": state["rl_module"],
-            "optimizer": {name: each["state"] for name, each in state["optimizer"].items()},
-            "kl_coefficient": learner.curr_kl_coeffs_per_module["default_policy"].item(),
-        }
-    )
+    compared = {
+        "weights": state["rl_module"],
+        "optimizer": {name: each["state"] for name, each in state["optimizer"].items()},
+    }
+    if hasattr(learner, "curr_kl_coeffs_per_module"):
+        compared["kl_coefficient"] = learner.curr_kl_coeffs_per_module["default_policy"].item()
+    else:
+        compared["schedules"] = state["anyreduce"]["schedules"]
+    return plain(compared)
 
 
 def learner_states(algorithm):
     return [each.get() for each in algorithm.learner_group.foreach_learner(learner_state)]
+
+
+def buffer_state(algorithm):
+    return plain([episode.get_observations() for episode in algorithm.local_replay_buffer.episodes])
 
 
 def json_keys(value, path=""):
@@ -49,5 +74,6 @@ def json_keys(value, path=""):
 
 def missing_keys(name, report):
     """Those that a release had in its file `name`, and that `report` lacks."""
-    released = (json_keys(json.loads((release / name).read_text())) for release in RELEASES)
+    files = filter(Path.exists, (release / name for release in RELEASES))
+    released = (json_keys(json.loads(file.read_text())) for file in files)
     return set().union(*released) - json_keys(report)
