@@ -45,7 +45,13 @@ def patch(owner: object, name: str) -> Callable[[Wrapper], Wrapper]:
         elif isinstance(found, classmethod):
             replace(owner, name, classmethod(_wrap(found.__func__, wrapper)))
         else:
-            replace(owner, name, _wrap(getattr(owner, name), wrapper))
+            replace(owner, name, patched := _wrap(getattr(owner, name), wrapper))
+            # Under its new home's name, cloudpickle stores a reference and not our bytecode.
+            if inspect.ismodule(owner):
+                patched.__module__, patched.__qualname__ = owner.__name__, name
+            elif inspect.isclass(owner):
+                patched.__module__ = owner.__module__
+                patched.__qualname__ = f"{owner.__qualname__}.{name}"
         return wrapper
 
     return install

@@ -27,6 +27,7 @@ from anyreduce_rllib._results import report
 from anyreduce_rllib._settings import KEY, Settings
 from anyreduce_rllib._upstream import (
     algorithm,
+    checkpoints,
     impala,
     learner_manager,
     metrics,
@@ -49,6 +50,7 @@ def install() -> None:
     algorithm.clean_up_failed_builds()
     algorithm.after_cleanup(offline.release_data, impala.end_state_server)
     algorithm.before_callbacks(on_algorithm_init=_amend, on_train_result=_report)
+    checkpoints.store_classes_without_actor_wrappers()
     offline.restore_without_env_runners()
     impala.hide_the_process_group()
     impala.leave_averaging_to(AnyReduceLearner)

@@ -1,6 +1,6 @@
 """The mixin for the user's Learner class, whose hooks call a LearnerSync.
 
-Stored checkpoints of a single Learner name this module and AnyReduceLearner.
+Stored checkpoints of a Learner name this module and AnyReduceLearner.
 """
 
 import functools
@@ -16,7 +16,12 @@ from anyreduce_rllib import _coefficients
 from anyreduce_rllib._settings import KEY
 from anyreduce_rllib._stepping import SteppingLearner
 from anyreduce_rllib._sync import LearnerSync, Snapshot
-from anyreduce_rllib._upstream.learner import LearnerHooks, as_if_not_distributed, forget_td_errors
+from anyreduce_rllib._upstream.learner import (
+    LearnerHooks,
+    as_if_not_distributed,
+    detach_from_actor,
+    forget_td_errors,
+)
 from anyreduce_rllib._upstream.minibatches import AGREES_ON_UPDATES
 
 _SCHEDULES = "schedules"
@@ -157,6 +162,8 @@ class AnyReduceLearner(LearnerHooks):
 
     @override
     def restore_from_path(self, *args: Any, **kwargs: Any) -> None:
-        self.build()  # As stock does, for from_checkpoint().
+        if "_anyreduce" not in vars(self):  # From from_checkpoint().
+            detach_from_actor(self)
+            self.build()
         with self._anyreduce.between_updates():
             super().restore_from_path(*args, **kwargs)

@@ -3,7 +3,7 @@
 Stock waits for the GPU twice for each tensor, to see whether it is finite. Under
 torch_skip_nan_gradients it steps on NaN, and otherwise it turns infinity into the largest float.
 
-Stored checkpoints of a single Learner name this module and SteppingLearner.
+Stored checkpoints of a Learner name this module and SteppingLearner.
 """
 
 from collections.abc import Mapping

@@ -32,7 +32,7 @@ SHM = ["shm, cpu", "shm, first_gpu", "shm, sharded", "shm, hierarchical"]
             "nccl",
             marks=pytest.mark.exhaustive,
         ),
-        pytest.param(Host(1, distributed=False), SHM, "shm, first_gpu", marks=pytest.mark.slow),
+        (Host(1, distributed=False), SHM, "shm, first_gpu"),
     ],
     ids=str,
 )
@@ -52,7 +52,8 @@ def test_every_setting_that_works_is_timed_and_checked(host, working, auto):
     assert report["verdict"] == msgspec.to_builtins(recommend(results))
     assert render(results, recommend(results)).isascii()
     assert (code, report["format"]) == (0, 1)
-    assert missing_keys("bench.json", report) == set()
+    null = {f".settings[].step_without_overlap.{name}" for name in ("seconds", "wrong_values")}
+    assert missing_keys("bench.json", report) == (set() if host.distributed else null)
 
 
 @each_release

@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import subprocess
 
 import pytest
 
 from tests.commands.pythons import embedded_python, site_packages, virtual_environment
+from tests.released.stored import each_release_with, unpacked
 
 IS_HOOKED = "import sys; print(getattr(sys.modules.get('_anyreduce_hook'), 'started', False))"
 ASKS_FOR_NCCL = """
@@ -42,10 +44,23 @@ def enabled(tmp_path):
     return python
 
 
-def test_a_plain_python_is_served(enabled):
-    output = output_of(enabled, "-I", "-c", ASKS_FOR_NCCL)
+def assert_served(python):
+    output = output_of(python, "-I", "-c", ASKS_FOR_NCCL)
     assert 'init_process_group("nccl") is served by shm' in output
     assert "at exit 1" in output
+
+
+def test_a_plain_python_is_served(enabled):
+    assert_served(enabled)
+
+
+@each_release_with("hook.zip")
+def test_the_hook_that_a_release_left_serves_and_can_be_disabled(release, tmp_path):
+    python = virtual_environment(home := tmp_path / "env")
+    shutil.copytree(unpacked(release, "hook", tmp_path)[0], site_packages(home), dirs_exist_ok=True)
+    assert_served(python)
+    assert "Disabled for" in output_of(python, "-m", "anyreduce", "disable")
+    assert output_of(python, "-c", IS_HOOKED) == "False"
 
 
 def test_disable_leaves_nothing_and_both_can_be_repeated(enabled, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from anyreduce._ddp import parity
+from tests.released.stored import missing_keys
 from tests.support.machines import CPU, SIMGPU, Host, require_simgpu
 from tests.support.processes import ROOT, run_command
 
@@ -54,6 +55,7 @@ def command(tmp_path):
 def checks_of(done):
     report = json.loads(done.stdout)
     assert (report["format"], report["passed"]) == (1, done.code == 0)
+    assert missing_keys("test.json", report) == set()
     return report["checks"]
 
 

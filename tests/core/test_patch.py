@@ -1,5 +1,7 @@
+import sys
 import types
 
+import cloudpickle
 import pytest
 
 from anyreduce._patch import patch, replace
@@ -51,3 +53,13 @@ def test_a_replacement_for_a_block_is_undone_also_after_an_error():
     with pytest.raises(KeyError) as raised:
         fail_inside()
     assert (raised.value.args, vars(owner)) == (({"old": 2, "new": 3},), {"old": 1})
+
+
+def test_a_patch_of_an_imported_or_inherited_function_is_pickled_by_name(monkeypatch):
+    monkeypatch.setitem(sys.modules, "theirs", theirs := types.ModuleType("theirs"))
+    exec("from textwrap import TextWrapper, dedent\nclass Child(TextWrapper): pass", vars(theirs))
+    for owner, name in ((theirs, "dedent"), (theirs.Child, "fill")):
+        patch(owner, name)(lambda original, *args: original(*args))
+        stored = cloudpickle.dumps(getattr(owner, name))
+        assert b"anyreduce" not in stored
+        assert cloudpickle.loads(stored) is getattr(owner, name)

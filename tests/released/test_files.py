@@ -5,14 +5,13 @@ import pickle
 
 import lightning as L
 import pytest
+import torch
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 import anyreduce
 from anyreduce_lightning import AnyReduceStrategy
-from tests.released.stored import each_release, json_keys, plain, unpacked
+from tests.released.stored import each_release, each_release_with, json_keys, plain, unpacked
 from tests.support.processes import run, run_command
-
-pytestmark = each_release
 
 
 @pytest.fixture
@@ -21,6 +20,7 @@ def load(release, tmp_path):
     return lambda name: pickle.loads((folder / name).read_bytes())
 
 
+@each_release
 def test_a_plan(release, tmp_path):
     folder, expected = unpacked(release, "pickles", tmp_path)
     plan = pickle.loads((folder / "plan").read_bytes())
@@ -34,6 +34,7 @@ def test_a_plan(release, tmp_path):
     assert {plan} == {pickle.loads(pickle.dumps(plan))}
 
 
+@each_release
 def test_ray_trains_config(load):
     from anyreduce_rllib.train import AnyReduceConfig
 
@@ -42,6 +43,7 @@ def test_ray_trains_config(load):
     assert vars(config) == vars(AnyReduceConfig("gloo", "cpu", timeout=77))
 
 
+@each_release
 def test_errors(load):
     names = ["AnyReduceError", "BackendError", "CollectiveError", "OptionError", "PlacementError"]
     expected = [(getattr(anyreduce, name), f"a {name}") for name in names]
@@ -50,6 +52,15 @@ def test_errors(load):
     assert isinstance(error, anyreduce.AnyReduceError)
     assert isinstance(error, ImportError)
     assert "needs the extra anyreduce[rllib]" in str(error)
+
+
+@each_release_with("replay.zip")
+def test_functions_a_group_of_one_and_its_wrapper(load):
+    assert load("functions") == (anyreduce.init, anyreduce.launch)
+    with load("group") as group:
+        assert group.all_gather(torch.ones(2)).tolist() == [[1, 1]]
+        (wrapped := load("wrapped"))(torch.ones(2)).sum().backward()
+    assert wrapped.module.weight.grad.tolist() == [[1, 1]]
 
 
 class Resumed(BoringModel):
@@ -64,6 +75,7 @@ def resume(path):
     return model.opened, trainer.global_step
 
 
+@each_release
 def test_a_lightning_checkpoint_from_two_gpus_resumes_on_the_cpu(release, tmp_path):
     folder, expected = unpacked(release, "lightning", tmp_path)
     opened, step = run(resume, folder / "last.ckpt")
@@ -71,6 +83,7 @@ def test_a_lightning_checkpoint_from_two_gpus_resumes_on_the_cpu(release, tmp_pa
     assert step == expected["step"] + len(BoringModel().train_dataloader())
 
 
+@each_release
 def test_doctors_report_replays_with_every_key(release):
     saved = json.loads((release / "doctor.json").read_text())
     done = run_command("doctor", "--json", "--replay", release / "doctor.json")

@@ -1,4 +1,4 @@
-"""Checkpoints that travel: to other hardware, from stock RLlib, and to it."""
+"""Checkpoints that travel: to other hardware, and from stock RLlib."""
 
 import os
 
@@ -19,8 +19,8 @@ from tests.rllib.runs import (
     small_ppo,
 )
 from tests.support.clusters import cluster
-from tests.support.machines import ONE_GPU, Host
-from tests.support.processes import ODD_NAME, Job, run
+from tests.support.machines import CPU, ONE_GPU, Host
+from tests.support.processes import ODD_NAME, caught, run
 
 
 def snapshot(algorithm):
@@ -83,50 +83,20 @@ def test_from_stock_on_a_gpu_to_two_cpu_learners_and_back(tmp_path):
     assert_resumed(back, again, ["GPU 0"])
 
 
-WITHOUT_US = """
-import sys
-
-class NotInstalled:
-    def find_spec(name, *_):
-        if name.startswith("anyreduce"):
-            raise ModuleNotFoundError(name=name)
-
-sys.meta_path.insert(0, NotInstalled)
-from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.core.rl_module.rl_module import RLModule
-
-module = RLModule.from_checkpoint(sys.argv[1] + "/learner_group/learner/rl_module/default_policy")
-print("Sum", float(sum(parameter.double().sum() for parameter in module.parameters())))
-print("Iteration", Algorithm.from_checkpoint(sys.argv[1]).train()["training_iteration"])
-"""
+def restore_under_another_setting():
+    path = os.path.abspath("saved")
+    train_and_save(configure(small_ppo(), device="cpu").build_algo(), path)
+    with running(configure(small_ppo().training(kl_coeff=4.0)).build_algo()) as changed:
+        changed.restore_from_path(path)  # As population-based training does.
+        return on_each(changed.learner_group, look)[0], caught(restore, f"{path}/learner_group")
 
 
-def save_one_iteration(path):
-    with cluster():
-        stages = train_and_save(configure(small_ppo(), device="cpu").build_algo(), path)
-        with running(configure(small_ppo().training(kl_coeff=4.0)).build_algo()) as changed:
-            changed.restore_from_path(path)  # As population-based training does.
-            (learner,) = on_each(changed.learner_group, look)
-            assert learner["adapted"] == {"curr_kl_coeffs_per_module": 4.0}
-        return stages
-
-
-@pytest.mark.slow
-def test_stock_opens_it_where_we_are_not_installed(tmp_path):
-    saved = run(save_one_iteration, str(tmp_path))["saved"]["learners"][0]["weights"]
-    with Job() as job:
-        job.start("-c", WITHOUT_US, tmp_path)
-        job.wait()
-        printed = dict(
-            line.split()[:2] for line in job.output().splitlines() if " " in line.strip()
-        )
-    assert float(printed["Sum"]) == pytest.approx(float(saved.double().sum()))
-    assert printed["Iteration"] == "2"
-    for file in tmp_path.rglob("*.*"):
-        assert b"RankFacts" not in file.read_bytes()  # The plan is never stored.
-
+@pytest.mark.parametrize("host", [CPU], ids=str)
+def test_a_changed_coefficient_starts_afresh_and_a_part_of_a_checkpoint_is_refused(in_cluster):
+    learner, refusal = in_cluster(restore_under_another_setting)
+    assert learner["adapted"] == {"curr_kl_coeffs_per_module": 4.0}
     with pytest.raises(anyreduce.OptionError, match="not the checkpoint of an Algorithm"):
-        restore(tmp_path / "learner_group")
+        raise refusal
 
 
 @pytest.mark.parametrize(

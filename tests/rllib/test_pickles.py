@@ -18,13 +18,17 @@ RELEASED = Path(__file__).with_name("learner-0.1.0.pickle")
 
 def open_and_update():
     released, expected = pickle.loads(RELEASED.read_bytes())
+    return expected, *before_and_after_an_update(released)
+
+
+def before_and_after_an_update(released):
     episodes = SingleAgentEnvRunner(config=released.config).sample(num_timesteps=32)
     opened = learner_state(released)
     for each in vars(released).values():
         if isinstance(each, Metric):  # Ray's metrics lose their tags in a pickle.
             each.set_default_tags({"rllib": "learner"})
     released.update(episodes=episodes)
-    return expected, opened, learner_state(released)
+    return opened, learner_state(released)
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="Ray pickles Python's bytecode")

@@ -17,6 +17,7 @@ from ray.tune import PlacementGroupFactory
 
 from anyreduce._adapter import Stock, patch
 from anyreduce_rllib._settings import opted_in, renew_marker, served
+from anyreduce_rllib._upstream.checkpoints import without_actor_wrappers
 
 Build = Callable[[AlgorithmConfig], None]
 CONSTRUCTOR_FILE = Checkpointable.CLASS_AND_CTOR_ARGS_FILE_NAME
@@ -104,7 +105,7 @@ def read_constructor(checkpoint: Path) -> tuple[type[Algorithm], AlgorithmConfig
         return None
     (state,), _ = stored["ctor_args_and_kwargs"]
     config = AlgorithmConfig.from_state(state) if isinstance(state, dict) else state
-    return stored["class"], config.copy(copy_frozen=False)
+    return without_actor_wrappers(stored["class"]), config.copy(copy_frozen=False)
 
 
 def place_env_runners(place: Callable[[AlgorithmConfig, float], torch.device]) -> None:

@@ -12,6 +12,7 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.utils.metrics import TD_ERROR_KEY
 
 from anyreduce._adapter import require_attributes
+from anyreduce_rllib._upstream.checkpoints import without_actor_wrappers
 from anyreduce_rllib._upstream.metrics import CAN_LOG_LATER, in_our_minibatch
 from anyreduce_rllib._upstream.minibatches import MinibatchHooks
 
@@ -43,6 +44,14 @@ def overwrite_state(learner: Learner, state: dict[str, Any]) -> None:
     """Set the state, also where it is older than the learner's. Stock would skip its weights."""
     learner._weights_seq_no = 0
     learner.set_state(state)
+
+
+def detach_from_actor(learner: Learner) -> None:
+    """Make a Learner from a remote learner's checkpoint one that trains by itself."""
+    # Up to release 0.2.0 the actor's class was stored, which skips any override added since.
+    learner.__class__ = without_actor_wrappers(type(learner))
+    if learner.distributed:
+        learner.config.learners(num_learners=0)
 
 
 def forget_td_errors(learner: Learner) -> None:
@@ -102,6 +111,10 @@ class LearnerHooks(MinibatchHooks):
                 e for e in episodes if getattr(e, "module_id", None) not in gone
             ]
         return super()._make_batch_if_necessary(training_data)
+
+    def _set_optimizer_state(self, state: Any) -> None:
+        """Only passes the call on. A remote learner's checkpoint from 0.1.0 names this method."""
+        super()._set_optimizer_state(state)
 
     def _update_module_kl_coeff(self, *args: Any, **kwargs: Any) -> None:
         """Leave alone a module that had no data. Stock would warn that its KL is not finite."""
