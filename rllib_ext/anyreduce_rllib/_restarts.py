@@ -19,6 +19,7 @@ from anyreduce_rllib._sync import Snapshot
 from anyreduce_rllib._upstream import learner_actors
 from anyreduce_rllib._upstream.learner_manager import (
     LearnerManager,
+    describe_losses,
     install_manager,
     manager_of,
     outcomes_of,
@@ -163,14 +164,13 @@ class Restarts:
         install_manager(self._learners)
 
     def _warn(self, lost: Mapping[int, BaseException], error: BaseException) -> None:
-        causes = [f"Lost learner {rank}: {summarize(cause)}" for rank, cause in lost.items()]
         if len(lost) < len(self._actors):
             source = "a survivor's last whole update"
         else:
             source = f"a copy that is {time.monotonic() - self._copy.made_at:.1f} s old"
         log.warning(
             "%s\nRestart %d of %d: the learners go on from %s.",
-            "\n".join(causes) or summarize(error),
+            describe_losses(lost) or summarize(error),
             self.count,
             self._settings.max_restarts,
             source,

@@ -144,10 +144,9 @@ def test_ppo_goes_on_from_before_the_update_that_was_cut_short(
     (warning,) = found["warnings"]
     assert all(f"Lost learner {victim}: ActorDiedError" in warning for victim in victims)
     assert ("a survivor" if len(victims) < learners else "a copy") in warning
-    with pytest.raises(
-        anyreduce.CollectiveError, match=f"max_restarts=1.\nLost learner {victims[0]}"
-    ):
+    with pytest.raises(anyreduce.CollectiveError, match="max_restarts=1.\nLost learner"):
         raise found["error"]
+    assert re.findall(r"Lost learner (\d)", str(found["error"])) == list(map(str, victims))
 
 
 def lose_a_learner(name, learners, victim, how):
@@ -174,7 +173,7 @@ def runners_weights(algorithm):
 
 
 def case(*values, mark="exhaustive"):
-    return pytest.param(*values, marks=getattr(pytest.mark, mark))
+    return pytest.param(*values, marks=[getattr(pytest.mark, mark)] if mark else [])
 
 
 @pytest.mark.gpu
@@ -183,13 +182,13 @@ def case(*values, mark="exhaustive"):
     ("name", "learners", "victim", "how"),
     [
         case("DQN", 2, 0, "freezes"),
-        case("APPO-with-a-runner", 2, 0, "dies", mark="slow"),
+        case("APPO-with-a-runner", 2, 0, "dies", mark=None),
         case("APPO", 2, 1, "freezes"),
         case("APPO", 2, 0, "freezes"),
         case("APPO-with-a-runner", 1, 0, "dies"),
         case("DQN", 1, 0, "dies"),
         case("IMPALA-aggregators", 2, 1, "dies"),
-        case("PPO", 1, 0, "freezes", mark="slow"),
+        case("PPO", 1, 0, "freezes", mark=None),
         case("SAC", 2, 1, "dies"),
     ],
 )

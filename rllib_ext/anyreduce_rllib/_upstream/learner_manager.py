@@ -162,12 +162,16 @@ class LearnerManager(FaultTolerantActorManager):
         return error.as_instanceof_cause() if isinstance(error, RayTaskError) else error
 
     def loss_error(self) -> CollectiveError:
-        causes = (f"Lost learner {id_}: {summarize(error)}\n" for id_, error in self.lost.items())
         if len(self.lost) < self.num_actors():
             advice = "The others still hold the model: call save_to_path(),"
         else:
             advice = "No learner is left to save the model. Find your last checkpoint,"
-        return CollectiveError(f"{''.join(causes)}{advice} {_RESUME}")
+        return CollectiveError(f"{describe_losses(self.lost)}\n{advice} {_RESUME}")
+
+
+def describe_losses(lost: Mapping[int, BaseException]) -> str:
+    """Return a line for each learner, by rank: the order in which Ray reports deaths is chance."""
+    return "\n".join(f"Lost learner {rank}: {summarize(lost[rank])}" for rank in sorted(lost))
 
 
 def install_manager(learners: LearnerGroup) -> None:
