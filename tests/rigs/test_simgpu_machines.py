@@ -130,3 +130,17 @@ open("left", "w").close()"""
 def test_to_destroy_nccl_waits_for_the_others_and_to_abort_does_not(end, patience, left):
     output = output_of(LEAVING, Host(2, nccl="working"), [(rank, end, patience) for rank in (0, 1)])
     assert f"rank 0 has left: {left}" in output
+
+
+def test_a_script_that_ends_just_after_backward_does_not_abort():
+    """On one core, and with this thread holding the GIL, autograd's thread is late to clean up."""
+    code = """import ctypes, sys
+sys.setswitchinterval(10)
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+x = torch.ones(2, device="cuda", requires_grad=True)
+x.register_hook(lambda _: os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0)))
+for _ in range(2):
+    x.sum().backward()
+ctypes.PyDLL(None).usleep(100_000)
+"""
+    assert output_of(f"import os, torch\n{code}", Host(1), [()] * 4) == ""

@@ -1,7 +1,12 @@
 """Steps into `import torch` at three points, and into torchvision's. Costs nothing until then."""
 
+import atexit
+import contextlib
+import glob
 import os
+import re
 import sys
+import time
 
 import simgpu
 
@@ -43,10 +48,29 @@ def _before_c10d(_):
         _collectives.remove_gloo_transport()
 
 
+def _autograd_is_running():
+    for path in glob.glob("/proc/self/task/*/stat"):
+        with contextlib.suppress(OSError), open(path, "rb") as file:  # Reading lets go of the GIL.
+            if re.search(rb"\(pt_autograd_\d+\) R", file.read()):
+                return True
+    return False
+
+
+def _wait_for_autograd():
+    """A device's thread frees its graph after backward() has returned, and needs the GIL for that.
+
+    If Python has begun to exit by then, it ends the thread inside a destructor, which aborts.
+    """
+    deadline = time.monotonic() + 5
+    while _autograd_is_running() and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
 def _after_torch(torch):
     from simgpu import _cuda
 
     _cuda.finish(torch)
+    atexit.register(_wait_for_autograd)
     if torch.distributed.is_available():
         from simgpu import _collectives
 
