@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+import time
 from pathlib import Path
 
 import nox
@@ -14,6 +16,7 @@ import platformdirs
 from nox.command import CommandFailed
 
 sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
+from tools.rotation import OLDER_RAYS, SLICES, next_slice
 from tools.torch_build import TORCH, NoBuildError, find_build, pip_arguments
 
 PYTHONS = (3, 10), (3, 14)  # The oldest and the newest that both RAY and TORCH have wheels for.
@@ -23,18 +26,26 @@ OLDEST_TORCH = "torch==2.4.1" if sys.platform == "win32" else "torch==2.4.0"
 OLDEST_FRAMEWORKS = ("ray[rllib]==2.41.0", "lightning==2.4.0", "pytorch-lightning==2.4.0")
 NEWEST_TORCH = "torch==2.16.0"
 DEAD_GLOO_TORCH = "torch==2.9.1"  # On Windows.
-SILENT_CPU_RAY = "ray[rllib]==2.42.1"  # The last to ignore a local learner's GPU.
 MIDDLE_RAY = "ray[rllib]==2.58.2"  # Unlike either end, its APPO calls barrier() on a thread.
-EVERY_RAY = [f"2.{minor}" for minor in range(41, 62)]
 TEST_TOOLS = ("hypothesis", "numpy", "pytest", "pytest-timeout", "pytest-xdist", "torchmetrics")
 LINTERS = ("import-linter==2.18", "mypy==2.5.0", "nox", "ruff==0.17.8", "types-tabulate")
-DREAMER_NEEDS = "pillow"
+DREAMER_NEEDS, TORCH_SUITE_NEEDS = "pillow", "expecttest"
 JUPYTER_AND_CLI = ("ipykernel", "jsonargparse[signatures]>=4.39,<5")
 ACCELERATE, TRANSFORMERS = "accelerate==1.16.0", "transformers==5.27.1"
 PROJECTS = ("ultralytics-opencv-headless==8.4.190", "pytorch-ignite==0.5.5")
 TORCHVISION = "torchvision=0.28"  # The one for TORCH.
-VARY_WITH_TORCH = ["conformance", "like_gloo", "probe", "torch_distributed", "waits", "wrap"]
-VARY_WITH_TORCH += ["background", "overlap", "shards"]
+VARY_WITH_TORCH = [
+    f"tests/core/test_{name}.py"
+    for name in (
+        *("background", "conformance", "like_gloo", "overlap", "probe", "shards"),
+        *("torch_distributed", "waits", "wrap"),
+    )
+]
+TRAINING_ON_CPUS = (
+    "tests/sharding/test_pytorch.py::test_under_init",
+    "tests/lightning/test_fabric.py::test_spawned_ranks_return_the_result_and_the_plan",
+    "tests/rllib/test_training.py::test_two_cpu_learners_adapt_to_their_mean_kl_divergence",
+)
 TRAINING_ON_WINDOWS = (
     "tests/commands/test_serving.py::test_on_the_windows_builds[-n2-nccl]",
     "tests/commands/test_serving.py::test_every_store_of_torchrun_starts_on_the_windows_builds",
@@ -42,6 +53,7 @@ TRAINING_ON_WINDOWS = (
     "tests/sharding/test_pytorch.py::test_unedited_on_the_windows_builds",
     "tests/lightning/test_training.py::test_where_gloo_is_dead_stock_fails_and_ours_trains",
 )
+EVERY_TIER = ("-m", "")
 ON_TWO_CORES = ("--numprocesses=2", "--dist=loadgroup")
 
 RIGS = Path(__file__).resolve().parent / "tests" / "rigs"
@@ -54,8 +66,9 @@ nox.options.reuse_venv = "yes"
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The test suite. Arguments after -- go to pytest."""
-    install(session, RAY, LIGHTNING, DREAMER_NEEDS, *JUPYTER_AND_CLI, *TEST_TOOLS)
+    """The quick tier. Arguments after -- go to pytest."""
+    needs = DREAMER_NEEDS, TORCH_SUITE_NEEDS, *JUPYTER_AND_CLI
+    install(session, RAY, LIGHTNING, *needs, *TEST_TOOLS)
     run_pytest(session, *ON_TWO_CORES, *session.posargs)
 
 
@@ -76,6 +89,34 @@ def lint(session: nox.Session) -> None:
     session.run("lint-imports", "--no-logo")
 
 
+@nox.session(python=False)
+def rotation(session: nox.Session) -> None:
+    """This commit's slice of the tests that CI takes in turn. After --: names, `all` or `list`."""
+    if session.posargs == ["list"]:
+        print(*(f"{name:16} nox -s {command}" for name, command in SLICES.items()), sep="\n")
+        return
+    names = list(SLICES) if session.posargs == ["all"] else session.posargs or [next_slice()]
+    if unknown := [name for name in names if name not in SLICES]:
+        session.error(f"There is no slice {unknown[0]!r}. See nox -s rotation -- list")
+    outcomes = {name: run_slice(session, name) for name in names}
+    print(*(f"Slice {name}: {outcome}" for name, outcome in outcomes.items()), sep="\n")
+    if failed := [name for name, outcome in outcomes.items() if outcome.startswith("failed")]:
+        session.error(f"To run these again: nox -s rotation -- {' '.join(failed)}")
+
+
+def run_slice(session: nox.Session, name: str) -> str:
+    report, started = session.cache_dir / f"slice-{name}.json", time.monotonic()
+    command = [sys.executable, "-m", "nox", f"--report={report}", "-s", *shlex.split(SLICES[name])]
+    try:
+        session.run(*command)
+    except CommandFailed:
+        outcome = "failed"
+    else:
+        (only,) = json.loads(report.read_text())["sessions"]
+        outcome = "skipped" if only["result"] == "skipped" else "passed"
+    return f"{outcome} after {time.monotonic() - started:.0f} s"
+
+
 @nox.session
 def soak(session: nox.Session) -> None:
     """Long use, and ranks that are killed or frozen. Arguments after -- go to the soak."""
@@ -89,13 +130,6 @@ def soak_rllib(session: nox.Session) -> None:
     install(session, RAY, *TEST_TOOLS)
     command = ["python", "-m", "tests.soak.learners", *session.posargs]
     session.run(*isolation(), *command, external=True)
-
-
-@nox.session
-def mutations(session: nox.Session) -> None:
-    """Breaks the source on purpose, in one place at a time. A test must fail for each."""
-    install(session, RAY, LIGHTNING, *TEST_TOOLS)
-    session.run(*isolation(), "python", "-m", "tests.mutations", *session.posargs, external=True)
 
 
 @nox.session
@@ -113,16 +147,15 @@ def rehearsal(session: nox.Session) -> None:
 def old_frameworks(session: nox.Session) -> None:
     """The oldest Ray and Lightning, on the torch that simgpu needs. Python 3.12 at most."""
     install(session, *OLDEST_FRAMEWORKS, *JUPYTER_AND_CLI, *TEST_TOOLS)
-    run_pytest(session, *ON_TWO_CORES, "-m", "old_releases")
-    session.install(SILENT_CPU_RAY)
-    run_pytest(session, "tests/rllib", "-k", "one_gpu")
+    run_pytest(session, *ON_TWO_CORES, "-m", "old_releases", *session.posargs)
 
 
 @nox.session
 def middle_ray(session: nox.Session) -> None:
     """A Ray between the oldest and the newest. Arguments after -- go to pytest."""
-    install(session, MIDDLE_RAY, LIGHTNING, *TEST_TOOLS)
-    run_pytest(session, "tests/rllib", "-m", "every_ray or old_releases", *session.posargs)
+    install(session, LIGHTNING, *TEST_TOOLS)
+    install_or_skip(session, MIDDLE_RAY)
+    run_pytest(session, *ON_TWO_CORES, "tests/rllib", "-m", "old_releases", *session.posargs)
 
 
 @nox.session
@@ -130,9 +163,9 @@ def every_ray(session: nox.Session) -> None:
     """PPO and APPO on each minor release of Ray, or on those after --. Python 3.12 at most."""
     install(session, *TEST_TOOLS)
     failed = []
-    for release in session.posargs or EVERY_RAY:
+    for release in session.posargs or OLDER_RAYS:
         undeclared = ["pydantic"] if release == "2.51" else []  # Stock fails to import without it.
-        session.install("--upgrade", f"ray[rllib]=={release}.*", *undeclared)
+        install_or_skip(session, "--upgrade", f"ray[rllib]=={release}.*", *undeclared)
         try:
             run_pytest(session, "tests/rllib/test_releases.py", "-m", "every_ray")
         except CommandFailed:
@@ -146,14 +179,7 @@ def hugging_face(session: nox.Session) -> None:
     """Accelerate and the Trainer, unedited. Apart, since they slow Lightning's import."""
     install(session, ACCELERATE, TRANSFORMERS, LIGHTNING, *TEST_TOOLS)
     files = "tests/commands/test_serving.py", "tests/commands/test_one_process.py", "tests/sharding"
-    run_pytest(session, "-m", "hugging_face", *files, *session.posargs)
-
-
-@nox.session
-def torch_suite(session: nox.Session) -> None:
-    """torch's own distributed tests, over shm, our Gloo and stock's, chosen by `-- -k`."""
-    install(session, "expecttest", *TEST_TOOLS)
-    run_pytest(session, "-m", "torch_suite", "tests/torch_suite", *session.posargs)
+    run_pytest(session, *ON_TWO_CORES, "-m", "hugging_face", *files, *session.posargs)
 
 
 @nox.session
@@ -169,19 +195,23 @@ def projects(session: nox.Session) -> None:
     run_pytest(session, "-m", "projects", "tests/projects", *session.posargs)
 
 
-@nox.session(python="3.10")
+@nox.session(python="3.10", venv_backend="micromamba")
 def oldest(session: nox.Session) -> None:
-    """The oldest of everything. On Linux, a download of several gigabytes."""
-    session.install("-e", ".", OLDEST_TORCH, *OLDEST_FRAMEWORKS, *JUPYTER_AND_CLI, *TEST_TOOLS)
-    run_pytest(session, *session.posargs, may_skip=True)
+    """The oldest of everything, on CPUs. On Linux, a download of several gigabytes."""
+    run_on_another_torch(session, OLDEST_TORCH, *OLDEST_FRAMEWORKS)
 
 
-@nox.session(python="3.13")
+@nox.session(python="3.13", venv_backend="micromamba")
 def newest(session: nox.Session) -> None:
-    """The newest of everything. On Linux, a download of several gigabytes."""
-    session.install("-e", ".", NEWEST_TORCH, RAY, LIGHTNING, DREAMER_NEEDS, *TEST_TOOLS)
-    session.install(*JUPYTER_AND_CLI)
-    run_pytest(session, *session.posargs, may_skip=True)
+    """The newest of everything, on CPUs. On Linux, a download of several gigabytes."""
+    run_on_another_torch(session, NEWEST_TORCH, RAY, LIGHTNING)
+
+
+def run_on_another_torch(session: nox.Session, torch: str, *frameworks: str) -> None:
+    install_or_skip(session, torch)
+    session.install("-e", ".", *frameworks, *TEST_TOOLS)
+    tests = session.posargs or [*VARY_WITH_TORCH, *TRAINING_ON_CPUS]
+    run_pytest(session, *ON_TWO_CORES, *EVERY_TIER, *tests, may_skip=True)  # simgpu needs TORCH.
 
 
 @nox.session
@@ -189,34 +219,25 @@ def installed(session: nox.Session) -> None:
     """The examples, installed from a wheel, an sdist and the last commit, chosen by `-- -k`."""
     torch = install(session, "build", *TEST_TOOLS)
     variables = {"TORCH_REQUIREMENT": json.dumps(torch), "LOOPBACK_ONLY": json.dumps(isolation())}
-    session.run("python", "-m", "pytest", "tests/installed", *session.posargs, env=variables)
+    arguments = *EVERY_TIER, "tests/installed", *session.posargs
+    session.run("python", "-m", "pytest", *arguments, env=variables)
 
 
 @nox.session(python=False)
-@nox.parametrize("torch", [DEAD_GLOO_TORCH, NEWEST_TORCH], ids=["dead_gloo", "newest"])
-def wine(session: nox.Session, torch: str) -> None:
-    """The core on real Windows builds. Needs Linux, micromamba, and Wine or apt-get."""
-    if session.posargs:
-        run_under_wine(session, torch, *session.posargs)
-    elif torch == DEAD_GLOO_TORCH:
-        run_under_wine(session, torch, "tests/core", "tests/rigs/test_other_systems.py")
-        run_under_wine(session, torch, "-m", "wine", "tests/commands", "-k", "not test_verify")
-    else:
-        run_under_wine(session, torch, *(f"tests/core/test_{name}.py" for name in VARY_WITH_TORCH))
-        run_under_wine(session, torch, "-m", "wine", "tests/commands/test_serving.py")
+def wine(session: nox.Session) -> None:
+    """Training, or the tests after --, on a Windows build whose Gloo cannot start.
+
+    Needs Linux, micromamba, and Wine or apt-get. Under Wine, Ray starts only on an idle machine.
+    """
+    run_under_wine(session, DEAD_GLOO_TORCH, *session.posargs or TRAINING_ON_WINDOWS)
 
 
 @nox.session(python=False)
-def wine_training(session: nox.Session) -> None:
-    """The short form of the other two: training on a Windows build whose Gloo cannot start."""
-    run_under_wine(session, DEAD_GLOO_TORCH, *TRAINING_ON_WINDOWS)
-
-
-@nox.session(python=False)
-def wine_frameworks(session: nox.Session) -> None:
-    """Lightning and RLlib on the Windows builds. Under Wine, Ray starts only on an idle machine."""
-    run_under_wine(session, DEAD_GLOO_TORCH, "-m", "wine", "tests/lightning", "tests/rllib")
-    run_under_wine(session, DEAD_GLOO_TORCH, "-m", "wine", "tests/commands/test_verify.py")
+def wine_newest(session: nox.Session) -> None:
+    """What depends on torch's release, or the tests after --, on its newest Windows build."""
+    tests = *VARY_WITH_TORCH, "tests/commands/test_serving.py"
+    chosen = "-k", "not test_serving or on_the_windows_builds"
+    run_under_wine(session, NEWEST_TORCH, *session.posargs or (*tests, *chosen))
 
 
 def run_under_wine(session: nox.Session, torch: str, *arguments: str) -> None:
@@ -227,7 +248,8 @@ def run_under_wine(session: nox.Session, torch: str, *arguments: str) -> None:
     own = nox.project.load_toml("pyproject.toml")["project"]["dependencies"]
     packages = [torch, *frameworks, ACCELERATE, *own, *TEST_TOOLS]
     session.run_install(python, "--setup", *packages, env=variables)
-    session.run(str(RIGS / "loopback-only"), python, "-m", "pytest", *arguments, env=variables)
+    command = str(RIGS / "loopback-only"), python, "-m", "pytest", *EVERY_TIER, *arguments
+    session.run(*command, env=variables)
 
 
 def install(session: nox.Session, *requirements: str) -> list[str]:
@@ -249,6 +271,18 @@ def install(session: nox.Session, *requirements: str) -> list[str]:
     (packages / "shared-torch.pth").write_text(os.path.relpath(shared, packages))
     session.install("-e", ".", *requirements)
     return list(json.loads(note.read_text()))
+
+
+def install_or_skip(session: nox.Session, *arguments: str) -> None:
+    """Skip the session if pip cannot get these very packages. Any other failure is one."""
+    try:
+        session.install(*arguments)
+    except CommandFailed:
+        try:
+            session.install("--dry-run", "--no-deps", *arguments)
+        except CommandFailed:
+            session.skip(f"pip cannot get {' '.join(arguments)} here")
+        raise
 
 
 def site_packages(session: nox.Session) -> Path:

@@ -14,7 +14,7 @@ pytest.register_assert_rewrite("tests.support", "tests.lightning.models")
 from tests.support.forkserver import FOLDER_VARIABLE  # noqa: E402
 from tests.support.site.other_gpus import hide_other_gpus  # noqa: E402
 
-pytest_plugins = ["tests.support.shared_cluster"]
+pytest_plugins = ["tests.support.shared_cluster", "tests.support.tiers"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -12,7 +12,7 @@ import torch
 import anyreduce
 from anyreduce._intercept import hooks
 from tests.core import test_conformance, test_wrap
-from tests.mutations import SOURCE_ROOTS
+from tests.evidence.supervisor import SOURCE_ROOTS
 from tests.support.hosts import results, start_ranks, two_hosts
 from tests.support.machines import Host
 from tests.support.processes import ROOT, Job, caught, run, run_ranks
@@ -43,7 +43,6 @@ def add_ranks():
         return group.plan, group.all_reduce(torch.tensor(group.rank + 1)).item()
 
 
-@pytest.mark.slow
 def test_auto_probes_and_chooses_a_new_backend_where_no_other_works(relay, empty_cache):
     host = Host(distributed=False)
     with two_hosts() as hosts, hosts.jobs(with_relay, relay, add_ranks, host=host) as jobs:
@@ -69,7 +68,6 @@ def conform_and_train(*setup):
         return checked, str(caught(torch.distributed.new_group))
 
 
-@pytest.mark.slow
 def test_a_new_backend_passes_the_conformance_suite_and_carries_ddp(relay, empty_cache):
     (setup,) = run(with_relay, relay, test_conformance.setups_of_other_backends)
     backend, world_size, host, device, reductions = setup

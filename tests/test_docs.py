@@ -11,7 +11,7 @@ import pytest
 from tests.support.machines import Host
 from tests.support.processes import ROOT, Job, run_ranks
 
-PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.stem: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 # What a page leaves to its reader.
 LIGHTNING_MODEL = """
 from lightning.pytorch.demos.boring_classes import BoringDataModule as MyData
@@ -91,9 +91,7 @@ def test_no_block_is_left_out():
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.slow, pytest.mark.xdist_group("ray")])
-        if page in START_RAY
-        else page
+        pytest.param(page, marks=[pytest.mark.xdist_group("ray")] if page in START_RAY else [])
         for page in PROGRAMS
     ],
 )
@@ -117,7 +115,6 @@ def test_the_page_on_sharding_runs():
     assert run_ranks(run_the_page_on_sharding, 2, host=host) == [(True, "shm")] * 2
 
 
-@pytest.mark.slow
 def test_the_yaml_trains_through_lightning_cli():
     cli = "from lightning.pytorch.cli import LightningCLI\nLightningCLI(MyModel, MyData)"
     with Job() as job:
@@ -127,7 +124,6 @@ def test_the_yaml_trains_through_lightning_cli():
         assert "2 ranks, backend shm" in output
 
 
-@pytest.mark.slow
 def test_our_own_commands_run(empty_cache):
     """Those that have tests of their own are only parsed, and other people's programs left out."""
     ours = [words for page in PAGES for words in commands(page) if words[0] == "anyreduce"]

@@ -121,7 +121,6 @@ def test_quotes_in_a_mask_fail():
     assert report.code == 1
 
 
-@pytest.mark.slow
 def test_an_old_driver_fails():
     report = Report(Host(1, distributed=False, old_driver=True))
     assert "The NVIDIA driver, 470.82.01, is too old for CUDA 13.0." in report.text

@@ -123,7 +123,6 @@ def fail_in_a_library_that_aborts_the_peer():
         os._exit(1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "cause"),
     [

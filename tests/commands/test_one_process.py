@@ -50,7 +50,7 @@ def test_the_older_launcher_passes_the_local_rank():
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param({}, marks=pytest.mark.slow),
+        {},
         pytest.param({"strategy": "ddp", "manual": True}, marks=pytest.mark.old_releases),
         pytest.param({"strategy": "ddp"}, marks=pytest.mark.exhaustive),
         pytest.param({"strategy": "ddp_spawn"}, marks=pytest.mark.exhaustive),

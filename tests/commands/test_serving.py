@@ -91,7 +91,6 @@ def test_stock_gloo_first_and_nccl_after_it():
         assert process.returncode == 0
 
 
-@pytest.mark.slow
 def test_a_library_that_cannot_be_tried_is_left_to_the_script():
     code = """
 import torch.distributed as dist
@@ -118,7 +117,6 @@ def test_where_nccl_works_nothing_changes():
     assert "anyreduce" not in output
 
 
-@pytest.mark.slow
 def test_an_nccl_that_returns_wrong_numbers_is_passed_over():
     ranks, output = train("-n2", SCRIPTS / "plain_ddp.py", "{}", host=Host(2, nccl="corrupts"))
     assert_as_one_process(ranks)
@@ -134,7 +132,6 @@ if "anyreduce._init.probe" in sys.orig_argv:
 """
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("empty_cache")
 def test_an_shm_that_is_wrong_only_on_gpus_is_passed_over(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(NEVER_WAITS_FOR_THE_GPU)

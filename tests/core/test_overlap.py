@@ -21,7 +21,7 @@ on_each_backend = pytest.mark.parametrize(
         ("shm", CPU),
         ("gloo", Host(gloo="working")),
         pytest.param("shm", Host(1), marks=pytest.mark.gpu),
-        pytest.param("gloo", Host(1, gloo="working"), marks=[pytest.mark.gpu, pytest.mark.slow]),
+        pytest.param("gloo", Host(1, gloo="working"), marks=pytest.mark.gpu),
     ],
     ids=str,
 )

@@ -10,7 +10,7 @@ import anyreduce
 from anyreduce._facts import RankFacts
 from anyreduce._init.probe import cache
 from anyreduce._init.probe.runner import probe_timeout
-from tests.support.machines import Host
+from tests.support.machines import TWO_GPU_HOSTS, Host
 from tests.support.processes import Job, run_ranks, wait_until
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -26,6 +26,14 @@ def start(**options):
     except anyreduce.BackendError as error:
         outcome = error
     return outcome, sum(psutil.Process().cpu_times()[2:4]) > before
+
+
+@pytest.mark.parametrize(("host", "backend", "against_nccl"), TWO_GPU_HOSTS, ids=str)
+def test_what_auto_picks_for_two_gpus(host, backend, against_nccl):
+    impatient = {"ANYREDUCE_PROBE_TIMEOUT": "3"} if host.nccl == "hangs" else {}
+    for plan, _ in run_ranks(start, 2, host=host, env=impatient):
+        assert plan.backend == backend
+        assert against_nccl in plan.passed_over["nccl"] if against_nccl else not plan.passed_over
 
 
 def start_again_and_again():

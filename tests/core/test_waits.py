@@ -247,7 +247,6 @@ def open_subgroups_with_few_descriptors(starved):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on descriptors")
-@pytest.mark.slow
 @pytest.mark.parametrize("starved", [0, 1])
 def test_a_lack_of_descriptors_is_named(starved):
     ranks = run_ranks(open_subgroups_with_few_descriptors, 2, starved)

@@ -91,7 +91,6 @@ def test_a_part_ends_in_time_and_the_next_takes_up_the_check_that_was_cut_off(jo
     assert "2 passed, 1 timed out." in job.output()
 
 
-@pytest.mark.slow
 def test_the_real_checks_are_found_and_ordered(job):
     assert start(job, "--", "--collect-only").wait(120) == 0
     checks = re.findall(r"\| not run \|.*`(.*)`", (job.folder / "out" / "summary.md").read_text())

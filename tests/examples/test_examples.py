@@ -8,10 +8,7 @@ from tests.support.processes import ROOT, Job
 
 EXAMPLES = {"ppo_rllib.py": "ray", "ppo_lightning.py": "lightning", "ppo_torch.py": "torch"}
 
-each_example = pytest.mark.parametrize(
-    "example",
-    [pytest.param(name, marks=[pytest.mark.slow] if "rllib" in name else []) for name in EXAMPLES],
-)
+each_example = pytest.mark.parametrize("example", EXAMPLES)
 
 
 def run_example(example, flags="", host=CPU):
@@ -37,7 +34,7 @@ def test_with_no_arguments_it_takes_the_gpu_and_learns(example):
 
 
 @pytest.mark.exhaustive  # In CI, tests/installed has two ranks learn.
-@pytest.mark.parametrize("example", EXAMPLES)
+@each_example
 def test_two_ranks_learn_on_the_cpu(example):
     code, output, returns = run_example(example, "--ranks 2 --backend shm")
     assert "2 ranks, backend shm" in output

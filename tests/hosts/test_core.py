@@ -17,7 +17,7 @@ from tests.support.hosts import ADDRESSES, NAMES, results, start_ranks
 from tests.support.machines import weights
 from tests.support.processes import caught
 
-pytestmark = pytest.mark.xdist_group("hosts")
+pytestmark = [pytest.mark.xdist_group("hosts"), pytest.mark.slow]  # They share one run.
 
 HOSTS = (0, 0, 1, 1)
 # Which process takes each rank, the reduction asked for, and the one that the plan must have.
@@ -195,7 +195,6 @@ def open_on_loopback():
     return caught(anyreduce.init, "gloo", "cpu")
 
 
-@pytest.mark.slow
 def test_an_interface_that_the_user_names_is_used_even_if_it_cannot_work(hosts):
     with hosts.jobs(open_on_loopback, env={"GLOO_SOCKET_IFNAME": "lo"}) as jobs:
         start_ranks(jobs, (0, 1))

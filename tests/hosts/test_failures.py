@@ -50,7 +50,7 @@ def run_through_faults(cuts):
 @pytest.mark.parametrize(
     "cuts",
     [
-        pytest.param(["new_group", "hierarchical", "flat"], id="usual", marks=pytest.mark.slow),
+        pytest.param(["new_group", "hierarchical", "flat"], id="usual"),
         pytest.param(["broadcast", "barrier"], id="rest", marks=pytest.mark.exhaustive),
     ],
 )

@@ -61,7 +61,6 @@ def found(hosts):
             return results(jobs, HOSTS)
 
 
-@pytest.mark.slow
 def test_two_nodes_of_two_ranks_match_one_process(found):
     trained = [trained for trained, _, _ in found]
     assert_matches_one_process(trained)
@@ -70,7 +69,6 @@ def test_two_nodes_of_two_ranks_match_one_process(found):
     assert (plan.backend, plan.reduction) == ("gloo", "hierarchical")
 
 
-@pytest.mark.slow
 def test_a_cut_link_ends_even_the_wait_for_a_download(found):
     assert all(isinstance(error, anyreduce.CollectiveError) for _, error, _ in found)
     assert all("its host has stopped answering" in str(error) for _, error, _ in found)

@@ -90,7 +90,6 @@ def test_three_gpus(host):
     assert_matches_one_process(outcomes, "shm")
 
 
-@pytest.mark.slow
 def test_over_nccl_rank_zero_first_needs_no_gloo():
     host = Host(2, nccl="working", gloo="no-transport")
     outcomes = run_ranks(launched, 2, 0.5, devices=2, strategy="anyreduce", host=host)

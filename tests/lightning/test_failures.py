@@ -18,7 +18,7 @@ NO_DISTRIBUTED = Host(distributed=False)
 SOON = 30  # Generous, since it only has to tell an ending from a hang.
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals, or forks")
-slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+exhaustive = pytest.mark.exhaustive
 
 
 @contextlib.contextmanager
@@ -39,10 +39,10 @@ def read(job, name):
 @pytest.mark.parametrize(
     ("framework", "start_method", "fault", "host", "backend"),
     [
-        pytest.param("fit", "popen", "quietly on 0", CPU, "gloo", marks=slow),
+        ("fit", "popen", "quietly on 0", CPU, "gloo"),
         pytest.param("fit", "popen", "on 1", NO_DISTRIBUTED, "shm", marks=exhaustive),
         ("fit", "fork", "on 1", CPU, "gloo"),
-        pytest.param("fabric", "popen", "on 0", NO_DISTRIBUTED, "shm", marks=slow),
+        ("fabric", "popen", "on 0", NO_DISTRIBUTED, "shm"),
         ("fabric", "fork", "on 1", NO_DISTRIBUTED, "shm"),
     ],
     ids=str,
@@ -60,7 +60,6 @@ def test_an_exception(framework, start_method, fault, host, backend):
             assert cause in job.output() or "Child process with PID" in job.output()
 
 
-@slow
 def test_an_exception_that_every_rank_catches_ends_none():
     with training("fit", "popen", "raises on all") as (job, _):
         job.wait()
@@ -98,11 +97,11 @@ def test_sigterm_on_any_rank_stops_all_on_one_step_so_that_they_can_save(rank, h
             "rank 1, with SIGTERMException",
             marks=exhaustive,
         ),
-        pytest.param("fit", "popen", "stalls", 0, "SIGKILL", "Lost rank 0", marks=slow),
+        ("fit", "popen", "stalls", 0, "SIGKILL", "Lost rank 0"),
         ("fit", "fork", "stalls", "parent", "SIGINT", "KeyboardInterrupt"),
         ("fit", "fork", "stalls", "parent", "SIGKILL", "that started this rank is gone"),
         ("fabric", "fork", "none", 2, "SIGKILL", "Lost rank 2: it ended with SIGKILL"),
-        pytest.param("fit", "popen", "none", "terminal", "SIGINT", "KeyboardInterrupt", marks=slow),
+        ("fit", "popen", "none", "terminal", "SIGINT", "KeyboardInterrupt"),
         pytest.param(
             "fabric", "popen", "stalls", 0, "SIGINT", "0, with Keyboard", marks=exhaustive
         ),

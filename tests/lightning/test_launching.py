@@ -57,7 +57,6 @@ def test_a_large_result_arrives_and_a_second_fit_is_refused():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="torchrun asks for libuv")
-@pytest.mark.slow
 def test_torchrun():
     with Job(train) as job:
         address = ["--master-addr=127.0.0.1", f"--master-port={job.port}"]
@@ -101,7 +100,6 @@ def train_in_groups_opened_beforehand():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-@pytest.mark.slow
 def test_a_group_that_is_open_already_is_used():
     ranks = run_ranks(train_in_groups_opened_beforehand, 2, env={"GLOO_SOCKET_IFNAME": "lo"})
     ours, stock, afresh, refusals = zip(*ranks, strict=True)
@@ -118,7 +116,6 @@ if os.environ.get("LOCAL_RANK") == "1":
 lightning.Fabric(accelerator="cpu", strategy="anyreduce", devices=2).launch()"""
 
 
-@pytest.mark.slow
 def test_a_rank_of_lightnings_launcher_that_ends_early_is_missed_at_once():
     with Job() as job:
         (job.folder / "script.py").write_text(ENDS_EARLY)

@@ -89,7 +89,7 @@ FABRIC = """
             Host(2, nccl="absent", gloo="no-transport"),
             marks=[pytest.mark.old_releases, pytest.mark.exhaustive],
         ),
-        pytest.param(Host(2, distributed=False), marks=pytest.mark.exhaustive),
+        Host(2, distributed=False),
     ],
     ids=str,
 )
@@ -113,7 +113,6 @@ def test_where_there_is_no_fork_stock_refuses_and_ours_trains():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sends SIGINT, and forks")
-@pytest.mark.slow
 def test_a_kernel_forks_while_it_can_and_outlives_errors_and_interrupts():
     with notebook(Host(2, nccl="absent"), DEFINITIONS) as kernel:
         unsendable = "fit(forked := Model(fault=threading.Lock()), 2)"

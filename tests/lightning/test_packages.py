@@ -69,7 +69,6 @@ def test_a_release_that_is_too_old_is_refused_only_to_those_who_ask_for_us():
     assert 'pip install "pytorch-lightning>=2.4"' in str(refusal)
 
 
-@pytest.mark.slow
 def test_lightning_cli_by_yaml():
     with Job(any_package.from_yaml, host=Host(distributed=False)) as job:
         (job.folder / "config.yaml").write_text(CONFIG)
@@ -109,7 +108,6 @@ print("Opened at step", trainer.global_step)
 """
 
 
-@pytest.mark.slow
 def test_checkpoints_and_pickled_models_open_with_stock_lightning(tmp_path):
     run_ranks(fit_and_save, 2, host=Host(distributed=False), env={"FOLDER": tmp_path})
     with Job() as job:

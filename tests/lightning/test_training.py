@@ -6,14 +6,7 @@ import torch
 
 from anyreduce_lightning import AnyReduceStrategy
 from tests.lightning.models import ManualClassifier, assert_matches_one_process, train
-from tests.support.machines import (
-    CPU,
-    ONE_GPU,
-    TWO_GPU_HOSTS,
-    Host,
-    expected_gpus,
-    probe_timeout,
-)
+from tests.support.machines import ADAPTER_HOSTS, CPU, ONE_GPU, Host, expected_gpus
 from tests.support.processes import Job, run, run_ranks, run_script
 
 
@@ -26,10 +19,10 @@ def test_one_gpu_needs_no_torch_distributed():
     assert_matches_one_process([result])
 
 
-@pytest.mark.parametrize(("host", "backend", "against_nccl"), TWO_GPU_HOSTS, ids=str)
+@pytest.mark.parametrize(("host", "backend", "against_nccl"), ADAPTER_HOSTS, ids=str)
 def test_two_gpus(host, backend, against_nccl):
     start = run_script if host.mask else run_ranks  # Lightning's own launcher must hand a mask on.
-    results = start(train, 2, devices=2, strategy="anyreduce", host=host, env=probe_timeout(host))
+    results = start(train, 2, devices=2, strategy="anyreduce", host=host)
     plan, gpus = results[0]["plan"], expected_gpus(host)
     assert [result["seen_on"] for result in results] == [{f"GPU {gpu}"} for gpu in gpus]
     assert [rank.physical_gpu for rank in plan.ranks] == gpus
@@ -60,7 +53,6 @@ def cost_of_a_step(strategy):
     return {name: after[name] - before[name] for name in COUNTED}
 
 
-@pytest.mark.slow
 def test_over_nccl_a_step_copies_and_waits_as_often_as_stock():
     host = Host(2, nccl="working", gloo="crashes-on-gpu")  # Simulated: real GPUs have no counters.
     ours, stock = (run_ranks(cost_of_a_step, 2, name, host=host) for name in ("anyreduce", "ddp"))

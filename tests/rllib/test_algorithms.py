@@ -78,9 +78,9 @@ def case(names, learners, host=ONE_GPU, mark="exhaustive"):
     ("names", "learners", "host"),
     [
         case("PPO-LSTM PPO-CNN PPO-two-agents IMPALA DQN SAC-two-agents", 0, mark=None),
-        case("MARWIL", 0, mark="slow"),
+        case("MARWIL", 0, mark=None),
         case("APPO-two-agents", 2, mark="old_releases"),
-        case("SAC DreamerV3", 2, mark="slow"),
+        case("SAC DreamerV3", 2, mark=None),
         case("APPO-two-agents SAC DreamerV3 BC CQL", 0),
         case("IMPALA SAC", 1),
         case("PPO-LSTM PPO-CNN PPO-two-agents", 2),
@@ -111,6 +111,7 @@ def read_offline_data_into_a_local_learner():
 
 if OLD_RAY:  # Not a skip, which would be noise on every other Ray.
 
+    @pytest.mark.exhaustive
     @pytest.mark.old_releases
     def test_offline_data_reaches_a_local_learner_on_the_cpu_and_a_gpu_is_refused():
         refusal, trained = run(read_offline_data_into_a_local_learner, host=ONE_GPU)

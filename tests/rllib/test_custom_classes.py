@@ -103,7 +103,6 @@ def step_unlike_optimizers_on_the_faster_card():
         return planned, seen_on, on_each(learners, step_another_module_on_each)
 
 
-@pytest.mark.slow
 def test_unlike_cards_are_named_and_optimizers_of_one_size_are_told_apart():
     host = Host(2, distributed=False, cards="unlike")
     planned, seen_on, errors = run(step_unlike_optimizers_on_the_faster_card, host=host)
@@ -168,8 +167,9 @@ def build_misplaced_modules():
     return [caught(build, config.copy(), module_class) for module_class in (Stuck, InAPlainList)]
 
 
-def test_misplaced_layers_are_named():
-    stuck, hidden = run(build_misplaced_modules, host=ONE_GPU)
+@pytest.mark.parametrize("host", [ONE_GPU], ids=str)
+def test_misplaced_layers_are_named(in_cluster):
+    stuck, hidden = in_cluster(build_misplaced_modules)
     with pytest.raises(anyreduce.PlacementError, match="parameter 'unused' is on cpu"):
         raise stuck
     with pytest.raises(anyreduce.PlacementError, match=r"heads\[0\] of RLModule .* is on cpu"):

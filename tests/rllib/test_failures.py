@@ -76,10 +76,10 @@ def lose_a_learner(name, victim, how, backend):
             Host(2, nccl="working"),
             marks=[pytest.mark.old_releases, pytest.mark.exhaustive],
         ),
-        pytest.param("IMPALA", 1, "raises", "gloo", Host(gloo="working"), marks=pytest.mark.slow),
-        pytest.param("PPO", 0, "is killed while idle", "shm", CPU, marks=pytest.mark.slow),
-        pytest.param("PPO", 1, "raises", "shm", CPU, marks=pytest.mark.slow),
-        pytest.param("APPO-two-agents", 0, "dies", "shm", CPU, marks=pytest.mark.slow),
+        ("IMPALA", 1, "raises", "gloo", Host(gloo="working")),
+        ("PPO", 0, "is killed while idle", "shm", CPU),
+        ("PPO", 1, "raises", "shm", CPU),
+        ("APPO-two-agents", 0, "dies", "shm", CPU),
     ],
     ids=str,
 )
@@ -151,7 +151,6 @@ def fail_to_build():
     return str(error)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("host", [CPU], ids=str)
 def test_a_failed_build_leaves_no_actor(in_cluster):
     assert "ZeroDivisionError: the first cause" in in_cluster(fail_to_build)

@@ -52,7 +52,7 @@ def train_loop(config):
     Path(config["folder"], f"worker-{rank}").write_bytes(pickle.dumps(result))
 
 
-def fit(workers, use_gpu=True, **options):
+def fit(storage, workers, use_gpu=True, **options):
     from ray.train.torch import TorchTrainer
 
     from anyreduce_rllib.train import AnyReduceConfig
@@ -62,15 +62,15 @@ def fit(workers, use_gpu=True, **options):
         train_loop_config={"folder": os.getcwd()},
         torch_config=AnyReduceConfig(**options),
         scaling_config=ray.train.ScalingConfig(num_workers=workers, use_gpu=use_gpu),
-        run_config=ray.train.RunConfig(storage_path=os.environ["STORAGE"]),
+        run_config=ray.train.RunConfig(storage_path=storage),
     ).fit()
     assert reported.metrics["step"] == 8
     return [pickle.loads(Path(f"worker-{rank}").read_bytes()) for rank in range(workers)]
 
 
-def fit_in_a_cluster(workers):
+def fit_in_a_cluster(storage, workers):
     with cluster(num_cpus=4):
-        return fit(workers)
+        return fit(storage, workers)
 
 
 @pytest.mark.gpu
@@ -82,17 +82,17 @@ def fit_in_a_cluster(workers):
             "shm",
             marks=pytest.mark.exhaustive,
         ),
-        pytest.param(Host(2, distributed=False), "shm", marks=pytest.mark.slow),
+        (Host(2, distributed=False), "shm"),
         pytest.param(Host(2, nccl="working"), "nccl", marks=pytest.mark.exhaustive),
-        pytest.param(Host(1, distributed=False), "none", marks=pytest.mark.exhaustive),
+        (Host(1, distributed=False), "none"),
     ],
     ids=str,
 )
 def test_workers_on_gpus(host, backend, tmp_path):
     if OLD_RAY and not host.distributed:
         pytest.skip("this Ray cannot import TorchTrainer without torch.distributed")
-    variables = {"STORAGE": tmp_path, "PYTHONIOENCODING": "utf-8"}  # Tune prints its folder.
-    with Job(fit_in_a_cluster, host.gpus, host=host, env=variables) as job:
+    variables = {"PYTHONIOENCODING": "utf-8"}  # Tune prints its folder.
+    with Job(fit_in_a_cluster, str(tmp_path), host.gpus, host=host, env=variables) as job:
         job.start()
         (results,) = job.results(1)
         assert job.output().count(f", backend {backend}") == 1
@@ -103,16 +103,16 @@ def test_workers_on_gpus(host, backend, tmp_path):
         torch.testing.assert_close(result["plain"], descend(linear(0), POINTS), rtol=0, atol=1e-10)
 
 
-def ask_for_the_impossible():
+def ask_for_the_impossible(storage):
     with cluster(num_cpus=4, num_gpus=2):
-        return str(caught(fit, 2)), str(caught(fit, 2, use_gpu=False, backend="nccl"))
+        no_gpu = caught(fit, storage, 2)
+        return str(no_gpu), str(caught(fit, storage, 2, use_gpu=False, backend="nccl"))
 
 
 @pytest.mark.exhaustive
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_a_missing_gpu_or_backend_is_an_error(tmp_path):
-    variables = {"STORAGE": tmp_path, "CUDA_VISIBLE_DEVICES": None}
-    no_gpu, no_nccl = run(ask_for_the_impossible, env=variables)
+    no_gpu, no_nccl = run(ask_for_the_impossible, str(tmp_path), env={"CUDA_VISIBLE_DEVICES": None})
     assert "use_gpu=True was asked for" in no_gpu
     assert 'backend="nccl" was asked for' in no_nccl
 

@@ -4,7 +4,7 @@ import pytest
 
 from anyreduce_rllib import configure
 from tests.rllib.algorithms import CONFIGS
-from tests.rllib.runs import assert_trained_as_one_model, look, on_each, running
+from tests.rllib.runs import assert_trained_as_one_model, look, on_each, running, small_ppo, train
 from tests.rllib.test_algorithms import train_until_it_moves
 from tests.rllib.test_shares import (
     SharesAParameter,
@@ -45,6 +45,17 @@ def test_two_learners_train_and_resume(name, host, in_cluster):
         places = [place for learner in before for place in learner["seen_on"]]
         assert sorted(places) == ["GPU 0", "GPU 1"]
         assert_trained_as_one_model(before, after, places)
+
+
+def train_locally():
+    return train(configure(small_ppo(num_gpus_per_learner=1)))
+
+
+@pytest.mark.parametrize("host", [Host(2, distributed=False)], ids=str)
+def test_a_local_learner_takes_its_gpu(in_cluster):
+    """Up to Ray 2.42, stock trains it on the CPU in silence."""
+    _, before, after = in_cluster(train_locally)
+    assert_trained_as_one_model(before, after, ["GPU 0"])
 
 
 @pytest.mark.parametrize("host", [Host(2, distributed=False)], ids=str)

@@ -135,6 +135,5 @@ def follow_the_recipe():
         return before, after, steps_of_adam(resumed) - steps
 
 
-@pytest.mark.slow
 def test_the_checkpoint_after_a_lost_learner_has_the_buffer_and_trains_at_once(in_cluster):
     assert in_cluster(follow_the_recipe) == (72, 72, 8)

@@ -132,7 +132,7 @@ def assert_matched_one_learner(history, seen):
     "learner_class",
     [
         pytest.param(SharesAParameter, marks=pytest.mark.old_releases),
-        pytest.param(HasItsOwnBackward, marks=pytest.mark.slow),
+        HasItsOwnBackward,
     ],
 )
 def test_every_sample_counts_as_it_does_for_one_learner(learner_class, in_cluster):

@@ -99,7 +99,6 @@ def assert_stock_trains_on(folder, host):
         assert re.findall(r"Iteration (\d+)", job.output()) == ["2", "2"]
 
 
-@pytest.mark.quick
 @pytest.mark.old_releases
 @pytest.mark.parametrize("host", [CPU], ids=str)
 def test_the_names_of_ours_in_a_new_checkpoint(in_cluster, tmp_path):
@@ -111,6 +110,7 @@ def save_in_a_cluster(folder):
         save_every_way(folder)
 
 
+@pytest.mark.slow
 def test_stock_opens_it_where_we_are_not_installed(tmp_path):
     run(save_in_a_cluster, tmp_path)
     assert_stock_trains_on(tmp_path, CPU)

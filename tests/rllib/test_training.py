@@ -12,9 +12,7 @@ from tests.rllib.runs import (
     small_ppo,
     train,
 )
-from tests.support.clusters import cluster
-from tests.support.machines import CPU, ONE_GPU, TWO_GPU_HOSTS, Host, expected_gpus, probe_timeout
-from tests.support.processes import run
+from tests.support.machines import ADAPTER_HOSTS, CPU, ONE_GPU, Host, expected_gpus
 
 
 def train_on_one_gpu():
@@ -31,21 +29,12 @@ def test_one_gpu_needs_no_torch_distributed(in_cluster):
 
 
 def train_on_two_gpus(backend="auto"):
-    with cluster():
-        return train(configure(small_ppo(num_learners=2), device="gpu", backend=backend))
+    return train(configure(small_ppo(num_learners=2), device="gpu", backend=backend))
 
 
-def case(host, *expected):
-    """To RLlib, these faults are as any other that the probe finds."""
-    marks = [pytest.mark.exhaustive] if host.nccl in ("broken", "hangs", "corrupts") else []
-    return pytest.param(host, *expected, marks=marks)
-
-
-@pytest.mark.parametrize(
-    ("host", "backend", "against_nccl"), [case(*each) for each in TWO_GPU_HOSTS], ids=str
-)
-def test_two_gpus(host, backend, against_nccl):
-    plan, before, after = run(train_on_two_gpus, host=host, env=probe_timeout(host))
+@pytest.mark.parametrize(("host", "backend", "against_nccl"), ADAPTER_HOSTS, ids=str)
+def test_two_gpus(host, backend, against_nccl, in_cluster):
+    plan, before, after = in_cluster(train_on_two_gpus)
     gpus = [rank.physical_gpu for rank in plan.ranks]
     assert sorted(gpus) == sorted(expected_gpus(host))
     assert plan.backend == backend
@@ -55,9 +44,9 @@ def test_two_gpus(host, backend, against_nccl):
 
 @pytest.mark.exhaustive
 @pytest.mark.old_releases
-def test_two_gpus_over_a_gloo_that_crashes_on_gpu_tensors():
-    host = Host(2, nccl="absent", gloo="crashes-on-gpu")
-    plan, before, after = run(train_on_two_gpus, "gloo", host=host)
+@pytest.mark.parametrize("host", [Host(2, nccl="absent", gloo="crashes-on-gpu")], ids=str)
+def test_two_gpus_over_a_gloo_that_crashes_on_gpu_tensors(in_cluster):
+    plan, before, after = in_cluster(train_on_two_gpus, "gloo")
     assert plan.backend == "gloo"
     assert_trained_as_one_model(before, after, ["GPU 0", "GPU 1"])
 

@@ -73,7 +73,6 @@ def test_only_new_stack_configs_are_opted_in_and_their_trials_too(in_cluster):
     assert "the Ray cluster has 1 GPU" in refusal
 
 
-@pytest.mark.slow
 def test_a_ray_that_the_adapter_refuses_runs_as_stock():
     code = """
 import wrapt

@@ -1,5 +1,7 @@
 """FSDP as Accelerate's launcher sets it up: train, save, load into another model, train on."""
 
+import os
+
 import plain
 import torch
 from accelerate import Accelerator
@@ -11,8 +13,9 @@ for seed, batches in enumerate(shares.to(accelerator.device).chunk(2)):
     model = plain.make_model(seed, torch.float32)
     model, optimizer = accelerator.prepare(model, plain.make_optimizer(model))
     if seed:
-        # From FSDP1's shards, Accelerate loads only the optimizer state that is there already.
-        plain.train(model, optimizer, batches[:1])
+        if not accelerator.is_fsdp2 and os.environ["FSDP_STATE_DICT_TYPE"].startswith("SHARDED"):
+            # From those, Accelerate loads only the optimizer state that is there already.
+            plain.train(model, optimizer, batches[:1])
         accelerator.load_state("saved")
     for batch in batches:
         accelerator.backward(plain.loss_on(model, batch))

@@ -18,7 +18,6 @@ def run_long():
     ]
 
 
-@pytest.mark.slow
 def test_every_value_is_right_and_nothing_grows():
     for growths in run_ranks(run_long, faults.RANKS, env=endurance.ENVIRONMENT):
         assert [growth for growth in growths if growth.is_a_leak] == []

@@ -39,11 +39,11 @@ PRELOADS = {
 _READ_LATER = re.compile(
     r"(LOCAL_|NODE_)?(RANK|WORLD_SIZE)|(MASTER|ANYREDUCE|PYTEST|SLURM)_.*"
     r"|GLOO_SOCKET_IFNAME|USE_LIBUV|SIMGPU_(COUNT|DRIVER|NCCL_CURE|NO_HOST_REGISTER)"
-    r"|SIMGPU_(CARDS|NVML|TORCH_FINDS_NVML)"
+    r"|SIMGPU_(CARDS|NVML|TORCH_FINDS_NVML)|PYTHONIOENCODING"
 )
 # Of simgpu's modes, only these change what importing torch does.
 _MODES_READ_ON_IMPORT = {"NCCL_SIMGPU": "absent", "GLOO_SIMGPU": "no-transport"}
-_IDLE_SECONDS = 120
+_IDLE_SECONDS = 60
 _LONGEST_MESSAGE = 1 << 17
 
 # In a forked process: the `preload` and the `server_environment()` that it came from.
@@ -181,13 +181,18 @@ def _serve():
                 starter.send(b"%d" % pid)
             if not request["detached"]:
                 starters[pid] = starter
-        elif time.monotonic() - last_used > _IDLE_SECONDS:  # Each holds about 200 MB.
+        elif time.monotonic() - last_used > _IDLE_SECONDS and _memory_is_short():
             with _locked(address):
                 if not select.select([listener], [], [], 0)[0]:
                     address.unlink()
     for pid in starters:
         os.kill(pid, signal.SIGKILL)
     os._exit(0)
+
+
+def _memory_is_short():
+    """A server holds about 200 MB, and takes seconds to start again."""
+    return sys.modules["psutil"].virtual_memory().available < 4 << 30
 
 
 def _become(request, streams):
@@ -199,6 +204,9 @@ def _become(request, streams):
     set_by_imports = dict(os.environ.items() - request["origin"][1].items())
     os.environ.clear()
     os.environ.update(set_by_imports | request["env"])
+    for stream in (sys.stdout, sys.stderr):
+        errors = "strict" if stream is sys.stdout else stream.errors
+        stream.reconfigure(encoding=os.environ.get("PYTHONIOENCODING", "utf-8"), errors=errors)
     sys.modules["torch"].default_generator.seed()
     sys.modules["numpy"].random.seed()
     importlib.import_module(__spec__.name).origin = request["origin"]

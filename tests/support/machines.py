@@ -139,11 +139,8 @@ TWO_GPU_HOSTS = [
     (Host(2, nccl="corrupts"), "shm", "wrong values"),
     (Host(2, distributed=False), "shm", "built without torch.distributed"),
 ]
-
-
-def probe_timeout(host):
-    """Variables that cut short a hang which is sure to come."""
-    return {"ANYREDUCE_PROBE_TIMEOUT": "3"} if host.nccl == "hangs" else {}
+# To an adapter, one fault that the probe finds is as any other.
+ADAPTER_HOSTS = [case for case in TWO_GPU_HOSTS if case[0].nccl not in ("broken", "hangs")]
 
 
 def expected_gpus(host):

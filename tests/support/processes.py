@@ -1,6 +1,7 @@
 """Runs a function of a test module in real processes: one, or one for each rank."""
 
 import contextlib
+import functools
 import os
 import pickle
 import subprocess
@@ -20,6 +21,7 @@ from tests.support.worker import read_outcome
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 360
 ODD_NAME = "Zoë 长 #1 "  # As users' folders are named.
+_READ_BY_SIMGPU = ("PATH", "PYTHONPATH")
 # What a function from each of these places would import anyway. The first match counts.
 _PRELOADS = {
     "tests.lightning.any_package": "torch",
@@ -77,6 +79,14 @@ def caught(function, *args, **kwargs):
     raise AssertionError(f"{function} raised nothing")
 
 
+@functools.cache
+def _set_by_simgpu(*launcher, **variables):
+    """Its launcher does nothing but set variables."""
+    listed = subprocess.check_output([*launcher, "env", "-0"], env=os.environ | variables)
+    after = dict(each.split("=", 1) for each in os.fsdecode(listed).split("\0")[:-1])
+    return {name: after[name] for name in after if "SIMGPU" in name or name in variables}
+
+
 class Job:
     """Use as a context manager: it ends every process that it started.
 
@@ -128,9 +138,9 @@ class Job:
         return process
 
     def _fork(self, arguments, variables, output, preload):
-        if self._prefix:  # simgpu's launcher does nothing but set variables.
-            listed = subprocess.check_output([*self._prefix, "env", "-0"], env=variables)
-            variables = dict(each.split("=", 1) for each in os.fsdecode(listed).split("\0")[:-1])
+        if self._prefix:
+            read = {name: variables[name] for name in _READ_BY_SIMGPU if name in variables}
+            variables = variables | _set_by_simgpu(*self._prefix, **read)
         server = preload, forkserver.server_environment(preload, variables), len(self.processes)
         if preload == "rllib":  # Its workers will need the others.
             forkserver.start_servers(*server[:2])

@@ -8,7 +8,7 @@ import pytest
 from tests.support.machines import Host
 from tests.support.processes import Job
 
-pytestmark = [pytest.mark.torch_suite, pytest.mark.timeout(1200)]
+pytestmark = pytest.mark.timeout(1200)
 
 # They look for Gloo's name in events and logs, or for its wording in errors.
 OF_GLOOS_OWN_WORDS = ("profil", "logging_data", "monitored_barrier", "barrier_timeout")
@@ -22,7 +22,7 @@ STOCK_FAILS = (
 PASSED = 164  # Of torch 2.13, which simgpu needs. torch skips the rest, on so few ranks.
 
 
-@pytest.mark.parametrize("backend", ["shm", "gloo", "stock"])
+@pytest.mark.parametrize("backend", [pytest.param("shm", marks=pytest.mark.slow), "gloo", "stock"])
 def test_all_pass(backend):
     served = backend != "stock"
     # With a stock Gloo that works, `anyreduce run` would leave it to that.

@@ -1,0 +1,43 @@
+"""The rotation: all that .ci/run leaves out, in slices of which each run of it takes one."""
+
+import subprocess
+
+EXHAUSTIVE_SLICES = 9
+# Every minor release but the newest, which the tiers run on.
+OLDER_RAYS = [f"2.{minor}" for minor in range(41, 61)]
+
+
+def _in_parts(name: str, command: str, count: int) -> dict[str, str]:
+    return {f"{name}-{part}": f"{command} --slice={part}/{count}" for part in range(1, count + 1)}
+
+
+# Each slice's arguments to `nox -s`.
+SLICES = {
+    **_in_parts("exhaustive", "tests -- -m exhaustive", EXHAUSTIVE_SLICES),
+    **{
+        f"rays-from-{OLDER_RAYS[first]}": f"every_ray -- {' '.join(OLDER_RAYS[first : first + 4])}"
+        for first in range(0, len(OLDER_RAYS), 4)
+    },
+    "old-frameworks": "old_frameworks -- -m 'old_releases and not quick'",
+    "middle-ray": "middle_ray",
+    "oldest": "oldest",
+    "newest": "newest",
+    "hugging-face": "hugging_face",
+    "projects": "projects -- -k 'not ultralytics'",
+    "installed": "installed -- -k 'not wheel'",
+    **_in_parts("wine-core", "wine -- tests/core", 2),
+    "wine-commands": "wine -- -m wine tests/commands tests/rigs tests/sharding -k 'not verify'",
+    "wine-frameworks": "wine -- -m wine tests/lightning tests/rllib",
+    "wine-verify": "wine -- -m wine tests/commands/test_verify.py",
+    "wine-newest": "wine_newest",
+    "soak-traffic": "soak -- --faults=0",
+    "soak-faults": "soak -- --collectives=0 --cycles=0",
+    "soak-rllib": "soak_rllib",
+    **_in_parts("rehearsal", "rehearsal -- tests/gpu", 2),
+}
+
+
+def next_slice() -> str:
+    """Return the slice for this commit. The commit after it gets the one that follows."""
+    commits = subprocess.check_output(["git", "rev-list", "--count", "HEAD"])
+    return list(SLICES)[int(commits) % len(SLICES)]
