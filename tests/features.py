@@ -35,7 +35,7 @@ FEATURES = {
     "Fabric": "lightning/test_fabric.py::test_three_gpus[gpus=3,distributed=False]",
     "notebooks": "lightning/test_notebook.py::test_classes_from_cells*distributed=False",
     "sharded strategies": "lightning/test_sharding.py::test_each_kind_of_checkpoint[windows_pc]",
-    "pytorch_lightning": "lightning/test_packages.py::test_pytorch_lightning_alone*distributed=False",
+    "pytorch_lightning": "lightning/test_packages.py::test_pytorch_lightning*distributed=False",
     "SIGTERM": "lightning/test_failures.py::test_sigterm_on_any_rank*[2-",
     "unedited Lightning": "commands/test_serving.py::test_stock_lightning[{}]",
     # RLlib

@@ -79,7 +79,9 @@ def open_every_learner(folders):
         optimizers = pickle.loads((folder / "state.pkl").read_bytes())["optimizer"]
         opened = learner_state(learner)
         assert opened["weights"] == {"default_policy": plain(weights)}
-        assert opened["optimizer"] == {name: plain(optimizers[name]["state"]) for name in optimizers}
+        assert opened["optimizer"] == {
+            name: plain(optimizers[name]["state"]) for name in optimizers
+        }
         if isinstance(learner.config, PPOConfig):
             assert before_and_after_an_update(learner)[1]["weights"] != opened["weights"]
     return len(learners)

@@ -144,7 +144,7 @@ def test_ppo_goes_on_from_before_the_update_that_was_cut_short(
     (warning,) = found["warnings"]
     assert all(f"Lost learner {victim}: ActorDiedError" in warning for victim in victims)
     assert ("a survivor" if len(victims) < learners else "a copy") in warning
-    with pytest.raises(anyreduce.CollectiveError, match="max_restarts=1.\nLost learner"):
+    with pytest.raises(anyreduce.CollectiveError, match=r"max_restarts=1\.\nLost learner"):
         raise found["error"]
     assert re.findall(r"Lost learner (\d)", str(found["error"])) == list(map(str, victims))
 

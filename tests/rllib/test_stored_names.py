@@ -40,7 +40,8 @@ for path in sys.argv[1:]:
     folder = f"{path}/learner_group/learner/rl_module/default_policy"
     with open(f"{folder}/module_state.pkl", "rb") as file:
         saved = pickle.load(file)
-    own = {name: each for name, each in saved.items() if "target" not in name}  # Learners add those.
+    # Only a learner's copy has target networks.
+    own = {name: each for name, each in saved.items() if "target" not in name}
     numpy.testing.assert_equal(RLModule.from_checkpoint(folder).get_state(), own)
     algorithm = Algorithm.from_checkpoint(path)
     numpy.testing.assert_equal(algorithm.learner_group.get_weights()["default_policy"], saved)

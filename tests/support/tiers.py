@@ -73,7 +73,9 @@ def pytest_collection_modifyitems(config, items):
     def seconds(item):
         return durations.get(name_of(item), UNRECORDED)
 
-    config.stash[COLLECTED] = [(item, tier_of(item, seconds(item)), seconds(item)) for item in items]
+    config.stash[COLLECTED] = [
+        (item, tier_of(item, seconds(item)), seconds(item)) for item in items
+    ]
     for item, tier, _ in config.stash[COLLECTED]:
         item.add_marker(tier)
     yield

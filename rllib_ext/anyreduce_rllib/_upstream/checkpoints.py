@@ -1,7 +1,7 @@
 """The class that a checkpoint names."""
 
 import types
-from typing import Any
+from typing import Any, cast
 
 from ray.rllib.utils import checkpoints
 from ray.train._internal.worker_group import RayTrainWorker
@@ -11,7 +11,7 @@ from anyreduce._adapter import Stock, patch, replace
 
 def without_actor_wrappers(cls: type) -> type:
     """Return the class that Ray and Ray Train subclassed to make `cls`, an actor's class."""
-    cls = vars(cls).get("__ray_actor_class__", cls)
+    cls = cast(type, vars(cls).get("__ray_actor_class__", cls))
     return cls.__bases__[0] if RayTrainWorker in cls.__bases__ else cls
 
 
