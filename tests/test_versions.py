@@ -9,6 +9,7 @@ import pytest
 import anyreduce
 from anyreduce import _versions
 from tests.support.processes import ROOT, caught, run
+from tools.rotation import OLDER_RAYS
 
 ADAPTERS = [("ray", "anyreduce_rllib"), ("lightning", "anyreduce_lightning")]
 
@@ -71,6 +72,6 @@ def test_the_range_is_the_one_that_is_declared_and_tested(dependency):
         assert f'"{dependency.requirement}=={end}.' in lanes
 
 
-def test_every_supported_ray_is_in_the_sweep():
+def test_every_older_ray_is_in_the_rotation():
     oldest, newest = (int(end[2:]) for end in (_versions.RAY.oldest, _versions.RAY.newest))
-    assert f"for minor in range({oldest}, {newest + 1})" in (ROOT / "noxfile.py").read_text()
+    assert [f"2.{minor}" for minor in range(oldest, newest)] == OLDER_RAYS

@@ -86,8 +86,8 @@ class Saving(L.Callback):
             torch.save(model, os.environ["FOLDER"] + "/whole.pt")
 
 
-def fit_and_save():
-    trainer = L.Trainer(accelerator="cpu", devices=2, strategy="anyreduce", max_epochs=1, **QUIET)
+def fit_and_save(strategy="anyreduce"):
+    trainer = L.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, **QUIET)
     trainer.callbacks.append(Saving())
     trainer.fit(Classifier(0).double(), Data())
     trainer.save_checkpoint(os.environ["FOLDER"] + "/last.ckpt")
@@ -108,9 +108,23 @@ print("Opened at step", trainer.global_step)
 """
 
 
-def test_checkpoints_and_pickled_models_open_with_stock_lightning(tmp_path):
-    run_ranks(fit_and_save, 2, host=Host(distributed=False), env={"FOLDER": tmp_path})
+def assert_stock_opens(folder):
     with Job() as job:
-        job.start("-c", OPEN_WITHOUT_US, tmp_path)
+        job.start("-c", OPEN_WITHOUT_US, folder)
         job.wait()
         assert "Opened at step 4" in job.output()
+
+
+def test_checkpoints_and_pickled_models_open_with_stock_lightning(tmp_path):
+    run_ranks(fit_and_save, 2, host=Host(distributed=False), env={"FOLDER": tmp_path})
+    assert_stock_opens(tmp_path)
+
+
+def test_stock_also_opens_what_its_own_ddp_saved_under_run(tmp_path):
+    script = "from tests.lightning.test_packages import fit_and_save; fit_and_save('ddp')"
+    with Job(host=Host(gloo="no-transport"), env={"FOLDER": tmp_path}) as job:
+        (job.folder / "train.py").write_text(script)
+        job.start("-m", "anyreduce", "run", "-n2", "train.py")
+        job.wait()
+        assert "is served by shm" in job.output()
+    assert_stock_opens(tmp_path)

@@ -170,6 +170,23 @@ def test_an_interrupted_tune_experiment(release, tmp_path):
     assert iteration == 2
 
 
+def save_again(stored, folder):
+    from tests.rllib.test_stored_names import NAMES, ours_in
+
+    algorithm = adapter().restore(stored, "cpu", num_learners=0)
+    algorithm.save_to_path(str(folder))
+    algorithm.stop()
+    return ours_in(stored) - NAMES, ours_in(folder) - NAMES
+
+
+@each_release
+@pytest.mark.parametrize("host", [CPU], ids=str)
+def test_a_trials_checkpoint_loses_our_bytecode_when_saved_again(release, tmp_path, in_cluster):
+    (stored,) = unpacked(release, "experiment", tmp_path)[0].glob("*/checkpoint_000000")
+    before, after = in_cluster(save_again, stored, tmp_path / "again")
+    assert (bool(before), after) == (True, set())
+
+
 def resume_as_it_was(folder):
     algorithm = Algorithm.from_checkpoint(str(folder))
     buffer = algorithm.local_replay_buffer and buffer_state(algorithm)
