@@ -25,7 +25,7 @@ SLICES = {
     "hugging-face": "hugging_face",
     "projects": "projects -- -k 'not ultralytics'",
     "installed": "installed -- -k 'not wheel'",
-    **_in_parts("wine-core", "wine -- tests/core", 2),
+    **_in_parts("wine-core", "wine -- tests/core", 4),
     "wine-commands": "wine -- -m wine tests/commands tests/rigs tests/sharding -k 'not verify'",
     "wine-frameworks": "wine -- -m wine tests/lightning tests/rllib",
     "wine-verify": "wine -- -m wine tests/commands/test_verify.py",
