@@ -93,7 +93,7 @@ def lint(session: nox.Session) -> None:
 def rotation(session: nox.Session) -> None:
     """This commit's slice of the tests that CI takes in turn. After --: names, `all` or `list`."""
     if session.posargs == ["list"]:
-        print(*(f"{name:16} nox -s {command}" for name, command in SLICES.items()), sep="\n")
+        print(*(f"{name:20} nox -s {command}" for name, command in SLICES.items()), sep="\n")
         return
     names = list(SLICES) if session.posargs == ["all"] else session.posargs or [next_slice()]
     if unknown := [name for name in names if name not in SLICES]:
@@ -234,10 +234,10 @@ def wine(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def wine_newest(session: nox.Session) -> None:
-    """What depends on torch's release, or the tests after --, on its newest Windows build."""
+    """What depends on torch's release, on its newest Windows build. After --: for pytest."""
     tests = *VARY_WITH_TORCH, "tests/commands/test_serving.py"
     chosen = "-k", "not test_serving or on_the_windows_builds"
-    run_under_wine(session, NEWEST_TORCH, *session.posargs or (*tests, *chosen))
+    run_under_wine(session, NEWEST_TORCH, *tests, *chosen, *session.posargs)
 
 
 def run_under_wine(session: nox.Session, torch: str, *arguments: str) -> None:

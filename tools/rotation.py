@@ -29,11 +29,13 @@ SLICES = {
     "wine-commands": "wine -- -m wine tests/commands tests/rigs tests/sharding -k 'not verify'",
     "wine-frameworks": "wine -- -m wine tests/lightning tests/rllib",
     "wine-verify": "wine -- -m wine tests/commands/test_verify.py",
-    "wine-newest": "wine_newest",
+    **_in_parts("wine-newest", "wine_newest --", 3),
     "soak-traffic": "soak -- --faults=0",
     "soak-faults": "soak -- --collectives=0 --cycles=0",
     "soak-rllib": "soak_rllib",
-    **_in_parts("rehearsal", "rehearsal -- tests/gpu", 2),
+    "rehearsal-benchmarks": "rehearsal -- tests/gpu/test_commands.py -k benchmark",
+    "rehearsal-commands": "rehearsal -- tests/gpu/test_commands.py -k 'not benchmark'",
+    "rehearsal-training": "rehearsal -- tests/gpu -k 'not test_commands.py'",
 }
 
 
