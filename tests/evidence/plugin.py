@@ -42,8 +42,9 @@ def pytest_collectreport(report):
         )
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection_modifyitems(items):
+    yield  # The checks are numbered after every other plugin has chosen among them.
     items[:] = sorted(filter(_could_run_on_a_card, items), key=lambda item: position(item.nodeid))
     _tell("collected", machine=_describe_machine(), checks=[item.nodeid for item in items])
     for file in _not_imported:

@@ -91,6 +91,11 @@ def test_a_part_ends_in_time_and_the_next_takes_up_the_check_that_was_cut_off(jo
     assert "2 passed, 1 timed out." in job.output()
 
 
+def test_a_slice_numbers_only_its_own_checks(job):
+    assert start(job, "--", FAULTY, "-k", "finds or pin", "--slice=2/2").wait(120) == 0
+    assert outcomes(job) == [(1, "test_bench_finds", "passed")]
+
+
 def test_the_real_checks_are_found_and_ordered(job):
     assert start(job, "--", "--collect-only").wait(120) == 0
     checks = re.findall(r"\| not run \|.*`(.*)`", (job.folder / "out" / "summary.md").read_text())
