@@ -66,7 +66,7 @@ def json_keys(value, path=""):
     """Each key of a document, as a path in which the items of a list are one."""
     if isinstance(value, list):
         return {key for item in value for key in json_keys(item, f"{path}[]")}
-    if isinstance(value, dict):
+    if isinstance(value, dict) and path != ".variables":  # Those keys are the machine's.
         inner = (json_keys(item, f"{path}.{name}") for name, item in value.items())
         return {f"{path}.{name}" for name in value}.union(*inner)
     return set()
