@@ -29,7 +29,8 @@ DEAD_GLOO_TORCH = "torch==2.9.1"  # On Windows.
 MIDDLE_RAY = "ray[rllib]==2.58.2"  # Unlike either end, its APPO calls barrier() on a thread.
 TEST_TOOLS = ("hypothesis", "numpy", "pytest", "pytest-timeout", "pytest-xdist", "torchmetrics")
 LINTERS = ("import-linter==2.18", "mypy==2.5.0", "nox", "ruff==0.17.8", "types-tabulate")
-DREAMER_NEEDS, TORCH_SUITE_NEEDS = "pillow", "expecttest"
+DREAMER_NEEDS = "pillow"  # Tune imports DreamerV3 too, to find an algorithm by its name.
+TORCH_SUITE_NEEDS = "expecttest"
 JUPYTER_AND_CLI = ("ipykernel", "jsonargparse[signatures]>=4.39,<5")
 ACCELERATE, TRANSFORMERS = "accelerate==1.16.0", "transformers==5.27.1"
 PROJECTS = ("ultralytics-opencv-headless==8.4.190", "pytorch-ignite==0.5.5")
@@ -146,14 +147,14 @@ def rehearsal(session: nox.Session) -> None:
 @nox.session
 def old_frameworks(session: nox.Session) -> None:
     """The oldest Ray and Lightning, on the torch that simgpu needs. Python 3.12 at most."""
-    install(session, *OLDEST_FRAMEWORKS, *JUPYTER_AND_CLI, *TEST_TOOLS)
+    install(session, *OLDEST_FRAMEWORKS, DREAMER_NEEDS, *JUPYTER_AND_CLI, *TEST_TOOLS)
     run_pytest(session, *ON_TWO_CORES, "-m", "old_releases", *session.posargs)
 
 
 @nox.session
 def middle_ray(session: nox.Session) -> None:
     """A Ray between the oldest and the newest. Arguments after -- go to pytest."""
-    install(session, LIGHTNING, *TEST_TOOLS)
+    install(session, LIGHTNING, DREAMER_NEEDS, *TEST_TOOLS)
     install_or_skip(session, MIDDLE_RAY)
     run_pytest(session, *ON_TWO_CORES, "tests/rllib", "-m", "old_releases", *session.posargs)
 
