@@ -37,6 +37,12 @@ class MinibatchHooks(_Learner):
             batch.policy_batches = _NeverEmpty(batch.policy_batches)
         return batch
 
+    def _update_from_batch_or_episodes(self, *, batch: Any = None, **options: Any) -> Any:
+        """Only Rays up to 2.43 call this."""
+        if self._anyreduce.has_peers and getattr(batch, "policy_batches", None) == {}:
+            batch.policy_batches = _NeverEmpty()
+        return super()._update_from_batch_or_episodes(batch=batch, **options)  # type: ignore[misc]
+
     def _set_slicing_by_batch_id(self, batch: Any, *, value: bool) -> Any:
         """On every Ray, this is given the whole shard just before it is cut into minibatches."""
         if value and self._anyreduce.has_peers:
@@ -74,10 +80,14 @@ class MinibatchHooks(_Learner):
 
 
 class _NeverEmpty(dict[str, Any]):
-    """Keeps Ray 2.44 to 2.60 from leaving an update that the other learners are in."""
+    """Keeps Ray 2.43 to 2.60 from leaving an update that the other learners are in."""
 
     def __bool__(self) -> bool:
         return True
+
+    def values(self) -> Any:
+        """Ray 2.43 looks at the first, to see whether the batch holds tensors."""
+        return super().values() or [SampleBatch(obs=torch.empty(0))]
 
 
 def even_out_minibatches() -> None:
