@@ -43,6 +43,7 @@ MOMENTS = [
     ("shm", 0, 1, "_rendezvous.store.join_store"),
     ("gloo", 0, 0, "_backends.gloo.flat.Gloo.__init__"),
     ("gloo", 2, 2, "_backends.gloo.flat.Gloo.__init__"),
+    ("gloo", 2, 1, "_backends.gloo.flat.Gloo._reduce_host"),
     ("shm", 0, 0, "_backends.shm.backend.Shm.through_store"),
     ("shm", 2, 2, "_backends.shm.backend.Shm.through_store"),
 ]
@@ -59,4 +60,4 @@ def inject_each(frozen):
 
 @pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_rank_that_is_lost_while_a_group_opens(frozen):
-    assert run(inject_each, frozen) == [{"start-up"}] * 4 + [{"new_group"}] * 2
+    assert run(inject_each, frozen) == [{"start-up"}] * 5 + [{"new_group"}] * 2

@@ -80,6 +80,7 @@ def _try_to_open(plan: Plan, rendezvous: Rendezvous, named: bool, start_cuda: bo
             if backend is None and isinstance(error, CollectiveError):  # It has the cause.
                 raise
             if not isinstance(error, BackendError):  # Wrong values are no lost rank's.
+                cleanup.close()  # Only rank 0 can tell of a loss, and it may be waiting for us.
                 rendezvous.monitor.raise_if_caused_by_peer(error, started, rendezvous.timeout)
             raise BackendError(
                 f"{plan.backend} failed as it started, which no probe had foreseen: {error}\n"

@@ -16,7 +16,13 @@ from anyreduce._backends.arithmetic import combine
 from anyreduce._backends.base import Backend, Transfer
 from anyreduce._backends.chunks import chunks, read_chunk, write_chunk
 from anyreduce._backends.descriptions import disagreement
-from anyreduce._backends.gloo.waiting import BARRIER_TAG, SPARE_TIME, OnAThread, wait_for
+from anyreduce._backends.gloo.waiting import (
+    BARRIER_TAG,
+    SPARE_TIME,
+    OnAThread,
+    disconnect,
+    wait_for,
+)
 from anyreduce._backends.library import (
     HOST,
     empty,
@@ -199,6 +205,8 @@ class Gloo(Backend):
     @override
     def _close(self) -> None:
         self.monitor.close()  # First, so that the cause is there when Gloo hangs up.
+        if self._failure:  # Its traceback keeps Gloo alive, and the others would go on waiting.
+            disconnect(self._gloo)
         del self._gloo
 
     @errors_from("Gloo")

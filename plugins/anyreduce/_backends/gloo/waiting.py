@@ -49,13 +49,13 @@ def wait_for(gloo: Any, work: "dist.Work | OnAThread", check: Callable[[], None]
             check()
     finally:
         if not work.is_completed():
-            _disconnect(gloo)
+            disconnect(gloo)
             if not _ends_in_a_turn(work):  # To free the group would be to wait for it.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(gloo))
     work.wait()
 
 
-def _disconnect(gloo: Any) -> None:
+def disconnect(gloo: Any) -> None:
     """End all that is under way. Gloo has no abort, but a timeout closes its TCP connections."""
     for peer in set(range(gloo.size())) - {gloo.rank()}:
         with contextlib.suppress(RuntimeError):
