@@ -279,7 +279,7 @@ class Backend(abc.ABC):
     def close(self) -> None:
         try:
             if not self.monitor.cause_of_leaving and self._is_ours_to_close():
-                for backend in (self, *self.subgroups):  # Older torch closes no subgroup.
+                for backend in (self, *self.subgroups):
                     backend.queue.finish_own_calls()
         finally:
             self.abort()

@@ -45,6 +45,8 @@ def open_default_group(
     opened = weakref.ref(dist.group.WORLD)
 
     def destroy() -> None:
+        for subgroup in list(backend.subgroups):  # Older torch closes none.
+            subgroup.close()
         if dist.is_initialized() and dist.group.WORLD is opened():
             dist.destroy_process_group()
 
