@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import gc
 import os
 import sys
 import time
@@ -222,6 +223,7 @@ def test_a_rank_that_ends_before_init_is_missed_at_once():
 def descriptors_left(spare):
     import resource
 
+    gc.collect()  # Or an earlier failure's descriptors could come free inside the block.
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     with contextlib.ExitStack() as held:
         files = []
