@@ -37,11 +37,13 @@ class MinibatchHooks(_Learner):
             batch.policy_batches = _NeverEmpty(batch.policy_batches)
         return batch
 
-    def _update_from_batch_or_episodes(self, *, batch: Any = None, **options: Any) -> Any:
-        """Only Rays up to 2.43 call this."""
-        if self._anyreduce.has_peers and getattr(batch, "policy_batches", None) == {}:
-            batch.policy_batches = _NeverEmpty()
-        return super()._update_from_batch_or_episodes(batch=batch, **options)  # type: ignore[misc]
+    if hasattr(Learner, "_update_from_batch_or_episodes"):  # Up to Ray 2.43.
+
+        def _update_from_batch_or_episodes(self, *, batch: Any = None, **options: Any) -> Any:
+            if self._anyreduce.has_peers and getattr(batch, "policy_batches", None) == {}:
+                batch.policy_batches = _NeverEmpty()
+            stock = super()._update_from_batch_or_episodes  # type: ignore[misc]
+            return stock(batch=batch, **options)
 
     def _set_slicing_by_batch_id(self, batch: Any, *, value: bool) -> Any:
         """On every Ray, this is given the whole shard just before it is cut into minibatches."""
