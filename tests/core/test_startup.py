@@ -13,6 +13,7 @@ import anyreduce
 from anyreduce._backends.gloo.flat import Gloo
 from anyreduce._backends.shm import halves
 from anyreduce._rendezvous.environment import variables_for_ranks
+from anyreduce._rendezvous.monitor import PeerMonitor
 from anyreduce._rendezvous.sockets import listen
 from tests.support.machines import Host
 from tests.support.processes import Job, caught, file_barrier, run_ranks, wait_until
@@ -116,6 +117,26 @@ def test_a_rank_that_never_joins_is_named_by_all():
         for error in job.results(2):
             assert isinstance(error, anyreduce.CollectiveError)
             assert "Gave up on rank 2 after 5 s" in str(error)
+
+
+def freeze_rank_0_once_it_has_said_who_is_missing():
+    send = PeerMonitor.send
+
+    def send_and_freeze(monitor, message, peers=()):
+        send(monitor, message, peers)
+        if message == b"[2]":
+            psutil.Process().suspend()
+
+    PeerMonitor.send = send_and_freeze
+    file_barrier(2)
+    return caught(total, timeout=3)
+
+
+def test_a_rank_0_that_freezes_while_ranks_join_is_named_in_place_of_those_it_lacked():
+    with Job(freeze_rank_0_once_it_has_said_who_is_missing) as job:
+        job.start_rank(0, 3)
+        job.wait([job.start_rank(1, 3)])
+        assert "Gave up on rank 0" in str(job.result(1))
 
 
 def start_with_a_faulty_shm():

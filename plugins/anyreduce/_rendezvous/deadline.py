@@ -71,6 +71,9 @@ class Deadline:
         # Those so far have been dealt with.
         self._presses = _count_ctrl_c() if self._off_main_thread else 0
 
+    def extend(self, seconds: float) -> None:
+        self._timeout += seconds
+
     def check(self, waiting_for: Collection[int] = (), blocked: float = 0) -> None:
         """Without `waiting_for`, it is not known who is late. `blocked` is as for a Stopwatch."""
         waited = self._stopwatch.read(blocked)

@@ -14,7 +14,7 @@ from anyreduce._errors import AnyReduceError, CollectiveError, error_named
 from anyreduce._log import descriptor_advice, name_ranks, summarize
 from anyreduce._process.child import is_alive
 from anyreduce._rendezvous.config import RendezvousConfig
-from anyreduce._rendezvous.deadline import POLL_INTERVAL, Deadline
+from anyreduce._rendezvous.deadline import POLL_INTERVAL, REPORT_DELAY, Deadline
 from anyreduce._rendezvous.frames import failure_frame, not_anyreduce
 from anyreduce._rendezvous.listener import Listener, Peer, send_hello, token_digest
 from anyreduce._rendezvous.monitor import PeerMonitor
@@ -163,6 +163,12 @@ def _connect_to_rank_0(
             )
         except (ValueError, msgspec.DecodeError):
             raise not_anyreduce(0) from None
+        except CollectiveError as error:
+            # Rank 0 repeats a failure to all. If it is silent, it is the one that holds them up.
+            monitor.report(error)
+            deadline.extend(REPORT_DELAY)
+            while True:  # Until it raises either of those.
+                monitor.receive(deadline)
     return [sock]
 
 
