@@ -211,7 +211,7 @@ def newest(session: nox.Session) -> None:
 def run_on_another_torch(session: nox.Session, torch: str, *frameworks: str) -> None:
     install_or_skip(session, torch)
     session.install("-e", ".", *frameworks, *TEST_TOOLS)
-    tests = session.posargs or [*VARY_WITH_TORCH, *TRAINING_ON_CPUS]
+    tests = *VARY_WITH_TORCH, *TRAINING_ON_CPUS, *session.posargs
     run_pytest(session, *ON_TWO_CORES, *EVERY_TIER, *tests, may_skip=True)  # simgpu needs TORCH.
 
 

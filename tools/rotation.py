@@ -5,6 +5,7 @@ import subprocess
 EXHAUSTIVE_SLICES = 12
 # Every minor release but the newest, which the tiers run on.
 OLDER_RAYS = [f"2.{minor}" for minor in range(41, 61)]
+_REHEARSE_COMMANDS = "rehearsal -- tests/gpu/test_commands.py"
 
 
 def _in_parts(name: str, command: str, count: int) -> dict[str, str]:
@@ -20,8 +21,8 @@ SLICES = {
     },
     "old-frameworks": "old_frameworks -- -m 'old_releases and not quick'",
     "middle-ray": "middle_ray",
-    "oldest": "oldest",
-    "newest": "newest",
+    **_in_parts("oldest", "oldest --", 2),
+    **_in_parts("newest", "newest --", 2),
     "hugging-face": "hugging_face",
     "projects": "projects -- -k 'not ultralytics'",
     "installed": "installed -- -k 'not wheel'",
@@ -30,12 +31,16 @@ SLICES = {
     "wine-frameworks": "wine -- -m wine tests/lightning tests/rllib",
     "wine-verify": "wine -- -m wine tests/commands/test_verify.py",
     **_in_parts("wine-newest", "wine_newest --", 3),
-    "soak-traffic": "soak -- --faults=0",
-    "soak-faults": "soak -- --collectives=0 --cycles=0",
+    "soak-shm-1": "soak -- --only cpu first_gpu",
+    "soak-shm-2": "soak -- --only sharded hierarchical",
+    "soak-gloo-and-cycles": "soak -- --only gloo cycles",
+    "soak-faults": "soak -- --only faults",
     "soak-rllib": "soak_rllib",
-    "rehearsal-benchmarks": "rehearsal -- tests/gpu/test_commands.py -k benchmark",
-    "rehearsal-commands": "rehearsal -- tests/gpu/test_commands.py -k 'not benchmark'",
-    "rehearsal-training": "rehearsal -- tests/gpu -k 'not test_commands.py'",
+    "rehearsal-sharding": f"{_REHEARSE_COMMANDS} -k sharding",
+    "rehearsal-benchmarks": f"{_REHEARSE_COMMANDS} -k 'benchmark and not sharding'",
+    "rehearsal-commands": f"{_REHEARSE_COMMANDS} -k 'not (benchmark or sharding)'",
+    "rehearsal-core": "rehearsal -- tests/gpu/test_core.py",
+    "rehearsal-frameworks": "rehearsal -- tests/gpu -k 'not (test_commands.py or test_core.py)'",
 }
 
 

@@ -11,6 +11,8 @@ from tabulate import tabulate
 import anyreduce
 from tests.soak import endurance, faults
 
+PARTS = [*(reduction for _, reduction in endurance.SHM), "gloo", "cycles", "faults"]
+
 
 def run_long(options):
     rows, leaks = [], 0
@@ -24,13 +26,14 @@ def run_long(options):
         leaks += most.is_a_leak
         rows.append([work, most.memory >> 10, *most[1:], "LEAK" if most.is_a_leak else "ok"])
 
-    # Gloo is not ours, and is ten times slower.
-    shares = dict.fromkeys(endurance.SHM, 1 / len(endurance.SHM)) | {("gloo", "cpu"): 0.05}
-    for setting, share in shares.items():
-        if calls := round(share * options.collectives):
-            work = f"{calls:,} collectives: {', '.join(setting)}"
-            report(work, endurance.through_collectives, calls, *setting)
-    if options.cycles:
+    for backend, reduction in endurance.SETTINGS:
+        # Gloo is not ours, and is ten times slower.
+        part, share = (reduction, 1 / len(endurance.SHM)) if backend == "shm" else (backend, 0.05)
+        if part in options.only:
+            calls = round(share * options.collectives)
+            work = f"{calls:,} collectives: {backend}, {reduction}"
+            report(work, endurance.through_collectives, calls, backend, reduction)
+    if "cycles" in options.only:
         report(f"{options.cycles} groups in turn", endurance.through_cycles, options.cycles)
     headers = ["Most growth on a rank", "KiB", "Descriptors", "Threads", "Processes", ""]
     print(tabulate(rows, headers), end="\n\n", flush=True)
@@ -56,6 +59,7 @@ def break_ranks(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="these parts")
     parser.add_argument("--collectives", type=int, default=100_000, help="over shm")
     parser.add_argument("--cycles", type=int, default=200, help="of opening and closing")
     parser.add_argument("--faults", type=int, default=100, help="runs that lose a rank")
@@ -64,4 +68,4 @@ if __name__ == "__main__":
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(endurance.ENVIRONMENT, ANYREDUCE_CACHE_DIR=cache)
-        sys.exit(bool(run_long(options) + (options.faults and break_ranks(options))))
+        sys.exit(bool(run_long(options) + ("faults" in options.only and break_ranks(options))))
