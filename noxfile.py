@@ -49,7 +49,6 @@ TRAINING_ON_CPUS = (
 )
 TRAINING_ON_WINDOWS = (
     "tests/commands/test_serving.py::test_on_the_windows_builds[-n2-nccl]",
-    "tests/commands/test_serving.py::test_every_store_of_torchrun_starts_on_the_windows_builds",
     "tests/commands/test_run_commands.py::test_a_batch_file",
     "tests/sharding/test_pytorch.py::test_unedited_on_the_windows_builds",
     "tests/lightning/test_training.py::test_where_gloo_is_dead_stock_fails_and_ours_trains",
