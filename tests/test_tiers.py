@@ -22,7 +22,7 @@ from tests.support.tiers import (
 from tools.rotation import EXHAUSTIVE_SLICES, SLICES
 
 # The tests' own seconds. Two processes share them.
-BUDGETS = {"quick": 760, "slow": 750, "exhaustive": 420 * EXHAUSTIVE_SLICES}
+BUDGETS = {"quick": 760, "slow": 650, "exhaustive": 420 * EXHAUSTIVE_SLICES}
 
 
 def test_each_tier_fits_its_time(request):
