@@ -1,4 +1,8 @@
-"""PPO in Lightning, on the best device present. Exits non-zero if the agent does not learn."""
+"""PPO in Lightning, on the best device present. Exits non-zero if the agent misses its target.
+
+python ppo_lightning.py
+python ppo_lightning.py --env Pendulum-v1 --discount 0.9 --target -300
+"""
 
 import argparse
 import collections
@@ -20,22 +24,28 @@ from anyreduce_lightning import AnyReduceStrategy
 ENVS = 8  # Shared out among the ranks, as each minibatch is.
 STEPS = 256  # In each environment, in each iteration.
 PASSES, MINIBATCHES = 8, 8
-DISCOUNT, GAE_LAMBDA, CLIP = 0.99, 0.95, 0.2
+GAE_LAMBDA, CLIP = 0.95, 0.2
+
+
+class HelpFormatter(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
+    """Shows the commands above as they are written, and each option's default."""
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=HelpFormatter)
     parser.add_argument("--env", "--environment", default="CartPole-v1", help="a gymnasium id")
     parser.add_argument("--ranks", type=int, default=1, help="how many devices")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:1, ...")
     parser.add_argument("--backend", default="auto", help="auto, nccl, shm or gloo")
-    parser.add_argument("--target", type=float, default=200, help="stop at this mean return")
-    parser.add_argument("--iterations", type=int, default=40, help="give up after this many")
+    parser.add_argument("--discount", type=float, default=0.99, help="of each later reward")
+    parser.add_argument("--target", type=float, help="the mean return to stop at, if not the env's")
+    parser.add_argument("--iterations", type=int, default=100, help="give up after this many")
     arguments = parser.parse_args()
     if min(arguments.ranks, arguments.iterations) < 1:
         parser.error("--ranks and --iterations must be at least 1")
+    if arguments.target is None:
+        with gym.make(arguments.env) as env:
+            arguments.target = env.spec and env.spec.reward_threshold
     return arguments
 
 
@@ -48,10 +58,10 @@ def network(inputs: int, outputs: int) -> nn.Module:
 class PPO(L.LightningModule):
     """Each Lightning epoch is one PPO iteration: play for a while, then learn from that."""
 
-    def __init__(self, env_id: str, ranks: int, target: float) -> None:
+    def __init__(self, env_id: str, ranks: int, discount: float, target: float | None) -> None:
         super().__init__()
         self.envs = [make_env(env_id) for _ in range(max(ENVS // ranks, 1))]
-        self.target, self.learned = target, False
+        self.discount, self.target, self.learned = discount, target, False
         self.returns: collections.deque[float] = collections.deque(maxlen=20)
 
         inputs = gym.spaces.flatdim(self.envs[0].observation_space)
@@ -95,7 +105,8 @@ class PPO(L.LightningModule):
         mean_return, seconds = float(total / episodes), time.monotonic() - self.started
         progress = f"mean return {mean_return:6.1f}  {seconds:4.0f} s"
         self.print(f"iteration {self.current_epoch + 1:3}  {progress}", flush=True)
-        self.learned = self.trainer.should_stop = mean_return >= self.target
+        if self.target is not None:
+            self.learned = self.trainer.should_stop = mean_return >= self.target
 
     @torch.no_grad()
     def play(self) -> list[Tensor]:
@@ -113,9 +124,10 @@ class PPO(L.LightningModule):
         )
 
         values, next_values = self.critic(observations)[..., 0], self.critic(after)[..., 0]
-        advantages = rewards + DISCOUNT * next_values * (1 - terminated) - values
+        advantages = rewards + self.discount * next_values * (1 - terminated) - values
+        carried = self.discount * GAE_LAMBDA * (1 - ended)
         for step in reversed(range(STEPS - 1)):
-            advantages[step] += DISCOUNT * GAE_LAMBDA * (1 - ended[step]) * advantages[step + 1]
+            advantages[step] += carried[step] * advantages[step + 1]
         experience = (observations, actions, log_probs, advantages, advantages + values)
         return [column.flatten(0, 1) for column in experience]
 
@@ -171,16 +183,20 @@ def make_trainer(arguments: argparse.Namespace) -> L.Trainer:
 def main() -> None:
     arguments = parse_arguments()
     L.seed_everything(0, verbose=False)
-    model = PPO(arguments.env, arguments.ranks, arguments.target)
+    model = PPO(arguments.env, arguments.ranks, arguments.discount, arguments.target)
     try:
         trainer = make_trainer(arguments)
         trainer.fit(model)
     except anyreduce.AnyReduceError as error:
         sys.exit(f"{type(error).__name__}: {error}")
-    if trainer.is_global_zero:
-        if not model.learned:
-            sys.exit(f"Did not reach a mean return of {arguments.target:g}.")
+    if not trainer.is_global_zero:
+        return
+    if arguments.target is None:
+        print(f"Trained. {arguments.env} has no target of its own: give one with --target.")
+    elif model.learned:
         print(f"Learned: the mean return reached {arguments.target:g}.")
+    else:
+        sys.exit(f"Did not reach a mean return of {arguments.target:g}.")
 
 
 if __name__ == "__main__":

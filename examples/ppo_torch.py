@@ -1,4 +1,8 @@
-"""PPO in plain PyTorch, on the best device present. Exits non-zero if the agent does not learn."""
+"""PPO in plain PyTorch, on the best device present. Exits non-zero if the agent misses its target.
+
+python ppo_torch.py
+python ppo_torch.py --env Pendulum-v1 --discount 0.9 --target -300
+"""
 
 import argparse
 import collections
@@ -17,22 +21,28 @@ import anyreduce
 ENVS = 8  # Shared out among the ranks, as each minibatch is.
 STEPS = 256  # In each environment, in each iteration.
 PASSES, MINIBATCHES = 8, 8
-DISCOUNT, GAE_LAMBDA, CLIP = 0.99, 0.95, 0.2
+GAE_LAMBDA, CLIP = 0.95, 0.2
+
+
+class HelpFormatter(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
+    """Shows the commands above as they are written, and each option's default."""
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=HelpFormatter)
     parser.add_argument("--env", "--environment", default="CartPole-v1", help="a gymnasium id")
     parser.add_argument("--ranks", default="1", help="how many, or auto for one on each GPU")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:1, ...")
     parser.add_argument("--backend", default="auto", help="auto, nccl, shm or gloo")
-    parser.add_argument("--target", type=float, default=200, help="stop at this mean return")
-    parser.add_argument("--iterations", type=int, default=40, help="give up after this many")
+    parser.add_argument("--discount", type=float, default=0.99, help="of each later reward")
+    parser.add_argument("--target", type=float, help="the mean return to stop at, if not the env's")
+    parser.add_argument("--iterations", type=int, default=100, help="give up after this many")
     arguments = parser.parse_args()
     if arguments.iterations < 1:
         parser.error("--iterations must be at least 1")
+    if arguments.target is None:
+        with gym.make(arguments.env) as env:
+            arguments.target = env.spec and env.spec.reward_threshold
     return arguments
 
 
@@ -70,7 +80,7 @@ class Games:
         self.device = group.device
 
     @torch.no_grad()
-    def play(self, agent: Agent) -> list[Tensor]:
+    def play(self, agent: Agent, discount: float) -> list[Tensor]:
         """Observations, actions, their log-probabilities, advantages, and the critic's targets."""
         rows = []
         for _ in range(STEPS):
@@ -83,9 +93,9 @@ class Games:
         )
 
         log_probs, values = agent(observations, actions)
-        advantages = rewards + DISCOUNT * agent.critic(after)[..., 0] * (1 - terminated) - values
+        advantages = rewards + discount * agent.critic(after)[..., 0] * (1 - terminated) - values
         for step in reversed(range(STEPS - 1)):
-            advantages[step] += DISCOUNT * GAE_LAMBDA * (1 - ended[step]) * advantages[step + 1]
+            advantages[step] += discount * GAE_LAMBDA * (1 - ended[step]) * advantages[step + 1]
         experience = (observations, actions, log_probs, advantages, advantages + values)
         return [column.flatten(0, 1) for column in experience]
 
@@ -134,13 +144,13 @@ def train(arguments: argparse.Namespace) -> float:
 
         started = time.monotonic()
         for iteration in range(1, arguments.iterations + 1):
-            learn(model, optimizer, games.play(agent))
+            learn(model, optimizer, games.play(agent, arguments.discount))
             own = games.to_tensor([sum(games.returns), len(games.returns)])
             total, episodes = group.all_reduce(own)
             mean_return, seconds = float(total / episodes), time.monotonic() - started
             if group.rank == 0:
                 print(f"iteration {iteration:3}  mean return {mean_return:6.1f}  {seconds:4.0f} s")
-            if mean_return >= arguments.target:
+            if arguments.target is not None and mean_return >= arguments.target:
                 break
         return mean_return
 
@@ -151,9 +161,12 @@ def main() -> None:
         mean_return, *_ = anyreduce.launch(train, arguments.ranks, args=(arguments,))
     except anyreduce.AnyReduceError as error:
         sys.exit(f"{type(error).__name__}: {error}")
-    if not mean_return >= arguments.target:  # It is NaN if no episode has ended.
+    if arguments.target is None:
+        print(f"Trained. {arguments.env} has no target of its own: give one with --target.")
+    elif mean_return >= arguments.target:
+        print(f"Learned: the mean return reached {arguments.target:g}.")
+    else:
         sys.exit(f"Did not reach a mean return of {arguments.target:g}.")
-    print(f"Learned: the mean return reached {arguments.target:g}.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """All that the adapters may import from the core, beside its public API. It is not public."""
 
+from anyreduce._autograd import after_backward
 from anyreduce._backends.base import Backend
 from anyreduce._backends.descriptions import describe_set
 from anyreduce._backends.objects import broadcast_object, gather_objects

@@ -22,12 +22,15 @@ class Dependency:
     def version(self) -> str:
         return str(importlib.import_module(self.package).__version__)
 
+    def is_at_least(self, release: str) -> bool:
+        return _release(self.version) >= _release(release)
+
     @contextlib.contextmanager
     def adapting(self, extra: str) -> Iterator[None]:
         """Wrap the import of an adapter, to say what to install if that fails."""
         install = f'Run: pip install "{self.requirement}>={self.oldest}"'
         try:
-            if _release(self.version) < _release(self.oldest):
+            if not self.is_at_least(self.oldest):
                 raise DependencyError(
                     f"anyreduce needs {self.package} {self.oldest} or newer, and this is "
                     f"{self.version}.\n{install}"

@@ -1,4 +1,4 @@
-"""Hooks on one Algorithm: the rest of its state, and training steps that outlast a learner.
+"""Hooks on one Algorithm: its state and checkpoints, and training steps that outlast a learner.
 
 They are set on the instance, since a Tune trial's class would not see a patched method.
 There Ray also changes the methods' signatures, so each hook takes any arguments.
@@ -6,17 +6,30 @@ There Ray also changes the methods' signatures, so each hook takes any arguments
 
 from typing import Any
 
+from ray.rllib.core import (
+    COMPONENT_ENV_RUNNER,
+    COMPONENT_EVAL_ENV_RUNNER,
+    COMPONENT_LEARNER,
+    COMPONENT_LEARNER_GROUP,
+    COMPONENT_METRICS_LOGGER,
+    COMPONENT_RL_MODULE,
+)
+
 from anyreduce._adapter import Stock, patch
+from anyreduce_rllib._extra_state import extra_state
+from anyreduce_rllib._opening import missing_from_algorithm, require_whole
 from anyreduce_rllib._replay import Replay
 from anyreduce_rllib._restarts import Restarts
+from anyreduce_rllib._runners import Runners
+from anyreduce_rllib._saving import for_reading, save_whole
 from anyreduce_rllib._settings import KEY
 from anyreduce_rllib._upstream.algorithm import is_asked_for, send_weights_afresh
 from anyreduce_rllib._upstream.learner_manager import manager_of
-from anyreduce_rllib._upstream.replay_buffers import buffer_of, forget_last_sample
 
 
-def complete_checkpoints(algorithm: Any) -> None:
+def complete_state(algorithm: Any) -> None:
     replay = Replay(algorithm)
+    algorithm._anyreduce_runners = runners = Runners(algorithm)
 
     @patch(algorithm, "get_state")
     def get_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
@@ -30,17 +43,60 @@ def complete_checkpoints(algorithm: Any) -> None:
 
     @patch(algorithm, "set_state")
     def set_state(stock: Stock, *args: Any, **kwargs: Any) -> None:
-        stock(*args, **kwargs)
-        ours = (args[0] if args else kwargs["state"]).get(KEY, {})
+        state = dict(args[0] if args else kwargs["state"])
+        # Without a local runner, the connectors are not under that runner's name.
+        of_runner, pipelines = state.get(COMPONENT_ENV_RUNNER, state), runners.pipelines()
+        connectors = pipelines.keys() & of_runner.keys()
+        with runners.setting(
+            weights=COMPONENT_LEARNER_GROUP in state,
+            connectors=bool(connectors),
+            steps=COMPONENT_METRICS_LOGGER in state,
+        ):
+            # Stock would give the evaluation runner the training runner's, or fail without one.
+            of_evaluation = state.pop(COMPONENT_EVAL_ENV_RUNNER, None)
+            stock(state)
+            for name in connectors:
+                pipelines[name].set_state(of_runner[name])
+            runners.set_own_state(state.get(COMPONENT_ENV_RUNNER, {}), of_evaluation or {})
+        ours = extra_state(state)
         algorithm._time_total = ours.get("time_total_s", algorithm._time_total)
         replay.load(ours)
-        if algorithm.env_runner_group and algorithm.env_runner:
-            # Older Rays would report its restored count of steps as newly sampled.
-            algorithm.env_runner.get_metrics()
+
+    @patch(algorithm, "set_weights")
+    def set_weights(stock: Stock, *args: Any, **kwargs: Any) -> None:
+        """Stock goes on to a method of the old stack's runners, which raises."""
+        weights = {COMPONENT_RL_MODULE: args[0] if args else kwargs["weights"]}
+        algorithm.set_state({COMPONENT_LEARNER_GROUP: {COMPONENT_LEARNER: weights}})
+
+    @patch(algorithm, "save_to_path")
+    def save_to_path(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        return save_whole(stock, *args, **kwargs)
+
+    @patch(algorithm, "restore_from_path")
+    def restore_from_path(stock: Stock, *args: Any, **kwargs: Any) -> None:
+        given = args[0] if args else kwargs.pop("path")
+        folder = for_reading(given, kwargs.pop("filesystem", None))
+        path, options = folder.path, kwargs | folder.options()
+        part = options.pop("component", None)
+        if part is not None:
+            of_learners = part.startswith(COMPONENT_LEARNER_GROUP)
+            with runners.setting(weights=of_learners, connectors=not of_learners):
+                stock(path, component=part, **options)
+            if part.startswith(f"{COMPONENT_ENV_RUNNER}/{COMPONENT_RL_MODULE}"):
+                algorithm.env_runner_group.sync_weights()
+            return
+        require_whole(folder, missing_from_algorithm(folder, runners.pipelines()))
+        with runners.setting(weights=True, connectors=True, steps=True):
+            stock(path, **options)
+            # It may be from an Algorithm with a local runner, and this one without, or the reverse.
+            if (folder / COMPONENT_ENV_RUNNER).exists():
+                folder /= COMPONENT_ENV_RUNNER
+            for name, pipeline in runners.pipelines().items():
+                pipeline.restore_from_path((folder / name).path, **folder.options())
 
     @patch(algorithm, "training_step")
     def training_step(stock: Stock, *args: Any) -> Any:
-        with replay.warming_up():
+        with replay.warming_up(), runners.training():
             return stock(*args)
 
 
@@ -52,7 +108,6 @@ def outlast_learners(algorithm: Any, restarts: Restarts) -> None:
         def step() -> Any:
             nonlocal seen
             if seen != (count := restarts.count):
-                forget_last_sample(buffer_of(algorithm))
                 send_weights_afresh(algorithm)
                 seen = count
             return stock(*args)

@@ -11,12 +11,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from queue import Queue
 from typing import Any
 
 from anyreduce import AnyReduceError
 from anyreduce._adapter import POLL_INTERVAL, Backend, call_timeout, gather_objects
 
 _LATE_AFTER = 1.0
+# A thread that has had no batch for this long has none left. Not every Ray's queue can say so.
+_IDLE_AFTER = 0.1
 
 
 class BackgroundUpdates:
@@ -27,64 +30,75 @@ class BackgroundUpdates:
     """
 
     def __init__(
-        self, backend: Backend, one_update: Callable[[], AbstractContextManager[None]]
+        self, backend: Backend, one_update: Callable[[], AbstractContextManager[None]], queue: Any
     ) -> None:
-        self.progress = _Progress(gives_up=lambda: self._peers_are_late() or self._thread_died())
-        self._backend, self._one_update = backend, one_update
-        self._turn, self.updating = threading.Lock(), threading.Lock()
-        self._pausing = False
+        self.progress = _Progress(gives_up=self._is_held_up)
+        self._backend, self._one_update, self._queue = backend, one_update, queue
+        self._turn, self.updating = threading.Condition(), threading.RLock()
+        self._is_paused = self._awaits_pause = self._is_stopped = False
         self._thread: threading.Thread | None = None
         self._waiting_since: float | None = None
+        self._idle_since = self._submitted_at = -math.inf
         self._failure: Exception | None = None
 
     def run(self, update: Callable[..., object], /, **arguments: Any) -> None:
         """Make one update, on the thread. It never raises: an unread queue would block for ever."""
-        self._thread = threading.current_thread()
-        if self._pausing or self._failure:
-            return
+        self._thread, self._idle_since = threading.current_thread(), math.inf
         with self._turn:
             try:
-                timesteps = self._gather_timesteps(arguments["timesteps"] or {})
-                if None not in timesteps:
-                    # Schedules and target networks go by the timesteps.
-                    with self.updating, self._one_update():
-                        update(**{**arguments, "timesteps": timesteps[0]})
+                while not (self._is_stopped or self._failure):
+                    timesteps = self._gather_timesteps(arguments["timesteps"] or {})
+                    if None not in timesteps:
+                        # Schedules and target networks go by the timesteps.
+                        with self.updating, self._one_update():
+                            update(**{**arguments, "timesteps": timesteps[0]})
+                        break
+                    self._awaits_pause = True  # Another learner has paused. Keep the batch.
+                    self._turn.wait_for(lambda: not self._awaits_pause)
             except Exception as error:
                 self._failure = error
+        self._idle_since = time.monotonic()
 
     def submit(self, enqueue: Callable[[], Any]) -> Any:
-        """Queue a batch, on the main thread. A learner that is ahead of the others drops it."""
-        while self._waiting_since is not None and not self._peers_are_late():
-            time.sleep(POLL_INTERVAL / 100)
+        """Queue a batch, on the main thread."""
         self._raise_any_failure()
-        result = {} if self._peers_are_late() else enqueue()
+        while isinstance(self._queue, Queue) and self._queue.full():
+            if self._is_held_up():  # The driver's limit on calls in flight bounds this.
+                self._queue.maxsize += 1
+            time.sleep(POLL_INTERVAL / 100)
+        result = enqueue()
+        self._submitted_at = time.monotonic()
         self._raise_any_failure()
         return result
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Hold every learner between the same two updates. Batches are dropped meanwhile."""
-        if self._pausing or threading.current_thread() is self._thread:
+        """Train on what has been queued, and then hold every learner before the same update."""
+        if self._is_paused or self._is_stopped or threading.current_thread() is self._thread:
             yield
             return
-        self._pausing = True
-        try:
-            with self._turn:
+        while not (self._awaits_pause or self._is_idle()):
+            time.sleep(POLL_INTERVAL / 100)
+        with self._turn:
+            self._is_paused = True
+            try:
                 while any(other is not None for other in gather_objects(self._backend, None)):
                     pass  # Another learner's thread came, and its main thread has yet to.
                 yield
-        finally:
-            self._pausing = False
+            finally:
+                self._is_paused = self._awaits_pause = False
+                self._turn.notify()
 
     def stop(self) -> None:
         """Drop batches until `restart`. A thread that waits in a closed group has left by then."""
-        self._pausing = True
+        self._is_stopped = True
         with self._turn:
-            pass
+            self._awaits_pause = False
+            self._turn.notify()
 
     def restart(self, backend: Backend) -> None:
         with self._turn:
-            self._backend, self._failure, self._pausing = backend, None, False
+            self._backend, self._failure, self._is_stopped = backend, None, False
 
     def _gather_timesteps(self, timesteps: object) -> list[Any]:
         """Gather each learner's timesteps, or None from one that is pausing."""
@@ -108,9 +122,14 @@ class BackgroundUpdates:
     def _thread_died(self) -> bool:
         return self._thread is not None and not self._thread.is_alive()
 
-    def _peers_are_late(self) -> bool:
+    def _is_idle(self) -> bool:
+        return time.monotonic() - max(self._idle_since, self._submitted_at) > _IDLE_AFTER
+
+    def _is_held_up(self) -> bool:
+        """Whether the thread may not get any further, however long the main thread waits."""
         since = self._waiting_since
-        return since is not None and time.monotonic() - since > _LATE_AFTER
+        is_late = since is not None and time.monotonic() - since > _LATE_AFTER
+        return is_late or self._awaits_pause or self._thread_died()
 
 
 class _Progress(threading.Event):

@@ -30,7 +30,7 @@ def amend_trial_resources(
 ) -> PlacementGroupFactory:
     """Add the GPU of a local env runner, which runs in the trial's own process, and check."""
     main, *others = request.bundles
-    local = [each.num_gpus_per_env_runner for each in _samplers(config) if not each.num_env_runners]
+    local = [each.num_gpus_per_env_runner for each in samplers(config) if not each.num_env_runners]
     if gpus := max([main.get("GPU", 0), *local]):
         main = {**main, "GPU": gpus}
     request = PlacementGroupFactory([main, *others], strategy=request.strategy)
@@ -66,7 +66,7 @@ def _refuse_or_wait(shortage: str | None) -> None:
         log.warning("Waiting for the Ray cluster to grow. %s", shortage)
 
 
-def _samplers(config: AlgorithmConfig) -> list[AlgorithmConfig]:
+def samplers(config: AlgorithmConfig) -> list[AlgorithmConfig]:
     """Return the config of each group of env runners: for training, and for evaluation."""
     evaluation = config.get_evaluation_config_object()
     groups = [config] if getattr(config, "is_online", True) else []
@@ -74,7 +74,7 @@ def _samplers(config: AlgorithmConfig) -> list[AlgorithmConfig]:
 
 
 def _for_env_runners(config: AlgorithmConfig, option: str) -> float:
-    return sum((each.num_env_runners or 0) * (each[option] or 0) for each in _samplers(config))
+    return sum((each.num_env_runners or 0) * (each[option] or 0) for each in samplers(config))
 
 
 def _gpu_shortage(config: AlgorithmConfig) -> str | None:

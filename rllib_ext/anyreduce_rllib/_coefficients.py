@@ -71,6 +71,14 @@ def save(learner: Any) -> Saved:
     return _save(learner, *_STARTS_AT)
 
 
+def reset(learner: Any, optimizers: Mapping[str, Any]) -> None:
+    """Start afresh the values of the modules of these saved optimizers. A state may lack some."""
+    module_ids = {saved.get("module_id") for saved in optimizers.values()}
+    for values in (getattr(learner, name) for name in _STARTS_AT if hasattr(learner, name)):
+        for module_id in module_ids & values.keys():
+            values[module_id].data.copy_(values.default_factory(module_id))
+
+
 def load(learner: Any, saved: Mapping[str, Mapping[str, Any]]) -> None:
     """Restore saved values, but not where their setting has changed, as under PBT."""
     for name in saved.keys() & _STARTS_AT.keys():

@@ -12,7 +12,7 @@ from ray.rllib.core.learner.learner_group import LearnerGroup
 
 from anyreduce import AnyReduceError, OptionError, Plan
 from anyreduce._adapter import announce
-from anyreduce_rllib._algorithm import complete_checkpoints, outlast_learners
+from anyreduce_rllib._algorithm import complete_state, outlast_learners
 from anyreduce_rllib._cluster import amend_trial_resources, require_room, warn_if_gpus_are_taken
 from anyreduce_rllib._devices import (
     gpus_per_learner,
@@ -20,8 +20,12 @@ from anyreduce_rllib._devices import (
     require_devices,
     require_placed_as_asked,
 )
+from anyreduce_rllib._episodes import share_out_whole_episodes
+from anyreduce_rllib._extra_state import pickle_it_inside_msgpack
 from anyreduce_rllib._learner import AnyReduceLearner, plan_of_learner, with_anyreduce
+from anyreduce_rllib._opening import patch_saving_and_opening
 from anyreduce_rllib._rendezvous import RendezvousBackendConfig
+from anyreduce_rllib._reservation import release_gpu, reserve_own_gpu
 from anyreduce_rllib._restarts import restart_lost_learners, restarts_of
 from anyreduce_rllib._results import report
 from anyreduce_rllib._settings import KEY, Settings
@@ -43,13 +47,15 @@ def install() -> None:
     algorithm.before_validation(_apply_device_option)
     algorithm.amend_resource_request(amend_trial_resources)
     # Before the env runners start, so that an error comes at once.
-    algorithm.before_algorithm_setup(_check)
+    algorithm.before_algorithm_setup(_prepare)
     algorithm.place_env_runners(place_env_runner)
     algorithm.around_learner_group_init(_build_learners)
     algorithm.replace_train_backend(AnyReduceLearner, RendezvousBackendConfig)
     algorithm.clean_up_failed_builds()
-    algorithm.after_cleanup(offline.release_data, impala.end_state_server)
-    algorithm.before_callbacks(on_algorithm_init=_amend, on_train_result=_report)
+    algorithm.after_cleanup(offline.release_data, impala.end_state_server, release_gpu)
+    algorithm.before_callbacks(
+        on_algorithm_init=_amend, on_evaluate_start=_before_evaluation, on_train_result=_report
+    )
     checkpoints.store_classes_without_actor_wrappers()
     offline.restore_without_env_runners()
     impala.hide_the_process_group()
@@ -57,6 +63,9 @@ def install() -> None:
     metrics.keep_explained_variance_on_the_device()
     minibatches.even_out_minibatches()
     learner_manager.handle_lost_learners()
+    share_out_whole_episodes()
+    patch_saving_and_opening()
+    pickle_it_inside_msgpack()
 
 
 def plan_of_learners(learners: object) -> Plan | None:
@@ -66,9 +75,13 @@ def plan_of_learners(learners: object) -> Plan | None:
 def _amend(**event: Any) -> None:
     impala.feed_every_learner(event["algorithm"])
     algorithm.move_added_modules(event["algorithm"])
-    complete_checkpoints(event["algorithm"])
+    complete_state(event["algorithm"])
     if restarts := restarts_of(event["algorithm"].learner_group):
         outlast_learners(event["algorithm"], restarts)
+
+
+def _before_evaluation(**event: Any) -> None:
+    event["algorithm"]._anyreduce_runners.before_evaluation()
 
 
 def _report(**event: Any) -> None:
@@ -95,6 +108,11 @@ def _apply_device_option(config: AlgorithmConfig) -> None:
             "Remove the option, and resume from a checkpoint with anyreduce_rllib.restore()."
         )
     config.learners(num_gpus_per_learner=gpus_per_learner(config))
+
+
+def _prepare(algorithm: Any) -> None:
+    _check(algorithm.config)
+    reserve_own_gpu(algorithm)
 
 
 def _check(config: AlgorithmConfig) -> None:

@@ -3,6 +3,8 @@
 Stored checkpoints of a Learner name this module and AnyReduceLearner.
 """
 
+import contextlib
+import copy
 import functools
 import inspect
 from typing import Any, cast
@@ -13,6 +15,9 @@ from typing_extensions import override
 
 from anyreduce import AnyReduceError, OptionError, Plan
 from anyreduce_rllib import _coefficients
+from anyreduce_rllib._extra_state import extra_state, saved_if_possible
+from anyreduce_rllib._opening import missing_from_learner, require_whole
+from anyreduce_rllib._saving import for_reading, save_whole
 from anyreduce_rllib._settings import KEY
 from anyreduce_rllib._stepping import SteppingLearner
 from anyreduce_rllib._sync import LearnerSync, Snapshot
@@ -21,10 +26,11 @@ from anyreduce_rllib._upstream.learner import (
     as_if_not_distributed,
     detach_from_actor,
     forget_td_errors,
+    replacing_weights,
 )
 from anyreduce_rllib._upstream.minibatches import AGREES_ON_UPDATES
 
-_SCHEDULES = "schedules"
+_SCHEDULES, _MODES, _CONNECTOR = "schedules", "modes", "connector"
 
 
 @functools.cache
@@ -90,6 +96,7 @@ class AnyReduceLearner(LearnerHooks):
             with as_if_not_distributed(self):
                 spec = super().add_module(**kwargs)
             self._anyreduce.removed_modules.discard(module_id)
+            self._anyreduce.modes.on_build(only=module_id)
             _coefficients.train_the_alpha_in_use(self, module_id)
             with self._anyreduce.reporting_errors():
                 self._anyreduce.share_modules(only=module_id)
@@ -126,6 +133,10 @@ class AnyReduceLearner(LearnerHooks):
             kwargs["optimizer"].register_step_pre_hook(self._anyreduce.before_step)
 
     @override
+    def compute_losses(self, *args: Any, **kwargs: Any) -> Any:
+        return self._anyreduce.update.weigh_losses(super().compute_losses(*args, **kwargs))
+
+    @override
     def postprocess_gradients(self, gradients_dict: dict[Any, Any]) -> Any:
         return super().postprocess_gradients(self._anyreduce.update.average(gradients_dict))
 
@@ -146,24 +157,46 @@ class AnyReduceLearner(LearnerHooks):
 
     @override
     def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        state = super().get_state(*args, **kwargs)
-        if COMPONENT_OPTIMIZER in state:
-            state[KEY] = _coefficients.save(self) | {_SCHEDULES: self._anyreduce.schedules.save()}
+        # Weights for inference need not wait for a thread's update to end.
+        with (
+            contextlib.nullcontext() if kwargs.get("inference_only") else self._anyreduce.at_rest()
+        ):
+            state = super().get_state(*args, **kwargs)
+            if COMPONENT_OPTIMIZER in state:
+                connector = self._learner_connector
+                state[KEY] = _coefficients.save(self) | {
+                    _SCHEDULES: self._anyreduce.schedules.save(),
+                    _MODES: self._anyreduce.modes.save(),
+                    _CONNECTOR: connector and saved_if_possible("a connector", connector.get_state),
+                }
         return state
 
     @override
     def set_state(self, state: dict[str, Any]) -> None:
-        with self._anyreduce.between_updates():
+        ours = extra_state(state)
+        with self._anyreduce.between_updates(), replacing_weights(self):
+            self._anyreduce.modes.load(ours.get(_MODES, {}))  # The optimizers go by the dtypes.
             super().set_state(state)
-            _coefficients.load(self, ours := state.get(KEY, {}))
             if COMPONENT_OPTIMIZER in state:
+                _coefficients.reset(self, state[COMPONENT_OPTIMIZER])
                 self._anyreduce.schedules.load(ours.get(_SCHEDULES, {}), state[COMPONENT_OPTIMIZER])
                 forget_td_errors(self)
+            _coefficients.load(self, ours)
+            if ours.get(_CONNECTOR) and self._learner_connector:
+                self._learner_connector.set_state(copy.deepcopy(ours[_CONNECTOR]))
 
     @override
-    def restore_from_path(self, *args: Any, **kwargs: Any) -> None:
+    def save_to_path(self, *args: Any, **kwargs: Any) -> Any:
+        with self._anyreduce.at_rest():
+            return save_whole(super().save_to_path, *args, **kwargs)
+
+    @override
+    def restore_from_path(self, path: Any, **options: Any) -> None:
+        folder = for_reading(path, options.pop("filesystem", None))
+        if not options.get("component"):
+            require_whole(folder, missing_from_learner(folder))
         if "_anyreduce" not in vars(self):  # From from_checkpoint().
             detach_from_actor(self)
             self.build()
-        with self._anyreduce.between_updates():
-            super().restore_from_path(*args, **kwargs)
+        with self._anyreduce.between_updates(), replacing_weights(self):
+            super().restore_from_path(folder.path, **folder.options(), **options)

@@ -17,6 +17,7 @@ class Replay:
     def __init__(self, algorithm: Any) -> None:
         self._algorithm = algorithm
         self._is_refilling = False
+        replay_buffers.keep_samples_in_order(replay_buffers.buffer_of(algorithm))
 
     def save(self, *, always: bool) -> dict[str, Any]:
         buffer = replay_buffers.buffer_of(self._algorithm)

@@ -15,7 +15,9 @@ from anyreduce import OptionError
 from anyreduce._adapter import suggest, this_machine
 from anyreduce_rllib._cluster import cluster_gpus
 from anyreduce_rllib._learner import sync_of
-from anyreduce_rllib._upstream.algorithm import CONSTRUCTOR_FILE, read_constructor
+from anyreduce_rllib._opening import require_constructor
+from anyreduce_rllib._saving import CONSTRUCTOR_FILE, Location
+from anyreduce_rllib._upstream.algorithm import read_constructor
 
 _RUNNER_GPUS = "num_gpus_per_env_runner"
 
@@ -32,6 +34,7 @@ def as_checkpoint(source: object) -> Checkpoint:
 
 
 def read(folder: Path) -> tuple[type[Algorithm], AlgorithmConfig]:
+    require_constructor(Location.of(folder))
     if not (folder / CONSTRUCTOR_FILE).is_file() or not (found := read_constructor(folder)):
         problem = "does not exist"
         if folder.exists():

@@ -12,6 +12,7 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 from ray.rllib.utils.schedules.scheduler import Scheduler
 from torch.optim import Optimizer
 
+from anyreduce_rllib._extra_state import saved_if_possible
 from anyreduce_rllib._upstream import schedules as upstream
 from anyreduce_rllib._upstream.learner import optimizers_in_order
 
@@ -41,9 +42,7 @@ class Schedules:
         optimizers = {
             name: {
                 **self._record_of(name, self._configured[name]),
-                "schedulers": [
-                    each.state_dict() for each in upstream.schedulers(self._learner, name)
-                ],
+                "schedulers": _save_schedulers(upstream.schedulers(self._learner, name)),
             }
             for name in self._optimizers()
         }
@@ -76,9 +75,9 @@ class Schedules:
     def _go_to(self, timestep: int | None) -> None:
         self._timestep = timestep
         entropy = getattr(self._learner, "entropy_coeff_schedulers_per_module", None)
-        if entropy is not None and timestep is not None:
+        if entropy is not None:
             for module_id in self._learner.module.keys():  # noqa: SIM118
-                entropy[module_id].update(timestep=timestep)
+                entropy[module_id].update(timestep=timestep or 0)
 
     def _record_of(self, name: str, configured: list[Saved]) -> Saved:
         return {
@@ -118,6 +117,10 @@ class Schedules:
 
     def _scheduler_classes(self, name: str) -> list[Any]:
         return [_describe(each) for each in upstream.scheduler_classes(self._learner, name)]
+
+
+def _save_schedulers(schedulers: list[Any]) -> list[Any] | None:
+    return saved_if_possible("a scheduler", lambda: [each.state_dict() for each in schedulers])
 
 
 def _settings_of(group: Mapping[str, Any]) -> Saved:

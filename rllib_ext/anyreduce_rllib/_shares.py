@@ -25,10 +25,10 @@ class Shares:
     def count_shard(self, batches: Mapping[str, Any]) -> None:
         self._shard = _count(batches)
 
-    def gather(self, module_ids: Collection[str], minibatch: Mapping[str, Any]) -> None:
-        """All learners call this before each minibatch."""
+    def gather(self, module_ids: Collection[str], minibatch: Mapping[str, Any]) -> bool:
+        """All learners call this before each minibatch. Return whether the shares are new."""
         if self._is_gathered:
-            return
+            return False
         self._is_gathered = self._shard is not None
         own, names = _count(minibatch) if self._shard is None else self._shard, sorted(module_ids)
         counts = torch.tensor([own.get(name, 0) for name in names], device="cpu")
@@ -36,13 +36,11 @@ class Shares:
         self._backend.all_gather(table.unbind(), counts)
         rows = zip(names, table.t().tolist(), strict=True)
         self._by_module = {name: samples for name, samples in rows if any(samples)}
+        return True
 
     def with_data(self) -> Collection[str]:
         """Return the modules that any learner has samples for."""
         return self._by_module.keys()
-
-    def on_every_learner(self) -> list[str]:
-        return [name for name, samples in self._by_module.items() if all(samples)]
 
     def fractions(self, module_id: str) -> list[float]:
         """Return each learner's share. What belongs to no module with data goes by all samples."""

@@ -7,7 +7,7 @@ Stored checkpoints of a Learner name this module and SteppingLearner.
 """
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,9 +19,6 @@ from anyreduce_rllib._gradients import Gradients
 from anyreduce_rllib._non_finite import zero_non_finite
 from anyreduce_rllib._upstream import step
 
-if TYPE_CHECKING:
-    from anyreduce_rllib._sync import LearnerSync
-
 
 class SteppingLearner(step.StepHooks):
     """Checks and applies gradients. It comes after the user's class, to see what that passes up.
@@ -29,36 +26,31 @@ class SteppingLearner(step.StepHooks):
     Several learners have averaged their gradients by then, and so all decide alike.
     """
 
-    _anyreduce: "LearnerSync"
     # Each optimizer's count of steps, on the device: reading it for each minibatch would be a wait.
     _anyreduce_zeroed: Mapping[str, Tensor] = {}
 
     @override
-    def compute_gradients(self, loss_per_module: dict[str, Any], **kwargs: Any) -> Any:
-        weighted = self._anyreduce.update.weigh_losses(loss_per_module)
-        return super().compute_gradients(weighted, **kwargs)
-
-    @override
     def apply_gradients(self, gradients_dict: Gradients) -> None:
-        if step.has_grad_scalers(self):  # They look for overflows themselves.
-            step.start_grad_scalers(self)
-            super().apply_gradients(gradients_dict)
-            return
+        step.make_missing_schedulers(self)
         step.assign_gradients(self, gradients_dict)
+        if step.has_grad_scalers(self):  # They look for overflows themselves.
+            with step.only_modules_with_gradients(self):
+                super().apply_gradients(gradients_dict)
+            return
         optimizers = step.optimizers_to_step(self)
         flags = {name: zero_non_finite(optimizer) for name, optimizer in optimizers.items()}
         non_finite = {name: flag for name, flag in flags.items() if flag is not None}
-        skipped = []
         if self.config.torch_skip_nan_gradients:
             for name in _read_nonzero(non_finite):
                 log.warning("Skipping a step of %s, whose gradients are not finite.", name)
-                skipped.append(optimizers[name])
+                del optimizers[name]
         else:
             so_far = self._anyreduce_zeroed
             totals = {name: so_far.get(name, 0) + non_finite[name] for name in non_finite}
             self._anyreduce_zeroed = {**so_far, **totals}
         with fused(optimizers.values()):
-            step.step_unchecked(self, but_not=skipped)
+            for optimizer in optimizers.values():
+                optimizer.step()
 
     @override
     def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:

@@ -26,12 +26,13 @@ from anyreduce_rllib._background import BackgroundUpdates
 from anyreduce_rllib._devices import place_learner
 from anyreduce_rllib._divergence import require_one_model
 from anyreduce_rllib._gradients import parameters_of
+from anyreduce_rllib._modes import Modes
 from anyreduce_rllib._modules import require_trainable, torch_modules
 from anyreduce_rllib._rendezvous import own_rendezvous_config
 from anyreduce_rllib._schedules import Schedules
 from anyreduce_rllib._settings import Settings
 from anyreduce_rllib._uneven_shards import UnevenShards
-from anyreduce_rllib._update import UpdateSync
+from anyreduce_rllib._update import UpdateSync, no_sync
 from anyreduce_rllib._upstream import impala
 from anyreduce_rllib._upstream.learner import optimizers_in_order, overwrite_state
 from anyreduce_rllib._upstream.minibatches import AGREES_ON_UPDATES
@@ -46,6 +47,7 @@ class Snapshot(NamedTuple):
 
     arguments: dict[str, Any]  # For its constructor.
     state: State
+    unsaved_buffers: dict[str, Tensor]
     removed_modules: set[str]
 
 
@@ -63,13 +65,13 @@ class LearnerSync:
     def __init__(self, learner: Any) -> None:
         self._learner = learner
         self.removed_modules: set[str] = set()
-        self.schedules = Schedules(learner)
+        self.schedules, self.modes = Schedules(learner), Modes(learner)
         self._background: BackgroundUpdates | None = None
         self._timings = (0.0, 0.0)
         self._use(_open_group(learner.config))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"modes": Modes(state["_learner"])} | state)  # Up to release 0.2.0.
         if "_lockstep" in state:  # From release 0.1.0. Only a lone learner can be pickled.
             del vars(self)["_lockstep"], vars(self)["_collectives"]
             self.schedules = Schedules(self._learner)
@@ -81,13 +83,16 @@ class LearnerSync:
             if impala.trains_on_a_thread(self._learner):
                 with impala.no_process_group_needed():
                     stock_build()
-                self._background = updates = BackgroundUpdates(self._backend, self._one_update)
+                updates = self._background = BackgroundUpdates(
+                    self._backend, self._one_update, impala.queue_of(self._learner)
+                )
                 impala.take_over_thread(
                     self._learner, self.group.rank, updates.run, updates.progress
                 )
             else:
                 stock_build()
             self._check_modules()
+        self.modes.on_build()
 
     def share_modules(self, only: str | None = None) -> None:
         self._check_modules()
@@ -97,7 +102,7 @@ class LearnerSync:
             if only in (None, module_id):
                 synchronize_state(module, self._backend)
                 # RLlib calls this on what it takes to be a DDP wrapper.
-                replace(module, "no_sync", contextlib.nullcontext, must_exist=False)
+                replace(module, "no_sync", no_sync, must_exist=False)
         broadcast_all(self._backend, self._outside_modules())
 
     def on_update_request(self, method: str, update: Callable[[], Any]) -> Any:
@@ -126,15 +131,20 @@ class LearnerSync:
         with self._background.paused(), impala.hold_back_reports(self._learner):
             yield
 
+    def at_rest(self) -> AbstractContextManager[object]:
+        """Keep this learner's thread out of its updates. No other learner is needed."""
+        return self._background.updating if self._background else contextlib.nullcontext()
+
     def snapshot(self) -> Snapshot:
         """Return the learner as it was between two updates. No other learner is needed."""
         _, arguments = self._learner.get_ctor_args_and_kwargs()
         if self.removed_modules:  # Stock leaves them in its argument.
             arguments["module_spec"] = self._learner.config.rl_module_spec
-        with self._background.updating if self._background else contextlib.nullcontext():
+        with self.at_rest():
             # On the CPU, a state shares its memory with the weights.
             state = self._before_failed_update or copy.deepcopy(self._learner.get_state())
-        return Snapshot(arguments, state, self.removed_modules)
+            buffers = {name: each.to("cpu", copy=True) for name, each in self._unsaved_buffers()}
+        return Snapshot(arguments, state, buffers, self.removed_modules)
 
     def leave(self) -> None:
         """Close a group that has lost a learner, and undo the update that this cut short."""
@@ -156,6 +166,8 @@ class LearnerSync:
         self._is_replacement, self.removed_modules = False, snapshot.removed_modules
         with self.reporting_errors():
             overwrite_state(self._learner, snapshot.state)
+            for name, buffer in self._unsaved_buffers():
+                buffer.copy_(snapshot.unsaved_buffers.get(name, buffer))
             self.share_modules()
         if self._background:
             self._background.restart(self._backend)
@@ -195,6 +207,14 @@ class LearnerSync:
     def _check_modules(self) -> None:
         for module_id, module in torch_modules(self._learner):
             require_trainable(module_id, module, self.group)
+
+    def _unsaved_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield those that were registered with persistent=False."""
+        for module_id, module in torch_modules(self._learner):
+            saved = module.state_dict()
+            for name, buffer in module.named_buffers():
+                if name not in saved:
+                    yield f"{module_id}/{name}", buffer
 
     def _outside_modules(self) -> list[Tensor]:
         modules = torch_modules(self._learner)

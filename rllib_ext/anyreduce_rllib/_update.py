@@ -1,23 +1,38 @@
 """Keeps the learners one model through the minibatches of one update."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from anyreduce._adapter import Backend, broadcast_all, log, shared_buffers
+from anyreduce._adapter import Backend, after_backward, broadcast_all, shared_buffers
 from anyreduce_rllib import _coefficients
-from anyreduce_rllib._gradients import Gradients, average
+from anyreduce_rllib._borrowing import discarding_metrics, lend
+from anyreduce_rllib._gradients import Gradients, average, parameters_of
 from anyreduce_rllib._modules import torch_modules
 from anyreduce_rllib._shares import Shares
 from anyreduce_rllib._uneven_shards import UnevenShards
 from anyreduce_rllib._upstream.learner import (
-    has_custom_update,
+    has_custom_step,
     module_of_each_optimizer,
     optimizers_in_order,
 )
+
+_open_no_syncs = 0  # One of several learners has a process to itself.
+
+
+@contextlib.contextmanager
+def no_sync() -> Iterator[None]:
+    """Leave the gradients of a backward pass unaveraged for now, as DDP's method does."""
+    global _open_no_syncs
+    _open_no_syncs += 1
+    try:
+        yield
+    finally:
+        _open_no_syncs -= 1
 
 
 class UpdateSync:
@@ -32,6 +47,7 @@ class UpdateSync:
         self._has_peers = backend.world_size > 1
         self._shares = Shares(backend)
         self._trained: set[str] | None = None  # Until the first minibatch.
+        self._lent: dict[str, Any] = {}
         self.averaged = self._losses_are_weighted = False
 
     def on_shard(self, batches: Mapping[str, Any]) -> None:
@@ -45,35 +61,43 @@ class UpdateSync:
         self._trained = trained = self._trained or set()
         if not self._has_peers:
             trained.update(minibatch)
+            self._forget_gradients(but_not=minibatch)
             return train(minibatch) if minibatch else None
         if not self._uneven_shards.may_train():
             return None
-        self._shares.gather(self._learner.module.keys(), minibatch)
-        if not (module_ids := self._modules_to_train()):
+        if self._shares.gather(self._learner.module.keys(), minibatch):
+            self._lend_rows(minibatch)
+        if not (module_ids := self._shares.with_data()):
             return None
         trained.update(module_ids)
-        if not minibatch.keys() <= module_ids:
-            minibatch = {name: rows for name, rows in minibatch.items() if name in module_ids}
-        self._forget_gradients(but_not=minibatch)
+        rows = {**minibatch, **self._lent}
+        self._forget_gradients(but_not=module_ids)
         self.averaged = self._losses_are_weighted = False
-        outcome = train(minibatch)
+        with self._averaging_in_backward(), discarding_metrics(self._learner, self._lent):
+            outcome = train({name: rows[name] for name in module_ids})
         self._share_buffers()
         _coefficients.average_running_means(self._learner, self._backend, self._shares)
-        return outcome
+        return [self._without_lent(each) for each in outcome]
 
     def had_no_data(self, module_id: str) -> bool:
         return self._trained is not None and module_id not in self._trained
 
     def weigh_losses(self, losses: dict[str, Any]) -> dict[str, Any]:
-        """Weigh these rather than the gradients, which is right also for a shared encoder."""
-        if not self._has_peers:
+        """Weigh the gradients that come from these, which is right also for a shared encoder."""
+
+        def weigh(weight: float, gradient: Tensor) -> Tensor:
+            self._losses_are_weighted = True  # SAC makes its gradients from other losses.
+            return gradient * weight
+
+        weights = {name: self._shares.weight(name) for name in losses} if self._has_peers else {}
+        if set(weights.values()) <= {1}:
             return losses
-        self._losses_are_weighted = True
-        weights = {module_id: self._shares.weight(module_id) for module_id in losses}
-        return {
-            name: loss if weights[name] == 1 else loss * weights[name]
-            for name, loss in losses.items()
-        }
+        weighted = dict(losses)
+        for name, loss in losses.items():
+            if isinstance(loss, Tensor) and loss.requires_grad:
+                weighted[name] = own = loss.clone()  # It keeps its value, which is logged.
+                own.register_hook(functools.partial(weigh, weights[name]))
+        return weighted
 
     def average(self, gradients: Gradients) -> Gradients:
         if not self._has_peers:
@@ -98,16 +122,44 @@ class UpdateSync:
             adapt()
             _coefficients.share_kl_coefficients(learner, self._backend, self._shares)
 
-    def _modules_to_train(self) -> set[str]:
-        anywhere, everywhere = set(self._shares.with_data()), set(self._shares.on_every_learner())
-        if anywhere == everywhere or not has_custom_update(self._learner):
-            return anywhere
-        for module_id in anywhere - everywhere:
-            _warn_of_leaving_out(module_id)
-        return everywhere
+    def _lend_rows(self, minibatch: Mapping[str, Any]) -> None:
+        self._lent = {}
+        for name in self._shares.with_data():
+            fractions = self._shares.fractions(name)
+            if not all(fractions):
+                source = self._shares.first_with_data(name)
+                rows = lend(self._backend, minibatch.get(name), source, self._learner.device)
+                if not fractions[self._backend.rank]:
+                    self._lent[name] = rows
 
-    def _forget_gradients(self, but_not: Mapping[str, Any]) -> None:
-        """Clear what SAC leaves from the last minibatch, or it would be averaged again."""
+    def _without_lent(self, table: Any) -> Any:
+        """Its keys are modules' ids, or the keys of metrics, which start with one."""
+        if not self._lent:
+            return table
+        modules = {key: key[0] if isinstance(key, tuple) else key for key in table}
+        return {key: table[key] for key in table if modules[key] not in self._lent}
+
+    @contextlib.contextmanager
+    def _averaging_in_backward(self) -> Iterator[None]:
+        """Average as each backward pass ends, as DDP does, where the user's code could tell."""
+
+        def average_now() -> None:
+            self._average(optimizers_in_order(self._learner), {})
+            self._losses_are_weighted = False
+
+        def on_gradient(_: Tensor) -> None:
+            if not _open_no_syncs:
+                after_backward(0, average_now)
+
+        with contextlib.ExitStack() as hooks:
+            if has_custom_step(self._learner.__class__):
+                for each in parameters_of(optimizers_in_order(self._learner).values()):
+                    if each.requires_grad:
+                        hooks.enter_context(each.register_post_accumulate_grad_hook(on_gradient))
+            yield
+
+    def _forget_gradients(self, but_not: Collection[str]) -> None:
+        """Clear what SAC leaves from the last minibatch, or it would be stepped on again."""
         modules = module_of_each_optimizer(self._learner)
         for name, optimizer in optimizers_in_order(self._learner).items():
             if modules[name] not in but_not:
@@ -126,13 +178,3 @@ class UpdateSync:
             by_source.setdefault(source, []).extend(shared_buffers(module).values())
         for source, buffers in by_source.items():
             broadcast_all(self._backend, buffers, source=source)
-
-
-@functools.cache
-def _warn_of_leaving_out(module_id: str) -> None:
-    log.warning(
-        "Module %r is left out of each update in which some learner has no data for it, since the "
-        "Learner has an _update() of its own. Override compute_gradients() or apply_gradients() "
-        "instead, or use one learner.",
-        module_id,
-    )

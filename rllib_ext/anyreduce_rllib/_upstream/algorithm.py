@@ -12,15 +12,14 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.learner import learner_group
 from ray.rllib.core.learner.learner_group import LearnerGroup
 from ray.rllib.env import multi_agent_env_runner, single_agent_env_runner
-from ray.rllib.utils.checkpoints import Checkpointable
 from ray.tune import PlacementGroupFactory
 
 from anyreduce._adapter import Stock, patch
+from anyreduce_rllib._saving import CONSTRUCTOR_FILE
 from anyreduce_rllib._settings import opted_in, renew_marker, served
 from anyreduce_rllib._upstream.checkpoints import without_actor_wrappers
 
 Build = Callable[[AlgorithmConfig], None]
-CONSTRUCTOR_FILE = Checkpointable.CLASS_AND_CTOR_ARGS_FILE_NAME
 
 
 def wrap_learner_class(wrap: Callable[[type], type]) -> None:
@@ -59,11 +58,11 @@ def amend_resource_request(
         return amend(full, resources)
 
 
-def before_algorithm_setup(check: Callable[[AlgorithmConfig], None]) -> None:
+def before_algorithm_setup(prepare: Callable[[Algorithm], None]) -> None:
     @patch(Algorithm, "setup")
     def setup(stock: Stock, algorithm: Algorithm, config: AlgorithmConfig) -> None:
         if algorithm.config is not None and opted_in(algorithm.config):
-            check(algorithm.config)
+            prepare(algorithm)
         stock(algorithm, config)
 
 

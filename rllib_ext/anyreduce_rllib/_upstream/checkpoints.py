@@ -6,7 +6,7 @@ from typing import Any, cast
 from ray.rllib.utils import checkpoints
 from ray.train._internal.worker_group import RayTrainWorker
 
-from anyreduce._adapter import Stock, patch, replace
+from anyreduce._adapter import replace
 
 
 def without_actor_wrappers(cls: type) -> type:
@@ -21,12 +21,11 @@ def store_classes_without_actor_wrappers() -> None:
     Ours are among them, whether or not the config has opted in. This replaces the module's
     `pickle`, since a Tune trial's class would not see a patched save_to_path().
     """
-    pickle = types.SimpleNamespace(**vars(vars(checkpoints)["pickle"]))
+    stock = vars(checkpoints)["pickle"]
 
-    @patch(pickle, "dump")
-    def dump(stock: Stock, value: Any, *args: Any, **kwargs: Any) -> None:
+    def dump(value: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(value, dict) and "ctor_args_and_kwargs" in value:
             value = value | {"class": without_actor_wrappers(value["class"])}
-        stock(value, *args, **kwargs)
+        stock.dump(value, *args, **kwargs)
 
-    replace(checkpoints, "pickle", pickle)
+    replace(checkpoints, "pickle", types.SimpleNamespace(**vars(stock) | {"dump": dump}))

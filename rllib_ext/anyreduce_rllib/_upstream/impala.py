@@ -57,6 +57,11 @@ def no_process_group_needed() -> Iterator[None]:
         _this_thread.is_ours = False
 
 
+def queue_of(learner: Any) -> Any:
+    """Return what holds the batches that wait for the thread. Its type varies with the release."""
+    return learner._learner_thread_in_queue
+
+
 def take_over_thread(
     learner: Any, rank: int, run: Callable[..., None], progress: threading.Event
 ) -> None:

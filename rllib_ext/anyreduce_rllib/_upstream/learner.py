@@ -13,7 +13,7 @@ from ray.rllib.utils.metrics import TD_ERROR_KEY
 
 from anyreduce._adapter import require_attributes
 from anyreduce_rllib._upstream.checkpoints import without_actor_wrappers
-from anyreduce_rllib._upstream.metrics import CAN_LOG_LATER, in_our_minibatch
+from anyreduce_rllib._upstream.metrics import in_our_minibatch
 from anyreduce_rllib._upstream.minibatches import MinibatchHooks
 
 require_attributes(
@@ -40,8 +40,21 @@ def module_of_each_optimizer(learner: Learner) -> dict[str, str]:
     return learner._optimizer_name_to_module
 
 
+@contextlib.contextmanager
+def replacing_weights(learner: Learner) -> Iterator[None]:
+    """Have the block load weights of any age, and give them a new sequence number.
+
+    Learners and env runners ignore weights whose number is not above that of their own.
+    """
+    earlier, learner._weights_seq_no = learner._weights_seq_no, 0
+    try:
+        yield
+    finally:
+        learner._weights_seq_no = max(learner._weights_seq_no, earlier and earlier + 1)
+
+
 def overwrite_state(learner: Learner, state: dict[str, Any]) -> None:
-    """Set the state, also where it is older than the learner's. Stock would skip its weights."""
+    """Set the state, with the sequence number that it has."""
     learner._weights_seq_no = 0
     learner.set_state(state)
 
@@ -93,7 +106,7 @@ class LearnerHooks(MinibatchHooks):
         stock = super()._update
 
         def train(minibatch: Any) -> Any:
-            return stock(minibatch, *args, **kwargs) if minibatch else _step_without_data(self)
+            return stock(minibatch, *args, **kwargs)
 
         with in_our_minibatch():
             outcome = self._anyreduce.update.on_minibatch(train, batch)
@@ -105,11 +118,10 @@ class LearnerHooks(MinibatchHooks):
 
     def _make_batch_if_necessary(self, training_data: Any) -> Any:
         """Drop a replay buffer's episodes of removed modules. Only newer Rays call this."""
-        if training_data.episodes and (gone := self._anyreduce.removed_modules):
-            episodes = training_data.episodes
-            training_data.episodes = [
+        if (episodes := training_data.episodes) and (gone := self._anyreduce.removed_modules):
+            training_data.episodes = type(episodes)(
                 e for e in episodes if getattr(e, "module_id", None) not in gone
-            ]
+            )
         return super()._make_batch_if_necessary(training_data)
 
     def _set_optimizer_state(self, state: Any) -> None:
@@ -122,21 +134,15 @@ class LearnerHooks(MinibatchHooks):
             super()._update_module_kl_coeff(*args, **kwargs)  # type: ignore[misc]
 
 
-def has_custom_update(learner: Learner) -> bool:
-    """Whether the user's class has its own minibatch, whose collectives cannot be foreseen."""
+@functools.cache
+def has_custom_step(learner_class: type) -> bool:
+    """Whether code of the user's can see a minibatch's gradients before postprocess_gradients()."""
+    ours = (__name__.partition(".")[0], "ray.rllib.algorithms.", "ray.rllib.core.")
     return any(
-        {"_update", "_uncompiled_update"} & vars(each).keys()
-        for each in type(learner).__mro__[type(learner).__mro__.index(LearnerHooks) + 1 :]
-        if not each.__module__.startswith("ray.rllib.")
+        {"_update", "_uncompiled_update", "compute_gradients"} & vars(each).keys()
+        for each in without_actor_wrappers(learner_class).__mro__
+        if not each.__module__.startswith(ours)
     )
-
-
-def _step_without_data(learner: Any) -> Any:
-    """Take the step of the other learners' gradients."""
-    if not CAN_LOG_LATER:
-        learner.metrics.activate_tensor_mode()
-    learner.apply_gradients(learner.postprocess_gradients({}))
-    return {}, {}, {} if CAN_LOG_LATER else learner.metrics.deactivate_tensor_mode()
 
 
 def _fetch_scalars(*tables: dict[Any, Any]) -> None:

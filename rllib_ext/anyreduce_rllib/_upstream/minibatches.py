@@ -16,6 +16,8 @@ from ray.rllib.utils.minibatch_utils import MiniBatchCyclicIterator, MiniBatchDu
 
 from anyreduce import Group
 from anyreduce._adapter import Stock, patch, require_attributes
+from anyreduce_rllib._episodes import WholeBatch, keep_own_rows
+from anyreduce_rllib._upstream.releases import HAS_TRAINING_DATA
 
 require_attributes(Learner, "_set_slicing_by_batch_id")
 
@@ -33,17 +35,30 @@ class MinibatchHooks(_Learner):
 
     def _make_batch_if_necessary(self, training_data: Any) -> Any:
         batch = super()._make_batch_if_necessary(training_data)  # type: ignore[no-untyped-call]
+        if isinstance(training_data.episodes, WholeBatch):
+            self._anyreduce_keep_own_rows(batch)
         if self._anyreduce.has_peers and not AGREES_ON_UPDATES and batch is not None:
             batch.policy_batches = _NeverEmpty(batch.policy_batches)
         return batch
 
-    if hasattr(Learner, "_update_from_batch_or_episodes"):  # Up to Ray 2.43.
+    def _anyreduce_keep_own_rows(self, batch: Any) -> None:
+        keep_own_rows(batch, self._anyreduce.group.rank, self._anyreduce.group.world_size)
+
+    if not HAS_TRAINING_DATA:
+        _anyreduce_has_whole_batch = False
 
         def _update_from_batch_or_episodes(self, *, batch: Any = None, **options: Any) -> Any:
             if self._anyreduce.has_peers and getattr(batch, "policy_batches", None) == {}:
                 batch.policy_batches = _NeverEmpty()
+            self._anyreduce_has_whole_batch = isinstance(options.get("episodes"), WholeBatch)
             stock = super()._update_from_batch_or_episodes  # type: ignore[misc]
             return stock(batch=batch, **options)
+
+        def _log_steps_trained_metrics(self, batch: Any) -> None:
+            """On these Rays, this is the first to be given what the connectors made."""
+            if self._anyreduce_has_whole_batch:
+                self._anyreduce_keep_own_rows(batch)
+            super()._log_steps_trained_metrics(batch)
 
     def _set_slicing_by_batch_id(self, batch: Any, *, value: bool) -> Any:
         """On every Ray, this is given the whole shard just before it is cut into minibatches."""
@@ -52,7 +67,6 @@ class MinibatchHooks(_Learner):
             self._anyreduce.update.on_shard(batch.policy_batches)
             if not AGREES_ON_UPDATES:
                 batch._anyreduce_agree = self._anyreduce.update.agree_on_minibatches
-                batch._anyreduce_has_one_module = len(self.module) == 1
         return super()._set_slicing_by_batch_id(batch, value=value)
 
     def _sync_update_plan(self, plan: Any) -> Any:
@@ -97,13 +111,10 @@ def even_out_minibatches() -> None:
     def init(stock: Stock, iterator: object, batch: Any, **options: Any) -> None:
         agree: Callable[[int], int] | None = vars(batch).pop("_anyreduce_agree", None)
         if agree:
-            own = options.get("num_total_minibatches", 0)
             # The driver's number takes each module's samples to be spread evenly.
-            if not (own and batch._anyreduce_has_one_module):
-                size, epochs = options["minibatch_size"], options["num_epochs"]
-                needed = (_to_cover(each, size, epochs) for each in batch.policy_batches.values())
-                own = max([own, *needed])
-            options["num_total_minibatches"] = agree(max(own, 1))
+            size, epochs = options["minibatch_size"], options["num_epochs"]
+            needed = [_to_cover(each, size, epochs) for each in batch.policy_batches.values()]
+            options["num_total_minibatches"] = agree(max([1, *needed]))
         stock(iterator, batch, **options)
 
 

@@ -2,18 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 import tree
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
-from torch.optim import Optimizer
 
-from anyreduce._adapter import require_attributes
+from anyreduce._adapter import replace, require_attributes
 from anyreduce_rllib._gradients import Gradients, clip_on_the_device, global_norm, parameters_of
 from anyreduce_rllib._upstream.metrics import MetricHooks
+from anyreduce_rllib._upstream.schedules import renew_schedulers, schedulers
 
 require_attributes(
     TorchLearner,
@@ -60,11 +60,25 @@ def has_grad_scalers(learner: TorchLearner) -> bool:
     return learner._grad_scalers is not None
 
 
-def start_grad_scalers(learner: Any) -> None:
-    """Start the scaler of a module that only other learners had data for. It would not step."""
-    for module_id in learner._module_optimizers:
-        if getattr(scaler := learner._grad_scalers[module_id], "_scale", ...) is None:
-            scaler.scale(torch.ones((), device=learner._device))
+def make_missing_schedulers(learner: TorchLearner) -> None:
+    """Where a module has several optimizers, stock would make theirs anew at every step."""
+    if learner._lr_scheduler_classes is not None:
+        for name in optimizers_to_step(learner):
+            if not schedulers(learner, name):
+                renew_schedulers(learner, name, wanted=True)
+
+
+@contextlib.contextmanager
+def only_modules_with_gradients(learner: TorchLearner) -> Iterator[None]:
+    """Hide the others from stock's step. A grad scaler fails on an optimizer that has none."""
+    everything, optimizers = learner._module_optimizers, optimizers_to_step(learner)
+
+    def has_gradients(name: str) -> bool:
+        return any(each.grad is not None for each in parameters_of([optimizers[name]]))
+
+    some = {module_id: [*filter(has_gradients, names)] for module_id, names in everything.items()}
+    with replace(learner, "_module_optimizers", some):
+        yield
 
 
 def assign_gradients(learner: TorchLearner, gradients: Gradients) -> None:
@@ -79,34 +93,6 @@ def optimizers_to_step(learner: TorchLearner) -> dict[str, Any]:
         for module_id, names in learner._module_optimizers.items()
         for name in names
     }
-
-
-def step_unchecked(learner: TorchLearner, but_not: Collection[Optimizer]) -> None:
-    """Step the optimizers on the parameters' `.grad`, without stock's checks for NaN."""
-    if learner._lr_scheduler_classes is None:
-        for optimizer in optimizers_to_step(learner).values():
-            if optimizer not in but_not:
-                optimizer.step()
-        return
-    # Only stock's step makes the schedulers. Under this option, newer Rays check nothing.
-    setting, learner.config.torch_skip_nan_gradients = learner.config.torch_skip_nan_gradients, True
-    try:
-        with _without_gradients(but_not):
-            TorchLearner.apply_gradients(learner, {})
-    finally:
-        learner.config.torch_skip_nan_gradients = setting
-
-
-@contextlib.contextmanager
-def _without_gradients(optimizers: Collection[Optimizer]) -> Iterator[None]:
-    hidden = {parameter: parameter.grad for parameter in parameters_of(optimizers)}
-    for parameter in hidden:
-        parameter.grad = None
-    try:
-        yield
-    finally:
-        for parameter, gradient in hidden.items():
-            parameter.grad = gradient
 
 
 def _host_tensor(value: Any) -> Any:
