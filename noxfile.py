@@ -27,7 +27,15 @@ OLDEST_FRAMEWORKS = ("ray[rllib]==2.41.0", "lightning==2.4.0", "pytorch-lightnin
 NEWEST_TORCH = "torch==2.16.0"
 DEAD_GLOO_TORCH = "torch==2.9.1"  # On Windows.
 MIDDLE_RAY = "ray[rllib]==2.58.2"  # Unlike either end, its APPO calls barrier() on a thread.
-TEST_TOOLS = ("hypothesis", "numpy", "pytest", "pytest-timeout", "pytest-xdist", "torchmetrics")
+TEST_TOOLS = (
+    "hypothesis",
+    "msgpack-numpy",
+    "numpy",
+    "pytest",
+    "pytest-timeout",
+    "pytest-xdist",
+    "torchmetrics",
+)
 LINTERS = ("import-linter==2.18", "mypy==2.5.0", "nox", "ruff==0.17.8", "types-tabulate")
 DREAMER_NEEDS = "pillow"  # Tune imports DreamerV3 too, to find an algorithm by its name.
 TORCH_SUITE_NEEDS = "expecttest"

@@ -93,7 +93,8 @@ def _with_agents_in_order(episodes: list[Any]) -> WholeBatch:
     """Have all learners make the same rows. Connectors go by a set, whose order is chance."""
     for episode in episodes:
         if isinstance(episode, MultiAgentEpisode):
-            episode.__class__ = _ordered(episode.__class__)
+            own: Any = type(episode)
+            episode.__class__ = _ordered(own)
     return WholeBatch(episodes)
 
 

@@ -54,7 +54,9 @@ def install() -> None:
     algorithm.clean_up_failed_builds()
     algorithm.after_cleanup(offline.release_data, impala.end_state_server, release_gpu)
     algorithm.before_callbacks(
-        on_algorithm_init=_amend, on_evaluate_start=_before_evaluation, on_train_result=_report
+        on_algorithm_init=_amend,
+        on_evaluate_start=_before_evaluation,
+        on_train_result=_after_iteration,
     )
     checkpoints.store_classes_without_actor_wrappers()
     offline.restore_without_env_runners()
@@ -84,13 +86,14 @@ def _before_evaluation(**event: Any) -> None:
     event["algorithm"]._anyreduce_runners.before_evaluation()
 
 
-def _report(**event: Any) -> None:
+def _after_iteration(**event: Any) -> None:
     learners = event["algorithm"].learner_group
     if restarts := restarts_of(learners):
         entry = restarts.run(lambda: report(learners, _plans[learners], restarts.count))
     else:
         entry = report(learners, _plans[learners], restarts=0)
     event["result"][KEY] = entry
+    event["algorithm"]._anyreduce_runners.refresh_local_runner()
 
 
 def _apply_device_option(config: AlgorithmConfig) -> None:

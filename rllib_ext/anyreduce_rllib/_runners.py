@@ -9,8 +9,10 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ray.rllib.algorithms.impala import IMPALA
 from ray.rllib.core import (
     COMPONENT_ENV_TO_MODULE_CONNECTOR,
+    COMPONENT_LEARNER,
     COMPONENT_MODULE_TO_ENV_CONNECTOR,
     COMPONENT_RL_MODULE,
 )
@@ -89,6 +91,16 @@ class Runners:
         if evaluation and self._evaluation is not None:
             own = {name: each for name, each in evaluation.items() if name != WEIGHTS_SEQ_NO}
             self._evaluation.foreach_env_runner(lambda runner: runner.set_state(own))
+
+    def refresh_local_runner(self) -> None:
+        """IMPALA and APPO send new weights to remote runners only. get_module() reads this one."""
+        algorithm = self._algorithm
+        if not isinstance(self._algorithm, IMPALA) or self._training.local_env_runner is None:
+            return
+        if algorithm.config.num_env_runners:
+            weights = f"{COMPONENT_LEARNER}/{COMPONENT_RL_MODULE}"
+            state = algorithm.learner_group.get_state(weights, inference_only=True)
+            self._training.local_env_runner.set_state(state[COMPONENT_LEARNER])
 
     def before_evaluation(self) -> None:
         if self._evaluation is not None and self._evaluation_follows():

@@ -78,7 +78,7 @@ def test_the_example_runs(user, sources, source, extra, absent, framework):
     assert user.torch_installed_at() == torch_before
     assert len(list(user.folder.glob("env/**/anyreduce*/py.typed"))) == 3
 
-    assert "Learned" in user.python(f"ppo_{extra}.py", "--device=cpu", "--ranks=2")
+    assert "Learned" in user.python(f"ppo_{extra}.py", "--device=cpu", "--ranks=2", "--target=200")
     assert user.python("-c", "import anyreduce, plugins; print(plugins.OWNER)").startswith(
         "the user"
     )

@@ -15,7 +15,7 @@ from tests.rllib.algorithms import CONFIGS, with_two_agents
 from tests.rllib.runs import assert_trained_as_one_model, look, on_each, running, small_ppo, train
 from tests.support.clusters import cluster
 from tests.support.machines import Host, placement
-from tests.support.processes import Job, caught, run
+from tests.support.processes import Job, caught, run, wait_until
 
 
 def runners_of(group):
@@ -64,6 +64,39 @@ def test_env_runners_local_gpu_idx_and_the_option_of_the_old_stack():
     assert local_copy == {"cpu"}
     assert remote in ({"GPU 0"}, {"GPU 1"})
     assert "2.25 GPUs for env runners was asked for" in found["too many"]
+
+
+def place_the_driver_and_its_actors():
+    runners = small_ppo(num_gpus_per_learner=1)
+    runners.env_runners(num_env_runners=2, num_gpus_per_env_runner=0.5)
+    configs = {
+        "local learner": runners,
+        "on GPU 1": runners.copy().learners(local_gpu_idx=1),
+        "no room": runners.copy().env_runners(num_gpus_per_env_runner=0.6),
+        "local runner": small_ppo(num_learners=1, num_gpus_per_learner=1).env_runners(
+            num_gpus_per_env_runner=1
+        ),
+    }
+    found = {}
+    with cluster(num_cpus=4):
+        for name, config in configs.items():
+            with running(configure(config).build_algo()) as algorithm:
+                (learner,) = on_each(algorithm.learner_group, look)
+                places = set().union(*runners_of(algorithm.env_runner_group)) - {"cpu"}
+                found[name] = learner["seen_on"], places
+            wait_until(lambda: ray.available_resources().get("GPU") == 2)
+    return found
+
+
+@pytest.mark.gpu
+@pytest.mark.old_releases
+def test_actors_leave_the_drivers_gpu_alone_if_there_is_another():
+    assert run(place_the_driver_and_its_actors, host=Host(2)) == {
+        "local learner": ({"GPU 0"}, {"GPU 1"}),
+        "on GPU 1": ({"GPU 1"}, {"GPU 0"}),
+        "no room": ({"GPU 0"}, {"GPU 0", "GPU 1"}),
+        "local runner": ({"GPU 1"}, {"GPU 0"}),
+    }
 
 
 def build_inside_tasks():

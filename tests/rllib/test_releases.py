@@ -22,7 +22,7 @@ def train_with_pauses(name):
     config = configure(CONFIGS[name]().learners(num_learners=2), device="cuda", timeout=30)
     with running(config.build_algo()) as algorithm:
         stages = [train_until_it_moves(algorithm)]
-        for _ in range(5):  # Each look pauses APPO's threads, which drop batches meanwhile.
+        for _ in range(5):  # Each look pauses APPO's threads.
             algorithm.train()
             on_each(algorithm.learner_group, look)
         algorithm.restore_from_path(algorithm.save_to_path())

@@ -51,6 +51,28 @@ class HasItsOwnBackward(Regression):
         return {each: each.grad for each in self._params if each.grad is not None}
 
 
+class Clips(Regression):
+    """It counts on DDP, which has averaged the gradients when backward() returns."""
+
+    def compute_gradients(self, loss_per_module):
+        gradients = super().compute_gradients(loss_per_module)
+        torch.nn.utils.clip_grad_norm_(list(gradients), 0.1)
+        return {each: each.grad for each in gradients if each.grad is not None}
+
+
+class StepsByItself(Regression):
+    """It makes a pass for each module that it is given, and steps only those."""
+
+    def _update(self, batch):
+        losses = self.compute_losses(fwd_out=self.module.forward_train(batch), batch=batch)
+        for module_id, loss in losses.items():
+            (optimizer := self.get_optimizer(module_id)).zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_value_(self.module[module_id].parameters(), 0.1)
+            optimizer.step()
+        return {}, losses, {}
+
+
 def train_on_own_shard(learner, shards, **options):
     update(learner, batch=shards[learner._anyreduce.group.rank], **options)
 
@@ -122,7 +144,7 @@ def assert_matched_one_learner(history, seen):
     for learners, stock in history:
         torch.testing.assert_close(learners, [stock] * 2, rtol=0, atol=1e-10)
     (first, its_weights), (second, weights) = seen
-    assert (len(first), len(second)) == (5, 5 + 3)
+    assert (len(first), len(second)) == (5 + 3, 5 + 3)  # The first also trains on borrowed rows.
     assert len({row for minibatch in second for row in minibatch.get("rare", ())}) == 9
     torch.testing.assert_close(its_weights, weights, rtol=0, atol=0)
 
@@ -133,6 +155,8 @@ def assert_matched_one_learner(history, seen):
     [
         pytest.param(SharesAParameter, marks=pytest.mark.old_releases),
         HasItsOwnBackward,
+        pytest.param(Clips, marks=pytest.mark.old_releases),
+        StepsByItself,
     ],
 )
 def test_every_sample_counts_as_it_does_for_one_learner(learner_class, in_cluster):
@@ -155,9 +179,9 @@ def test_buffers_come_from_a_learner_that_had_data(in_cluster):
 
 
 @pytest.mark.exhaustive
-def test_a_custom_update_leaves_out_a_module_that_one_learner_lacks(in_cluster):
+def test_a_custom_update_trains_a_module_that_one_learner_lacks(in_cluster):
     before, after = in_cluster(train_where_only_the_second_has_data, SkipsTheHook)
-    assert after[0]["buffers"] == after[1]["buffers"] == before[0]["buffers"]
+    assert after[0]["buffers"] == after[1]["buffers"] != before[0]["buffers"]
 
 
 class Shifts(MultiAgentEnv):

@@ -178,6 +178,12 @@ def regress(learner_class, entries, *, ours, **settings):
     modules = MultiRLModuleSpec(rl_module_specs={"default_policy": spec(), "other": spec()})
     config.multi_agent(policies={"default_policy", "other"}).rl_module(rl_module_spec=modules)
     learner = build(config, learner_class, ours=ours)
+    if not ours and learner._lr_scheduler_classes:
+        # Left to itself, stock makes them anew at every step where a module has two optimizers.
+        (scheduler,) = learner._lr_scheduler_classes
+        for module_id, names in learner._module_optimizers.items():
+            made = {name: [scheduler(learner.get_optimizer(module_id, name))] for name in names}
+            learner._lr_schedulers[module_id] = made
     log = logging.handlers.BufferingHandler(capacity=100)
     logging.getLogger("anyreduce").addHandler(log)
     history = []
