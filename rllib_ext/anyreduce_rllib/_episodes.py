@@ -1,4 +1,4 @@
-"""Shares a batch of episodes out among the learners, without changing it.
+"""Shares a batch out among the learners, without changing it.
 
 Stock deals episodes out in turn and cuts some in two. That reorders DQN's TD errors, changes value
 targets at the cut, and loses steps of a multi-agent episode.
@@ -6,8 +6,10 @@ targets at the cut, and loses steps of a multi-agent episode.
 
 import collections
 import contextvars
+import copy
 import functools
 import importlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,12 +35,12 @@ class WholeBatch(list[Any]):
         return _with_agents_in_order, (list(self),)
 
 
-def share_out_whole_episodes() -> None:
+def patch_sharding() -> None:
     sharding = learner_group
     if HAS_TRAINING_DATA:
         sharding = importlib.import_module("ray.rllib.core.learner.training_data")
 
-    @patch(LearnerGroup, "update" if HAS_TRAINING_DATA else "update_from_episodes")
+    @patch(LearnerGroup, "update" if HAS_TRAINING_DATA else "_update")
     def update(stock: Stock, learners: LearnerGroup, *args: Any, **kwargs: Any) -> Any:
         earlier = _is_ours.set(opted_in(learners.config))
         try:
@@ -51,6 +53,16 @@ def share_out_whole_episodes() -> None:
         if _is_ours.get():
             return share_out(episodes, num_shards)
         return stock(episodes, num_shards, **options)
+
+    @patch(sharding, "ShardBatchIterator")
+    def shard_batch(stock: Stock, batch: Any, num_shards: int) -> Any:
+        """Stock slices a recurrent model's sequences as if they were single steps."""
+        if not _is_ours.get():
+            return stock(batch, num_shards)
+        shares = [copy.copy(batch) for _ in range(num_shards)]
+        for rank, share in enumerate(shares):
+            keep_own_rows(share, rank, num_shards)
+        return shares
 
 
 def share_out(episodes: Sequence[Any], learners: int) -> list[list[Any]]:
@@ -72,16 +84,16 @@ def share_out(episodes: Sequence[Any], learners: int) -> list[list[Any]]:
 
 
 def keep_own_rows(batch: MultiAgentBatch, rank: int, learners: int) -> None:
-    """Cut what the connectors made of a WholeBatch down to one learner's share, in place."""
+    """Cut a batch of rows or sequences down to one learner's share, in place."""
 
     def own(count: int) -> slice:
-        return slice(count * rank // learners, count * (rank + 1) // learners)
+        return slice(math.ceil(count * rank / learners), math.ceil(count * (rank + 1) / learners))
 
     kept: dict[str, Any] = {}
     for module_id, rows in batch.policy_batches.items():
         sequences = rows.get(SampleBatch.SEQ_LENS)
         if sequences is not None:
-            rows.enable_slicing_by_batch_id()
+            (rows := rows.copy(shallow=True)).enable_slicing_by_batch_id()
         part = own(len(rows if sequences is None else sequences))
         if part.stop > part.start:
             kept[module_id] = rows[part]

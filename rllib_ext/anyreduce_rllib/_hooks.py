@@ -20,7 +20,7 @@ from anyreduce_rllib._devices import (
     require_devices,
     require_placed_as_asked,
 )
-from anyreduce_rllib._episodes import share_out_whole_episodes
+from anyreduce_rllib._episodes import patch_sharding
 from anyreduce_rllib._extra_state import pickle_it_inside_msgpack
 from anyreduce_rllib._learner import AnyReduceLearner, plan_of_learner, with_anyreduce
 from anyreduce_rllib._opening import patch_saving_and_opening
@@ -65,7 +65,7 @@ def install() -> None:
     metrics.keep_explained_variance_on_the_device()
     minibatches.even_out_minibatches()
     learner_manager.handle_lost_learners()
-    share_out_whole_episodes()
+    patch_sharding()
     patch_saving_and_opening()
     pickle_it_inside_msgpack()
 

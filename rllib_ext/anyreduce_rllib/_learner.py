@@ -9,13 +9,14 @@ import functools
 import inspect
 from typing import Any, cast
 
-from ray.rllib.core import COMPONENT_OPTIMIZER
+from ray.rllib.core import COMPONENT_OPTIMIZER, COMPONENT_RL_MODULE
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from typing_extensions import override
 
 from anyreduce import AnyReduceError, OptionError, Plan
 from anyreduce_rllib import _coefficients
 from anyreduce_rllib._extra_state import extra_state, saved_if_possible
+from anyreduce_rllib._modules import add_recurrent_critics
 from anyreduce_rllib._opening import missing_from_learner, require_whole
 from anyreduce_rllib._saving import for_reading, save_whole
 from anyreduce_rllib._settings import KEY
@@ -162,6 +163,8 @@ class AnyReduceLearner(LearnerHooks):
             contextlib.nullcontext() if kwargs.get("inference_only") else self._anyreduce.at_rest()
         ):
             state = super().get_state(*args, **kwargs)
+            if kwargs.get("inference_only"):
+                add_recurrent_critics(self, state.get(COMPONENT_RL_MODULE, {}))
             if COMPONENT_OPTIMIZER in state:
                 connector = self._learner_connector
                 state[KEY] = _coefficients.save(self) | {

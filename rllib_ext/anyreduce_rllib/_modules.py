@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ray.rllib.algorithms.ppo.default_ppo_rl_module import DefaultPPORLModule
 from torch import nn
 
 from anyreduce import Group, OptionError
@@ -14,6 +15,14 @@ def torch_modules(learner: Any) -> Iterator[tuple[str, nn.Module]]:
     for module_id in sorted(learner.module.keys()):
         if isinstance(module := learner.module[module_id], nn.Module):
             yield module_id, module
+
+
+def add_recurrent_critics(learner: Any, weights: dict[str, Any]) -> None:
+    """Complete the weights for env runners, which compute such a critic's states for training."""
+    for module_id in weights:
+        module = learner.module[module_id]
+        if isinstance(module, DefaultPPORLModule) and module.is_stateful():
+            weights[module_id] = module.get_state()
 
 
 def require_trainable(module_id: str, module: nn.Module, group: Group) -> None:

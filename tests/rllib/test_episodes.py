@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from anyreduce_rllib import configure
 from anyreduce_rllib._episodes import WholeBatch, share_out
 from tests.rllib.algorithms import CONFIGS
-from tests.rllib.runs import OLD_RAY, on_each, running, small_ppo
+from tests.rllib.runs import OLD_RAY, on_each, running, small_ppo, update
 from tests.rllib.twins import Game, Walk
 from tests.support.machines import CPU
 
@@ -53,7 +54,7 @@ class Records(PPOTorchLearner):
     rows = ()
 
     def compute_loss_for_module(self, *, batch, **kwargs):
-        real = batch["loss_mask"]
+        real, self.batch = batch["loss_mask"], {"both": batch}
         columns = batch["obs"][real][:, 0].tolist(), batch["value_targets"][real].tolist()
         self.rows = [*self.rows, *zip(*columns, strict=True)]
         return super().compute_loss_for_module(batch=batch, **kwargs)
@@ -69,7 +70,7 @@ def rows_of_each_learner(learners, episodes):
 def share_batches(model):
     def build(learners):
         config = small_ppo(num_learners=learners, learner_class=Records).training(lr=0.0)
-        rules = {"longest": 12, "in_turns": True}
+        rules = {"longest": 12, "in_turns": "use_lstm" not in model}  # Stock cannot do both.
         config.environment(Game, env_config=rules, disable_env_checking=True)
         config.multi_agent(policies={"both"}, policy_mapping_fn=lambda *_, **__: "both")
         runner = MultiAgentEnvRunner(config=config.rl_module(model_config=model))
@@ -81,6 +82,9 @@ def share_batches(model):
     np.random.seed(0)
     batches = [runner.sample(num_timesteps=steps) for steps in (5, 9, 20, 7, 60, 6, 13, 31)]
     found = [[rows_of_each_learner(each, batch) for each in (stock, two)] for batch in batches]
+    processed = MultiAgentBatch(on_each(stock, lambda learner: learner.batch)[0], 31)
+    update(two, batch=processed)
+    found.append([found[-1][0], on_each(two, lambda learner: learner.rows)])
     two.shutdown()
     return found
 
@@ -88,7 +92,7 @@ def share_batches(model):
 @pytest.mark.old_releases
 @pytest.mark.parametrize("host", [CPU], ids=str)
 @pytest.mark.parametrize("model", [{}, {"use_lstm": True, "max_seq_len": 2}], ids=["MLP", "LSTM"])
-def test_two_learners_get_the_steps_and_targets_of_one_in_a_game_in_turns(model, in_cluster):
+def test_two_learners_get_the_steps_and_targets_of_one(model, in_cluster):
     for (whole,), (first, second) in in_cluster(share_batches, model | {"fcnet_hiddens": [4]}):
         assert min(len(first), len(second)) > 0
         np.testing.assert_allclose(sorted(first + second), sorted(whole), atol=1e-5)

@@ -175,7 +175,8 @@ def run_example(line):
     config = experiment.call_args.args[0].env_runners(num_env_runners=0, num_envs_per_env_runner=2)
     config._train_batch_size_per_learner = None
     config.training(train_batch_size=4 * STEPS, minibatch_size=STEPS)
-    return run_twins(seeded(config), "nothing", stock_is_right=True)
+    # Stock's runners keep the first weights of a recurrent critic.
+    return run_twins(seeded(config), "nothing", stock_is_right=not config.model_config["use_lstm"])
 
 
 @pytest.mark.exhaustive

@@ -95,6 +95,10 @@ class SeededMulti(Seeded, MultiAgentEnvRunner):
     pass
 
 
+def constant(normal, sample_shape=()):
+    return normal.loc + 0.3 * normal.scale
+
+
 def alike(learner_class):
     class Alike(learner_class):
         def register_optimizer(self, *, optimizer, **options):
@@ -109,11 +113,7 @@ def alike(learner_class):
 
     def update(self, *args, **options):
         options |= {"minibatch_size": None, "num_epochs": 1, "num_total_minibatches": 0}
-        noise = mock.patch(
-            "torch.distributions.normal._standard_normal",
-            lambda shape, **kind: torch.full(shape, 0.3, **kind),
-        )
-        with noise:
+        with mock.patch.multiple(torch.distributions.Normal, sample=constant, rsample=constant):
             return getattr(learner_class, name)(self, *args, **options)
 
     setattr(Alike, name := "update_from_episodes" if OLD_RAY else "update", update)
