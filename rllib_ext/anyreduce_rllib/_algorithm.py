@@ -6,6 +6,7 @@ There Ray also changes the methods' signatures, so each hook takes any arguments
 
 from typing import Any
 
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import (
     COMPONENT_ENV_RUNNER,
     COMPONENT_EVAL_ENV_RUNNER,
@@ -24,6 +25,7 @@ from anyreduce_rllib._runners import Runners
 from anyreduce_rllib._saving import for_reading, save_whole
 from anyreduce_rllib._settings import KEY
 from anyreduce_rllib._upstream.algorithm import is_asked_for, send_weights_afresh
+from anyreduce_rllib._upstream.checkpoints import without_actor_wrappers
 from anyreduce_rllib._upstream.learner_manager import manager_of
 
 
@@ -54,6 +56,8 @@ def complete_state(algorithm: Any) -> None:
         ):
             # Stock would give the evaluation runner the training runner's, or fail without one.
             of_evaluation = state.pop(COMPONENT_EVAL_ENV_RUNNER, None)
+            if COMPONENT_METRICS_LOGGER in state:
+                algorithm.metrics.stats.clear()  # Older Rays keep those that the state lacks.
             stock(state)
             for name in connectors:
                 pipelines[name].set_state(of_runner[name])
@@ -62,11 +66,14 @@ def complete_state(algorithm: Any) -> None:
         algorithm._time_total = ours.get("time_total_s", algorithm._time_total)
         replay.load(ours)
 
-    @patch(algorithm, "set_weights")
-    def set_weights(stock: Stock, *args: Any, **kwargs: Any) -> None:
-        """Stock goes on to a method of the old stack's runners, which raises."""
-        weights = {COMPONENT_RL_MODULE: args[0] if args else kwargs["weights"]}
-        algorithm.set_state({COMPONENT_LEARNER_GROUP: {COMPONENT_LEARNER: weights}})
+    own_class: Any = without_actor_wrappers(type(algorithm))
+    if own_class.set_weights is Algorithm.set_weights:
+
+        @patch(algorithm, "set_weights")
+        def set_weights(stock: Stock, *args: Any, **kwargs: Any) -> None:
+            """Stock goes on to a method of the old stack's runners, which raises."""
+            weights = {COMPONENT_RL_MODULE: args[0] if args else kwargs["weights"]}
+            algorithm.set_state({COMPONENT_LEARNER_GROUP: {COMPONENT_LEARNER: weights}})
 
     @patch(algorithm, "save_to_path")
     def save_to_path(stock: Stock, *args: Any, **kwargs: Any) -> Any:
@@ -76,23 +83,22 @@ def complete_state(algorithm: Any) -> None:
     def restore_from_path(stock: Stock, *args: Any, **kwargs: Any) -> None:
         given = args[0] if args else kwargs.pop("path")
         folder = for_reading(given, kwargs.pop("filesystem", None))
-        path, options = folder.path, kwargs | folder.options()
-        part = options.pop("component", None)
-        if part is not None:
+        if part := kwargs.get("component"):
             of_learners = part.startswith(COMPONENT_LEARNER_GROUP)
             with runners.setting(weights=of_learners, connectors=not of_learners):
-                stock(path, component=part, **options)
+                folder.pass_to(stock, like=given, **kwargs)
             if part.startswith(f"{COMPONENT_ENV_RUNNER}/{COMPONENT_RL_MODULE}"):
                 algorithm.env_runner_group.sync_weights()
             return
         require_whole(folder, missing_from_algorithm(folder, runners.pipelines()))
         with runners.setting(weights=True, connectors=True, steps=True):
-            stock(path, **options)
+            kwargs.pop("component", None)  # Stock fails on None.
+            folder.pass_to(stock, like=given, **kwargs)
             # It may be from an Algorithm with a local runner, and this one without, or the reverse.
             if (folder / COMPONENT_ENV_RUNNER).exists():
                 folder /= COMPONENT_ENV_RUNNER
             for name, pipeline in runners.pipelines().items():
-                pipeline.restore_from_path((folder / name).path, **folder.options())
+                (folder / name).pass_to(pipeline.restore_from_path, like=given)
 
     @patch(algorithm, "training_step")
     def training_step(stock: Stock, *args: Any) -> Any:

@@ -13,7 +13,12 @@ from ray.rllib.core.learner.learner_group import LearnerGroup
 from anyreduce import AnyReduceError, OptionError, Plan
 from anyreduce._adapter import announce
 from anyreduce_rllib._algorithm import complete_state, outlast_learners
-from anyreduce_rllib._cluster import amend_trial_resources, require_room, warn_if_gpus_are_taken
+from anyreduce_rllib._cluster import (
+    amend_trial_resources,
+    require_room,
+    samplers,
+    warn_if_gpus_are_taken,
+)
 from anyreduce_rllib._devices import (
     gpus_per_learner,
     place_env_runner,
@@ -119,7 +124,8 @@ def _prepare(algorithm: Any) -> None:
 
 
 def _check(config: AlgorithmConfig) -> None:
-    if (config.num_learners or config.num_env_runners) and not ray.is_initialized():
+    has_actors = config.num_learners or any(each.num_env_runners for each in samplers(config))
+    if has_actors and not ray.is_initialized():
         ray.init()  # As the first actor would, a moment later.
     require_devices(config)
     require_room(config)

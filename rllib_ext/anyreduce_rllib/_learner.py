@@ -202,4 +202,4 @@ class AnyReduceLearner(LearnerHooks):
             detach_from_actor(self)
             self.build()
         with self._anyreduce.between_updates(), replacing_weights(self):
-            super().restore_from_path(folder.path, **folder.options(), **options)
+            folder.pass_to(super().restore_from_path, like=path, **options)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyreduce._adapter import announce, count
+from anyreduce._adapter import announce
 from anyreduce_rllib._modules import torch_modules
 
 # For each attribute, its value in each tensor or layer.
@@ -41,10 +41,10 @@ class Modes:
             if module_id in saved:
                 changes = _changes(_read(module), saved[module_id])
                 _write(module, changes)
-                if frozen := list(changes.get("requires_grad", {}).values()).count(False):
+                if changes:
                     announce(
-                        f"anyreduce: RLModule {module_id!r} has {count(frozen, 'parameter')} "
-                        "frozen, as when its state was saved"
+                        f"anyreduce: in RLModule {module_id!r}, set as when its state was saved: "
+                        + ", ".join(sorted(changes))
                     )
 
 

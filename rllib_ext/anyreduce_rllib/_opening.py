@@ -1,11 +1,14 @@
 """Checks that a checkpoint is whole before any of it is loaded. Stock skips what is missing."""
 
+import contextlib
+import json
 import os
 import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core import (
     COMPONENT_ENV_RUNNER,
     COMPONENT_LEARNER,
@@ -13,14 +16,15 @@ from ray.rllib.core import (
     COMPONENT_RL_MODULE,
 )
 from ray.rllib.core.learner.learner_group import LearnerGroup
+from ray.rllib.core.rl_module.rl_module import RLModule
 from ray.rllib.utils.checkpoints import Checkpointable
 
 from anyreduce import OptionError
 from anyreduce._adapter import Stock, patch
 from anyreduce_rllib._saving import (
     CONSTRUCTOR_FILE,
-    MODULE_STATE,
-    STATE_SUFFIXES,
+    LISTING,
+    METADATA_FILE,
     Location,
     for_reading,
     save_whole,
@@ -39,12 +43,13 @@ def patch_saving_and_opening() -> None:
 
     @patch(LearnerGroup, "restore_from_path")
     def restore_from_path(stock: Stock, learners: LearnerGroup, path: Any, **options: Any) -> None:
-        if opted_in(learners.config):
-            folder = for_reading(path, options.pop("filesystem", None))
-            if not options.get("component"):
-                require_whole(folder, _of_learners(folder))
-            path, options = folder.path, options | folder.options()
-        stock(learners, path, **options)
+        if not opted_in(learners.config):
+            stock(learners, path, **options)
+            return
+        folder = for_reading(path, options.pop("filesystem", None))
+        if not options.get("component"):
+            require_whole(folder, _of_learners(folder))
+        folder.pass_to(stock.__get__(learners), like=path, **options)
 
     @patch(Algorithm, "from_checkpoint")
     @patch(Checkpointable, "from_checkpoint")
@@ -62,7 +67,8 @@ def require_whole(folder: Location, missing: Iterator[Location]) -> None:
     """Raise if the check `missing` finds anything. Stock reports a folder that does not exist."""
     if not folder.exists():
         return
-    if names := [each.path.removeprefix(f"{folder.path}/") for each in missing]:
+    found = list(missing) or list(_missing_from_listing(folder))
+    if names := [each.path.removeprefix(f"{folder.path}/") for each in found]:
         raise OptionError(
             f"The checkpoint {folder.path} is incomplete. Missing or cut short: {', '.join(names)}."
             "\nCopy the whole folder again. To load one part, give restore_from_path() that "
@@ -96,9 +102,9 @@ def missing_from_algorithm(folder: Location, pipelines: Mapping[str, Any]) -> It
 def missing_from_learner(folder: Location) -> Iterator[Location]:
     yield from _missing_state(folder)
     if folder.exists():
-        yield from _missing_state(modules := folder / COMPONENT_RL_MODULE, MODULE_STATE)
+        yield from _missing_state(modules := folder / COMPONENT_RL_MODULE, RLModule.STATE_FILE_NAME)
         for module_id in _constructor_arguments(modules).get("rl_module_specs") or ():
-            yield from _missing_state(modules / module_id, MODULE_STATE)
+            yield from _missing_state(modules / module_id, RLModule.STATE_FILE_NAME)
 
 
 def _of_learners(folder: Location) -> Iterator[Location]:
@@ -110,16 +116,30 @@ def _of_learners(folder: Location) -> Iterator[Location]:
 def _of_pipeline(folder: Location, pipeline: Any) -> Iterator[Location]:
     yield from _missing_state(folder)
     saved = {each[0].__name__ for each in _constructor_arguments(folder).get("connectors", ())}
-    for name, state in pipeline.get_state().items():
-        if state and name in saved:  # Or it has been added to the config since.
+    for connector in pipeline.connectors:
+        # Others may have had no state yet. One that is not listed has been added since.
+        if isinstance(connector, MeanStdFilter) and (name := type(connector).__name__) in saved:
             yield from _missing_state(folder / name)
 
 
+def _missing_from_listing(folder: Location) -> Iterator[Location]:
+    """Go by the list that a new checkpoint has. Those from stock and earlier releases have none."""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        for name, size in json.loads((folder / METADATA_FILE).read()).get(LISTING, {}).items():
+            file = folder / name
+            if name.endswith(".pkl"):  # Its size may differ, since users edit these.
+                is_whole = _is_whole_pickle(file)
+            else:
+                is_whole = file.filesystem.get_file_info(file.path).size == size
+            if not is_whole:
+                yield file
+
+
 def _missing_state(folder: Location, name: str = "state") -> Iterator[Location]:
-    packed, pickled = (folder / f"{name}{suffix}" for suffix in STATE_SUFFIXES)
+    pickled = folder / f"{name}.pkl"
     if not folder.exists():
         yield folder / ""
-    elif not (packed.exists() or _is_whole_pickle(pickled)):
+    elif not ((folder / f"{name}.msgpack").exists() or _is_whole_pickle(pickled)):
         yield pickled
 
 
@@ -133,7 +153,6 @@ def _is_whole_pickle(file: Location) -> bool:
 def _constructor_arguments(folder: Location) -> Mapping[str, Any]:
     """Return none where they do not open, as under another Python. Stock does not need them."""
     try:
-        with folder.filesystem.open_input_stream((folder / CONSTRUCTOR_FILE).path) as stream:
-            return dict(pickle.load(stream)["ctor_args_and_kwargs"][1])
+        return dict(pickle.loads((folder / CONSTRUCTOR_FILE).read())["ctor_args_and_kwargs"][1])
     except Exception:
         return {}

@@ -6,7 +6,7 @@ drop a state for a remote runner that is still setting the one before.
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ray.rllib.algorithms.impala import IMPALA
@@ -87,10 +87,10 @@ class Runners:
         """Set the parts of an Algorithm's state that are for its runners alone."""
         if COMPONENT_RL_MODULE in training:
             weights = {COMPONENT_RL_MODULE: training[COMPONENT_RL_MODULE]}
-            self._training.foreach_env_runner(lambda runner: runner.set_state(weights))
+            self._on_each(self._training, lambda runner: runner.set_state(weights))
         if evaluation and self._evaluation is not None:
             own = {name: each for name, each in evaluation.items() if name != WEIGHTS_SEQ_NO}
-            self._evaluation.foreach_env_runner(lambda runner: runner.set_state(own))
+            self._on_each(self._evaluation, lambda runner: runner.set_state(own))
 
     def refresh_local_runner(self) -> None:
         """IMPALA and APPO send new weights to remote runners only. get_module() reads this one."""
@@ -114,14 +114,19 @@ class Runners:
             if self._is_training and group is self._training:  # An update has made them newer.
                 stock(*args, **kwargs)
                 return
-            group.foreach_env_runner(_accept_any_weights)
+            self._on_each(group, _accept_any_weights)
             stock(*args, **kwargs)
-            group.foreach_env_runner(_answer)
+            self._on_each(group, _answer)
 
         @patch(group, "sync_env_runner_states")
         def sync_env_runner_states(stock: Stock, **kwargs: Any) -> None:
             if not self._is_setting:  # It would merge the runners' state into the one that is set.
                 stock(**kwargs)
+
+    def _on_each(self, group: Any, function: Callable[[Any], object]) -> None:
+        """A runner that is stuck in an episode is not waited for. It makes the call afterwards."""
+        timeout = self._algorithm.config.sync_filters_on_rollout_workers_timeout_s
+        group.foreach_env_runner(function, timeout_seconds=timeout)
 
     def _evaluation_follows(self) -> bool:
         config = self._algorithm.evaluation_config
@@ -132,24 +137,35 @@ class Runners:
     def _send_connectors(self, group: Any) -> None:
         state = {name: pipeline.get_state() for name, pipeline in self.pipelines().items()}
         if any(any(each.values()) for each in state.values()):
-            group.foreach_env_runner(lambda runner: runner.set_state(state))
+            self._on_each(group, lambda runner: runner.set_state(state))
 
     def _send_step_count(self) -> None:
         """Exploration schedules go by it."""
         if self._training is None:
             return
         algorithm, key = self._algorithm, (ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME)
+        # Older Rays keep it in a metric, which cannot go down.
+        self._on_each(self._training, _forget_step_count)
+        pipelines = {}
+        if self._training.local_env_runner is None:
+            pipelines["env_to_module"] = algorithm.env_to_module_connector
+            pipelines["module_to_env"] = algorithm.module_to_env_connector
         self._training.sync_env_runner_states(
             config=algorithm.config,
             env_steps_sampled=algorithm.metrics.peek(key, default=0),
             connector_states=[],
+            **pipelines,
         )
-        # Older Rays would report that count as newly sampled.
-        self._training.foreach_env_runner(lambda runner: bool(runner.get_metrics()))
+        # They would also report it as newly sampled.
+        self._on_each(self._training, lambda runner: bool(runner.get_metrics()))
 
 
 def _accept_any_weights(runner: Any) -> None:
     runner._weights_seq_no = 0
+
+
+def _forget_step_count(runner: Any) -> None:
+    runner.metrics.stats.pop(NUM_ENV_STEPS_SAMPLED_LIFETIME, None)
 
 
 def _answer(_: object) -> None:

@@ -2,25 +2,37 @@
 
 A folder cannot be replaced in one step on Windows, and may hold other files of the user's. So:
 
-1. The checkpoint is written to a staging folder inside it, and then marked as written.
+1. The checkpoint is written to a staging folder inside it, with a list of the files it outdates.
 2. The constructor's file, which every reader opens first, is moved into place. That is the commit.
 3. The other files follow, one by one. If the writer is killed, the next reader or writer does this.
 """
 
 import contextlib
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from pyarrow.fs import FileSelector, FileSystem, FileType, LocalFileSystem
-from ray.rllib.core import COMPONENT_RL_MODULE
+from ray.rllib import core
 from ray.rllib.utils.checkpoints import Checkpointable
 
 CONSTRUCTOR_FILE = Checkpointable.CLASS_AND_CTOR_ARGS_FILE_NAME
-STATE_SUFFIXES = (".msgpack", ".pkl")
-MODULE_STATE = "module_state"
-_STAGING, _WRITTEN = ".anyreduce-save", "written"
+METADATA_FILE = Checkpointable.METADATA_FILE_NAME
+# In the metadata, which stock also replaces when it saves: the size of each file of state.
+LISTING = "anyreduce_files"
+_STATE_FILES = {
+    f"{name}.{form}"
+    for name in ("state", "algorithm_state", "module_state")
+    for form in ("pkl", "msgpack")
+}
+_COMPONENTS = (
+    *(core.COMPONENT_LEARNER_GROUP, core.COMPONENT_LEARNER, core.COMPONENT_RL_MODULE),
+    *(core.COMPONENT_ENV_RUNNER, core.COMPONENT_EVAL_ENV_RUNNER),
+    *(core.COMPONENT_ENV_TO_MODULE_CONNECTOR, core.COMPONENT_MODULE_TO_ENV_CONNECTOR),
+)
+_STAGING, _OUTDATED = ".anyreduce-save", "outdated.json"
 
 
 class Location(NamedTuple):
@@ -40,103 +52,138 @@ class Location(NamedTuple):
     def __truediv__(self, name: str) -> "Location":
         return Location(self.filesystem, f"{self.path}/{name}")
 
-    def options(self) -> dict[str, Any]:
-        """Return what must go with `path` in a call. A user's override may take only a path."""
-        is_local = isinstance(self.filesystem, LocalFileSystem)
-        return {} if is_local else {"filesystem": self.filesystem}
+    def pass_to(self, method: Callable[..., Any], like: object, **options: Any) -> Any:
+        """Call `method` with a path `like` the user's. An override may take nothing else."""
+        if not isinstance(self.filesystem, LocalFileSystem):
+            options["filesystem"] = self.filesystem
+        return method(self.path if isinstance(like, str) else Path(self.path), **options)
 
     def exists(self) -> bool:
         return bool(self.filesystem.get_file_info(self.path).type != FileType.NotFound)
 
-    def contents(self, kind: FileType, *, recursive: bool = False) -> list[str]:
-        """Return the paths of the files or folders in this folder, relative to it."""
-        selector = FileSelector(self.path, allow_not_found=True, recursive=recursive)
-        found = [each for each in self.filesystem.get_file_info(selector) if each.type == kind]
-        return [PurePosixPath(each.path).relative_to(self.path).as_posix() for each in found]
+    def files(self) -> dict[str, int]:
+        """Return the size of each file below this folder, by its relative path."""
+        selector = FileSelector(self.path, allow_not_found=True, recursive=True)
+        return {
+            PurePosixPath(each.path).relative_to(self.path).as_posix(): each.size
+            for each in self.filesystem.get_file_info(selector)
+            if each.type == FileType.File
+        }
+
+    def read(self) -> bytes:
+        with self.filesystem.open_input_stream(self.path) as stream:
+            return bytes(stream.read())
+
+    def write_json(self, value: object) -> None:
+        with self.filesystem.open_output_stream(self.path) as stream:
+            stream.write(json.dumps(value).encode())
+
+    def move_to(self, target: "Location") -> None:
+        self.filesystem.move(self.path, target.path)
 
     def delete_file(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             self.filesystem.delete_file(self.path)
 
 
-def save_whole(
-    stock: Callable[..., Any], path: Any = None, *, filesystem: Any = None, **options: Any
-) -> Any:
+def save_whole(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Do what `stock`, a save_to_path(), does with these arguments."""
-    if path is None or _STAGING in Path(path).parts:  # A new folder, or part of a larger save.
-        return stock(path, filesystem=filesystem, **options)
-    folder = Location.of(path, filesystem)
+    path = args[0] if args else options.get("path")
+    if not path or _STAGING in Path(path).parts:  # A new folder, or part of a larger save.
+        return stock(*args, **options)
+    options.pop("path", None)
+    folder = Location.of(path, options.pop("filesystem", None))
     staging = folder / _STAGING
-    _commit_or_discard(folder)
+    _finish_or_discard(folder)
     try:
-        stock(staging.path, **staging.options(), **options)
-        _flush(staging)
-        folder.filesystem.open_output_stream((staging / _WRITTEN).path).close()
-        folder.filesystem.move((staging / CONSTRUCTOR_FILE).path, (folder / CONSTRUCTOR_FILE).path)
+        folder.filesystem.create_dir(staging.path)
+        returned = staging.pass_to(stock, like=path, **options)
+        _commit(folder, is_partial=options.get("state") is not None)
         _finish(folder)
     except BaseException:
         with contextlib.suppress(OSError):  # That is left to the next reader or writer.
-            _commit_or_discard(folder)
+            _finish_or_discard(folder)
         raise
-    return str(Path(folder.path))
+    if isinstance(returned, str | Path):
+        return type(returned)(Path(*(each for each in Path(returned).parts if each != _STAGING)))
+    return returned
 
 
 def for_reading(path: str | os.PathLike[str], filesystem: FileSystem | None) -> Location:
     """Return where a checkpoint or a part of one is, after finishing any interrupted save."""
     location = Location.of(path, filesystem)
     parts = location.path.split("/")
-    # The deepest part, an RLModule, is four levels down.
-    for length in range(max(len(parts) - 4, 1), len(parts) + 1):
-        if _is_committed(folder := location._replace(path="/".join(parts[:length]))):
+    wholes = [parts[:depth] for depth, name in enumerate(parts) if name in _COMPONENTS]
+    for whole in (*wholes, parts):
+        if _is_committed(folder := location._replace(path="/".join(whole))):
             _finish(folder)
     return location
 
 
+def _commit(folder: Location, *, is_partial: bool) -> None:
+    staging = folder / _STAGING
+    new = staging.files()
+    if METADATA_FILE in new:
+        states = {name: size for name, size in new.items() if Path(name).name in _STATE_FILES}
+        metadata = staging / METADATA_FILE
+        metadata.write_json(json.loads(metadata.read()) | {LISTING: states})
+    # Such as a removed module's, or a state in the other format, which stock might prefer.
+    earlier = [
+        *_STATE_FILES,
+        *(f"{top}/{name}" for top in _COMPONENTS for name in (folder / top).files()),
+    ]
+    written = {PurePosixPath(name).parent for name in new}
+    outdated = [
+        str(file)
+        for file in map(PurePosixPath, set(earlier) - new.keys())
+        if file.name in (*_STATE_FILES, CONSTRUCTOR_FILE, METADATA_FILE)
+        and (file.parent in written or (CONSTRUCTOR_FILE in new and not is_partial))
+    ]
+    (draft := staging / f"{_OUTDATED}.draft").write_json(outdated)
+    _flush(staging)
+    draft.move_to(staging / _OUTDATED)
+    if CONSTRUCTOR_FILE in new:  # A user's override may have saved to a folder inside.
+        (staging / CONSTRUCTOR_FILE).move_to(folder / CONSTRUCTOR_FILE)
+
+
 def _is_committed(folder: Location) -> bool:
     staging = folder / _STAGING
-    return (staging / _WRITTEN).exists() and not (staging / CONSTRUCTOR_FILE).exists()
+    return (staging / _OUTDATED).exists() and not (staging / CONSTRUCTOR_FILE).exists()
 
 
-def _commit_or_discard(folder: Location) -> None:
+def _finish_or_discard(folder: Location) -> None:
     (_finish if _is_committed(folder) else _discard)(folder)
 
 
 def _finish(folder: Location) -> None:
     """Move a committed save into place. It can be repeated, also by two processes at once."""
-    staging = folder / _STAGING
-    for name in ["", *staging.contents(FileType.Directory, recursive=True)]:
-        folder.filesystem.create_dir((folder / name).path)
-        if PurePosixPath(name).name == COMPONENT_RL_MODULE:
-            _delete_modules(folder / name, but_not=(staging / name).contents(FileType.Directory))
-    for name in set(staging.contents(FileType.File, recursive=True)) - {_WRITTEN}:
-        if name.endswith(".pkl"):  # Stock would prefer an earlier state in the other format.
-            (folder / f"{name.removesuffix('.pkl')}.msgpack").delete_file()
+    staging, filesystem = folder / _STAGING, folder.filesystem
+    outdated = []
+    with contextlib.suppress(FileNotFoundError):
+        outdated = json.loads((staging / _OUTDATED).read())
+    for name in staging.files().keys() - {_OUTDATED}:
+        filesystem.create_dir(str(PurePosixPath((folder / name).path).parent))
         with contextlib.suppress(FileNotFoundError):
-            folder.filesystem.move((staging / name).path, (folder / name).path)
+            (staging / name).move_to(folder / name)
+    for name in outdated:
+        (folder / name).delete_file()
+    for name in {str(PurePosixPath(each).parent) for each in outdated} - {"."}:
+        with contextlib.suppress(FileNotFoundError):
+            if not (folder / name).files():
+                filesystem.delete_dir((folder / name).path)
     _discard(folder)
 
 
 def _discard(folder: Location) -> None:
     staging = folder / _STAGING
-    (staging / _WRITTEN).delete_file()  # First, or what is left could pass for committed.
+    (staging / _OUTDATED).delete_file()  # First, or what is left could pass for committed.
     with contextlib.suppress(FileNotFoundError):
         folder.filesystem.delete_dir(staging.path)
-
-
-def _delete_modules(folder: Location, but_not: list[str]) -> None:
-    """Delete the files of RLModules that have been removed since the earlier save."""
-    for module in (folder / name for name in folder.contents(FileType.Directory)):
-        if PurePosixPath(module.path).name not in but_not and (module / CONSTRUCTOR_FILE).exists():
-            states = [MODULE_STATE + suffix for suffix in STATE_SUFFIXES]
-            for name in (*states, Checkpointable.METADATA_FILE_NAME, CONSTRUCTOR_FILE):
-                (module / name).delete_file()
-            if not module.filesystem.get_file_info(FileSelector(module.path)):
-                module.filesystem.delete_dir(module.path)
 
 
 def _flush(folder: Location) -> None:
     """Put the files on the disk before the commit, since a PC may also lose its power."""
     if isinstance(folder.filesystem, LocalFileSystem):
-        for name in folder.contents(FileType.File, recursive=True):
+        for name in folder.files():
             with open((folder / name).path, "r+b") as file:
                 os.fsync(file.fileno())

@@ -162,7 +162,7 @@ class UpdateSync:
         """Clear what SAC leaves from the last minibatch, or it would be stepped on again."""
         modules = module_of_each_optimizer(self._learner)
         for name, optimizer in optimizers_in_order(self._learner).items():
-            if modules[name] not in but_not:
+            if modules[name] in self._learner.module and modules[name] not in but_not:
                 optimizer.zero_grad()
 
     def _average(self, optimizers: Mapping[str, Optimizer], gradients: Gradients) -> Gradients:

@@ -152,8 +152,13 @@ def filters_through_a_run(runners, evaluation_runners, options):
             set_again(source)
             for found in from_each_runner(algorithm, filters_of):
                 np.testing.assert_equal(found, trained)
-    with running(restore(path, num_env_runners=0 if runners else 1)) as resumed:
+    other = {"create_local_env_runner": bool(runners)} if MAY_LACK_A_LOCAL_RUNNER else {}
+    with running(restore(path, num_env_runners=0 if runners else 1, overrides=other)) as resumed:
         np.testing.assert_equal(from_each_runner(resumed, filters_of)[-1], trained)
+        resumed.train()
+        later = resumed.env_runner_group.foreach_env_runner(filters_of)
+        resumed.restore_from_path(resumed.save_to_path(path))  # Over one with other folders.
+        np.testing.assert_equal(resumed.env_runner_group.foreach_env_runner(filters_of), later)
     return trained["None"][0], evaluating["None"][0]
 
 

@@ -69,7 +69,7 @@ def rows_of_each_learner(learners, episodes):
 
 def share_batches(model):
     def build(learners):
-        config = small_ppo(num_learners=learners, learner_class=Records).training(lr=0.0)
+        config = small_ppo(num_learners=learners).training(learner_class=Records, lr=0.0)
         rules = {"longest": 12, "in_turns": "use_lstm" not in model}  # Stock cannot do both.
         config.environment(Game, env_config=rules, disable_env_checking=True)
         config.multi_agent(policies={"both"}, policy_mapping_fn=lambda *_, **__: "both")

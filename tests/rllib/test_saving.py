@@ -13,6 +13,7 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 from pyarrow import fs
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.ppo import PPO
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
 
@@ -26,6 +27,7 @@ from tests.support.processes import caught
 
 pytestmark = [pytest.mark.parametrize("host", [CPU], ids=str), pytest.mark.old_releases]
 
+FILTER = "env_runner/env_to_module_connector/MeanStdFilter"
 OWN_FILES = ("notes.txt", "learner_group/learner/rl_module/notes.txt", "best/algorithm_state.pkl")
 
 
@@ -157,16 +159,17 @@ def open_without_each_part():
         for number, (part, cut) in enumerate(itertools.product(parts, (False, True))):
             name = part.relative_to(whole).as_posix()
             damaged = shutil.copytree(whole, Path(str(number))) / name
-            # A connector that has no state may have a folder.
-            owner = part if part.is_dir() else part.parent
-            if owner.name[0].isupper() and not pickle.loads((owner / "state.pkl").read_bytes()):
-                continue
             if cut and part.is_file():
                 damaged.write_bytes(part.read_bytes()[:-9].rstrip(pickle.STOP))
             else:
                 shutil.rmtree(damaged) if part.is_dir() else damaged.unlink()
             errors[name, cut] = caught(algorithm.restore_from_path, str(number))
             np.testing.assert_equal(observe(algorithm), later)
+        (whole / "metadata.json").write_text("{}")  # As from stock, with no list of files.
+        for name in ("learner_group/learner/rl_module/default_policy", FILTER):
+            shutil.move(whole / name, "aside")
+            errors[name, "unlisted"] = caught(algorithm.restore_from_path, whole)
+            shutil.move("aside", whole / name)
     shutil.rmtree(whole / "learner_group" / "learner")
     errors["learner_group/learner", "restore()"] = caught(restore, whole)
     errors["learner_group/learner", "from_checkpoint()"] = caught(Algorithm.from_checkpoint, whole)
@@ -176,7 +179,7 @@ def open_without_each_part():
 
 def test_an_incomplete_checkpoint_is_refused_by_name_and_changes_nothing(in_cluster):
     errors = in_cluster(open_without_each_part)
-    assert ("env_runner/env_to_module_connector/MeanStdFilter", False) in errors
+    assert (FILTER, False) in errors
     for (name, _), error in errors.items():
         assert isinstance(error, anyreduce.OptionError), name
         assert f"is incomplete. Missing or cut short: {name}" in str(error)
@@ -200,3 +203,23 @@ def test_modules_that_come_and_go(in_cluster):
     error, folders = in_cluster(save_while_modules_come_and_go)
     assert "rl_module/late" in error
     assert folders == ["default_policy", "second"]
+
+
+class SavesItsOwnWay(PPO):
+    def save_to_path(self, path):
+        super().save_to_path(path / "inside")
+        (path / "extra.txt").write_text(str(self.iteration))
+        return path
+
+
+def save_through_overrides():
+    with running(SavesItsOwnWay(with_a_filter())) as algorithm:
+        for _ in range(2):
+            algorithm.train()
+            path = algorithm.save_to_path(Path("saved"))
+        return path.relative_to(Path.cwd()), (path / "extra.txt").read_text(), os.listdir(path)
+
+
+def test_an_override_gets_a_path_like_the_one_given(in_cluster):
+    path, extra, names = in_cluster(save_through_overrides)
+    assert (path, extra, sorted(names)) == (Path("saved"), "2", ["extra.txt", "inside"])

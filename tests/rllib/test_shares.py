@@ -73,6 +73,30 @@ class StepsByItself(Regression):
         return {}, losses, {}
 
 
+class Accumulates(Regression):
+    """It has one optimizer for all modules, which steps on the sum of two updates' gradients."""
+
+    updates = 0
+
+    def configure_optimizers_for_module(self, module_id, config=None):
+        if module_id == "rare":  # The last to be added.
+            parameters = [
+                each
+                for name in ("default_policy", "rare")
+                for each in self.module[name].parameters()
+            ]
+            self.register_optimizer(optimizer=torch.optim.SGD(parameters, 0.1), params=parameters)
+
+    def _update(self, batch):
+        losses = self.compute_losses(fwd_out=self.module.forward_train(batch), batch=batch)
+        sum(losses.values()).backward()
+        self.updates += 1
+        if self.updates % 2 == 0:
+            self.get_optimizer("__all_modules__").step()
+            self.get_optimizer("__all_modules__").zero_grad()
+        return {}, losses, {}
+
+
 def train_on_own_shard(learner, shards, **options):
     update(learner, batch=shards[learner._anyreduce.group.rank], **options)
 
@@ -157,6 +181,7 @@ def assert_matched_one_learner(history, seen):
         HasItsOwnBackward,
         pytest.param(Clips, marks=pytest.mark.old_releases),
         StepsByItself,
+        Accumulates,
     ],
 )
 def test_every_sample_counts_as_it_does_for_one_learner(learner_class, in_cluster):

@@ -111,7 +111,7 @@ def config_of(draw):
         )
     if draw.learner == "scheduled":
         config.experimental(_torch_lr_scheduler_classes=[WARM_UP])
-    return seeded(config.learners(learner_class=customized(config.learner_class, draw.learner)))
+    return seeded(config.training(learner_class=customized(config.learner_class, draw.learner)))
 
 
 def freeze(what, learner):

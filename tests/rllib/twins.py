@@ -122,7 +122,7 @@ def alike(learner_class):
 
 def seeded(config):
     """Make `config` one whose runs can be compared. It must set the whole train_batch_size."""
-    config.learners(learner_class=alike(config.learner_class))
+    config.training(learner_class=alike(config.learner_class))
     config.env_runners(env_runner_cls=SeededMulti if config.is_multi_agent else SeededSingle)
     config.reporting(min_time_s_per_iteration=0)
     return config.debugging(seed=0)
