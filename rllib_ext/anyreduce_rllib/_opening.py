@@ -24,7 +24,7 @@ from anyreduce._adapter import Stock, patch
 from anyreduce_rllib._saving import (
     CONSTRUCTOR_FILE,
     LISTING,
-    METADATA_FILE,
+    METADATA_FILES,
     Location,
     for_reading,
     save_whole,
@@ -124,15 +124,18 @@ def _of_pipeline(folder: Location, pipeline: Any) -> Iterator[Location]:
 
 def _missing_from_listing(folder: Location) -> Iterator[Location]:
     """Go by the list that a new checkpoint has. Those from stock and earlier releases have none."""
-    with contextlib.suppress(FileNotFoundError, ValueError):
-        for name, size in json.loads((folder / METADATA_FILE).read()).get(LISTING, {}).items():
-            file = folder / name
-            if name.endswith(".pkl"):  # Its size may differ, since users edit these.
-                is_whole = _is_whole_pickle(file)
-            else:
-                is_whole = file.filesystem.get_file_info(file.path).size == size
-            if not is_whole:
-                yield file
+    listing: dict[str, int] = {}
+    for name in METADATA_FILES:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            listing |= json.loads((folder / name).read()).get(LISTING, {})
+    for name, size in listing.items():
+        file = folder / name
+        if name.endswith(".pkl"):  # Its size may differ, since users edit these.
+            is_whole = _is_whole_pickle(file)
+        else:
+            is_whole = file.filesystem.get_file_info(file.path).size == size
+        if not is_whole:
+            yield file
 
 
 def _missing_state(folder: Location, name: str = "state") -> Iterator[Location]:

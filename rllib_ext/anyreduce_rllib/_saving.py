@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 
 from pyarrow.fs import FileSelector, FileSystem, FileType, LocalFileSystem
 from ray.rllib import core
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.utils.checkpoints import Checkpointable
 
 CONSTRUCTOR_FILE = Checkpointable.CLASS_AND_CTOR_ARGS_FILE_NAME
-METADATA_FILE = Checkpointable.METADATA_FILE_NAME
+METADATA_FILES = (Algorithm.METADATA_FILE_NAME, Checkpointable.METADATA_FILE_NAME)
 # In the metadata, which stock also replaces when it saves: the size of each file of state.
 LISTING = "anyreduce_files"
 _STATE_FILES = {
@@ -123,9 +124,8 @@ def for_reading(path: str | os.PathLike[str], filesystem: FileSystem | None) -> 
 def _commit(folder: Location, *, is_partial: bool) -> None:
     staging = folder / _STAGING
     new = staging.files()
-    if METADATA_FILE in new:
-        states = {name: size for name, size in new.items() if Path(name).name in _STATE_FILES}
-        metadata = staging / METADATA_FILE
+    states = {name: size for name, size in new.items() if Path(name).name in _STATE_FILES}
+    for metadata in (staging / name for name in METADATA_FILES if name in new):
         metadata.write_json(json.loads(metadata.read()) | {LISTING: states})
     # Such as a removed module's, or a state in the other format, which stock might prefer.
     earlier = [
@@ -136,7 +136,7 @@ def _commit(folder: Location, *, is_partial: bool) -> None:
     outdated = [
         str(file)
         for file in map(PurePosixPath, set(earlier) - new.keys())
-        if file.name in (*_STATE_FILES, CONSTRUCTOR_FILE, METADATA_FILE)
+        if file.name in (*_STATE_FILES, CONSTRUCTOR_FILE, *METADATA_FILES)
         and (file.parent in written or (CONSTRUCTOR_FILE in new and not is_partial))
     ]
     (draft := staging / f"{_OUTDATED}.draft").write_json(outdated)

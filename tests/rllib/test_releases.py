@@ -11,6 +11,7 @@ from tests.rllib.test_shares import (
     against_one_stock_learner,
     assert_matched_one_learner,
 )
+from tests.rllib.test_twins import Draw, assert_twins_agree, run_draw
 from tests.support.clusters import living_actors
 from tests.support.machines import Host
 from tests.support.processes import wait_until
@@ -61,3 +62,16 @@ def test_a_local_learner_takes_its_gpu(in_cluster):
 @pytest.mark.parametrize("host", [Host(2, distributed=False)], ids=str)
 def test_uneven_shares_match_one_learner(in_cluster):
     assert_matched_one_learner(*in_cluster(against_one_stock_learner, SharesAParameter))
+
+
+@pytest.mark.parametrize("host", [Host(2, distributed=False)], ids=str)
+@pytest.mark.parametrize(
+    "draw",
+    [
+        Draw("PPO", "in turns", 90, 2, True, "layer", "clips"),
+        Draw("DQN", "at once", 6, 0, True, "policy", "scheduled"),
+    ],
+    ids=str,
+)
+def test_whole_runs_agree(draw, in_cluster):
+    assert_twins_agree(in_cluster(run_draw, draw, (0, 2)), draw.frozen)

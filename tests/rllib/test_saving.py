@@ -150,7 +150,7 @@ def test_paths_as_users_type_them(in_cluster):
 
 def open_without_each_part():
     errors = {}
-    with running(with_a_filter().build_algo()) as algorithm:
+    with running(with_a_filter().evaluation(evaluation_interval=9).build_algo()) as algorithm:
         algorithm.train()
         whole = Path(algorithm.save_to_path("whole"))
         algorithm.train()
@@ -165,7 +165,9 @@ def open_without_each_part():
                 shutil.rmtree(damaged) if part.is_dir() else damaged.unlink()
             errors[name, cut] = caught(algorithm.restore_from_path, str(number))
             np.testing.assert_equal(observe(algorithm), later)
-        (whole / "metadata.json").write_text("{}")  # As from stock, with no list of files.
+        (whole / "rllib_checkpoint.json").write_text(
+            '{"checkpoint_version": "2.1"}'
+        )  # As from stock, with no list of files.
         for name in ("learner_group/learner/rl_module/default_policy", FILTER):
             shutil.move(whole / name, "aside")
             errors[name, "unlisted"] = caught(algorithm.restore_from_path, whole)

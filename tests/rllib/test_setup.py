@@ -28,6 +28,7 @@ from ray.rllib.env import multi_agent_env_runner, single_agent_env_runner
 from ray.rllib.offline.offline_data import OfflineData
 from ray.rllib.utils import minibatch_utils
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
+from ray.rllib.utils.replay_buffers import MultiAgentPrioritizedEpisodeReplayBuffer
 from ray.train.torch import TorchConfig
 
 import anyreduce
@@ -180,14 +181,15 @@ def test_the_private_names_of_ray_that_we_rely_on():
             "_get_backend_config( _backend_executor _is_shut_down _workers _worker_manager"
         ),
         FaultTolerantActorManager: "self._fetch_result( _in_flight_req_to_actor_id[call]",
-        impala_learner.IMPALALearner.build: "self._learner_thread metrics._threading_lock",
+        impala_learner.IMPALALearner.build: "self._learner_thread_in_queue self._learner_thread metrics._threading_lock",
         impala_learner: "self._update_method( timesteps=",
-        single_agent_env_runner: "get_device(",
+        single_agent_env_runner: "get_device( self._weights_seq_no self._env_to_module self._module_to_env",
         multi_agent_env_runner: "self._device = get_device(",
         Algorithm: (
             "_should_create_evaluation_env_runners( self.config.get_state() make_callback( "
             "self._aggregator_actor_to_learner"
         ),
+        MultiAgentPrioritizedEpisodeReplayBuffer: "self._module_to_last_sampled_indices",
         OfflineData: "self.batch_iterators",
         PPOLearner: "curr_kl_coeffs_per_module LEARNER_RESULTS_KL_KEY",
         APPOLearner: "curr_kl_coeffs_per_module",

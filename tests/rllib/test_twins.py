@@ -122,14 +122,14 @@ def freeze(what, learner):
             next(module.parameters()).requires_grad_(False)
 
 
-def run_twins(config, frozen, stock_is_right):
+def run_twins(config, frozen, stock_is_right, counts=(0, 1, 2)):
     run = functools.partial(whole_run, config, freeze=functools.partial(freeze, frozen))
-    runs = {f"{learners} learners": run(learners) for learners in (0, 1, 2)}
+    runs = {f"{learners} learners": run(learners) for learners in counts}
     return runs | ({"stock": run(0, stock=True)} if stock_is_right else {})
 
 
-def run_draw(draw):
-    return run_twins(config_of(draw), draw.frozen, draw.stock_is_right())
+def run_draw(draw, counts=(0, 1, 2)):
+    return run_twins(config_of(draw), draw.frozen, draw.stock_is_right(), counts)
 
 
 def assert_twins_agree(runs, frozen):

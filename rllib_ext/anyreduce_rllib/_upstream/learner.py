@@ -159,11 +159,13 @@ def _fetch_scalars(*tables: dict[Any, Any]) -> None:
 
 
 def _drop_empty_td_errors(result: object) -> None:
-    """Drop the lone NaN that a module with no data reports, on which DQN and SAC fail."""
+    """Drop the lone NaN or empty list of a module with no data, on which DQN and SAC fail."""
     for metrics in result.values() if isinstance(result, dict) else ():
         errors = metrics.get(TD_ERROR_KEY) if isinstance(metrics, dict) else None
-        if errors is not None and hasattr(errors, "peek") and isinstance(errors.peek(), float):
-            del metrics[TD_ERROR_KEY]
+        if errors is not None and hasattr(errors, "peek"):
+            values = errors.peek()
+            if isinstance(values, float) or (isinstance(values, list) and not values):
+                del metrics[TD_ERROR_KEY]
 
 
 def _through_our_hook(name: str) -> Callable[..., Any]:
