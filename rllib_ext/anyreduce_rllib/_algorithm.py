@@ -17,7 +17,7 @@ from ray.rllib.core import (
 )
 
 from anyreduce._adapter import Stock, patch
-from anyreduce_rllib._extra_state import extra_state
+from anyreduce_rllib._extra_state import extra_state, with_own_metrics
 from anyreduce_rllib._opening import missing_from_algorithm, require_whole
 from anyreduce_rllib._replay import Replay
 from anyreduce_rllib._restarts import Restarts
@@ -27,6 +27,7 @@ from anyreduce_rllib._settings import KEY
 from anyreduce_rllib._upstream.algorithm import is_asked_for, send_weights_afresh
 from anyreduce_rllib._upstream.checkpoints import without_actor_wrappers
 from anyreduce_rllib._upstream.learner_manager import manager_of
+from anyreduce_rllib._upstream.lifetime_sums import mark_as_counted
 
 
 def complete_state(algorithm: Any) -> None:
@@ -41,11 +42,11 @@ def complete_state(algorithm: Any) -> None:
             manager = manager_of(algorithm.learner_group)
             buffer = replay.save(always=bool(manager and manager.has_failed))
             state[KEY] = {"time_total_s": algorithm._time_total, **buffer}
-        return state
+        return with_own_metrics(state)
 
     @patch(algorithm, "set_state")
     def set_state(stock: Stock, *args: Any, **kwargs: Any) -> None:
-        state = dict(args[0] if args else kwargs["state"])
+        state = with_own_metrics(args[0] if args else kwargs["state"])
         # Without a local runner, the connectors are not under that runner's name.
         of_runner, pipelines = state.get(COMPONENT_ENV_RUNNER, state), runners.pipelines()
         connectors = pipelines.keys() & of_runner.keys()
@@ -115,6 +116,7 @@ def outlast_learners(algorithm: Any, restarts: Restarts) -> None:
             nonlocal seen
             if seen != (count := restarts.count):
                 send_weights_afresh(algorithm)
+                mark_as_counted(algorithm)
                 seen = count
             return stock(*args)
 

@@ -1,11 +1,14 @@
 """Keeps the state that anyreduce adds to a checkpoint from failing a save that stock could make."""
 
+import contextlib
+import copy
 import functools
 import types
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, cast
 
 from ray import cloudpickle
+from ray.rllib.core import COMPONENT_METRICS_LOGGER
 from ray.rllib.utils import checkpoints
 
 from anyreduce._adapter import Stock, log, patch, summarize
@@ -14,14 +17,25 @@ from anyreduce_rllib._settings import KEY
 T = TypeVar("T")
 
 
-def saved_if_possible(what: str, get_state: Callable[[], T]) -> T | None:
-    """Return a copy of the state of an object of the user's, or else None, with a warning."""
+@contextlib.contextmanager
+def left_out_on_error(what: str) -> Iterator[None]:
     try:
-        state: T = cloudpickle.loads(cloudpickle.dumps(get_state()))
+        yield
     except Exception as error:
         _warn(what, summarize(error))
-        return None
-    return state
+
+
+def saved_if_possible(what: str, get_state: Callable[[], T]) -> T | None:
+    """Return a copy of the state of an object of the user's, or else None, with a warning."""
+    with left_out_on_error(what):
+        return cast(T, cloudpickle.loads(cloudpickle.dumps(get_state())))
+    return None
+
+
+def with_own_metrics(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy the metrics in `state`. Older Rays share their lists with it, and go on adding."""
+    metrics = state.keys() & {COMPONENT_METRICS_LOGGER}
+    return {**state, **{name: copy.deepcopy(state[name]) for name in metrics}}
 
 
 def extra_state(state: Mapping[str, Any]) -> Any:

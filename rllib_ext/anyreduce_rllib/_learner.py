@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from anyreduce import AnyReduceError, OptionError, Plan
 from anyreduce_rllib import _coefficients
-from anyreduce_rllib._extra_state import extra_state, saved_if_possible
+from anyreduce_rllib._extra_state import extra_state, saved_if_possible, with_own_metrics
 from anyreduce_rllib._modules import add_recurrent_critics
 from anyreduce_rllib._opening import missing_from_learner, require_whole
 from anyreduce_rllib._saving import for_reading, save_whole
@@ -172,14 +172,14 @@ class AnyReduceLearner(LearnerHooks):
                     _MODES: self._anyreduce.modes.save(),
                     _CONNECTOR: connector and saved_if_possible("a connector", connector.get_state),
                 }
-        return state
+            return with_own_metrics(state)
 
     @override
     def set_state(self, state: dict[str, Any]) -> None:
         ours = extra_state(state)
         with self._anyreduce.between_updates(), replacing_weights(self):
             self._anyreduce.modes.load(ours.get(_MODES, {}))  # The optimizers go by the dtypes.
-            super().set_state(state)
+            super().set_state(with_own_metrics(state))
             if COMPONENT_OPTIMIZER in state:
                 _coefficients.reset(self, state[COMPONENT_OPTIMIZER])
                 self._anyreduce.schedules.load(ours.get(_SCHEDULES, {}), state[COMPONENT_OPTIMIZER])

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from anyreduce._adapter import announce
+from anyreduce_rllib._extra_state import left_out_on_error
 from anyreduce_rllib._upstream import replay_buffers
 
 _WARM_UP = "num_steps_sampled_before_learning_starts"
@@ -24,7 +25,10 @@ class Replay:
         is_wanted = always or self._algorithm.config.get("store_buffer_in_checkpoints", False)
         if buffer is None or not is_wanted:
             return {}
-        return {"replay_buffer": replay_buffers.save(buffer) | {"refilling": self._is_refilling}}
+        with left_out_on_error("the replay buffer"):
+            saved = replay_buffers.save(buffer)
+            return {"replay_buffer": saved | {"refilling": self._is_refilling}}
+        return {}
 
     def load(self, saved: Mapping[str, Any]) -> None:
         if (buffer := replay_buffers.buffer_of(self._algorithm)) is None:

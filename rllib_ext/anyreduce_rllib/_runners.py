@@ -24,6 +24,7 @@ from ray.rllib.utils.metrics import (
 
 from anyreduce._adapter import Stock, patch, replace
 from anyreduce_rllib._filters import merge_states
+from anyreduce_rllib._upstream.lifetime_sums import mark_as_counted
 from anyreduce_rllib._upstream.releases import MAY_LACK_A_LOCAL_RUNNER
 
 
@@ -82,6 +83,7 @@ class Runners:
                 self._send_connectors(group)
         if steps:
             self._send_step_count()
+            mark_as_counted(self._algorithm)
 
     def set_own_state(self, training: Mapping[str, Any], evaluation: Mapping[str, Any]) -> None:
         """Set the parts of an Algorithm's state that are for its runners alone."""

@@ -181,9 +181,13 @@ def test_the_private_names_of_ray_that_we_rely_on():
             "_get_backend_config( _backend_executor _is_shut_down _workers _worker_manager"
         ),
         FaultTolerantActorManager: "self._fetch_result( _in_flight_req_to_actor_id[call]",
-        impala_learner.IMPALALearner.build: "self._learner_thread_in_queue self._learner_thread metrics._threading_lock",
+        impala_learner.IMPALALearner.build: (
+            "self._learner_thread_in_queue self._learner_thread metrics._threading_lock"
+        ),
         impala_learner: "self._update_method( timesteps=",
-        single_agent_env_runner: "get_device( self._weights_seq_no self._env_to_module self._module_to_env",
+        single_agent_env_runner: (
+            "get_device( self._weights_seq_no self._env_to_module self._module_to_env"
+        ),
         multi_agent_env_runner: "self._device = get_device(",
         Algorithm: (
             "_should_create_evaluation_env_runners( self.config.get_state() make_callback( "

@@ -96,9 +96,7 @@ def config_of(draw):
         config.reporting(min_sample_timesteps_per_iteration=STEPS)
     rules = {"longest": draw.longest, "in_turns": draw.agents == "in turns"}
     rules["continuous"] = draw.algorithm == "SAC"
-    config.environment(
-        Game if is_multi_agent else Walk, env_config=rules, disable_env_checking=True
-    )
+    config.environment(Game if is_multi_agent else Walk, env_config=rules)
     if is_multi_agent:
         config.multi_agent(policies={"a", "b"}, policy_mapping_fn=lambda agent, *_, **__: agent)
     config.env_runners(num_env_runners=draw.runners).rl_module(model_config=SMALL)

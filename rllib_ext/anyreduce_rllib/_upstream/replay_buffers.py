@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from gymnasium.spaces import Dict
 from ray import cloudpickle
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
@@ -25,6 +26,9 @@ def buffer_of(algorithm: Any) -> Any:
 
 
 def save(buffer: Any) -> dict[str, Any]:
+    for episode in getattr(buffer, "episodes", ()):
+        if isinstance(episode, MultiAgentEpisode):
+            _narrow_spaces(episode)
     return {
         "state": _copy(buffer.get_state()),
         "layout": _layout(buffer),
@@ -60,6 +64,15 @@ def keep_samples_in_order(buffer: Any) -> None:
         for number, episode in enumerate(episodes):  # Connectors group the rows by this id.
             episode.multi_agent_episode_id = f"{episode.multi_agent_episode_id}_{number}"
         return episodes
+
+
+def _narrow_spaces(episode: MultiAgentEpisode) -> None:
+    """MeanStdFilter gives each agent the space of all, on which older Rays' get_state() fails."""
+    for agent_id, own in episode.agent_episodes.items():
+        if isinstance(space := own.observation_space, Dict) and agent_id in space.spaces:
+            first = own.get_observations(0)
+            if not (isinstance(first, Mapping) and agent_id in first):
+                own.observation_space = space[agent_id]
 
 
 def _copy(state: Any) -> Any:
