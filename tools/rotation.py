@@ -2,7 +2,7 @@
 
 import subprocess
 
-EXHAUSTIVE_SLICES = 12
+EXHAUSTIVE_SLICES = 14
 # Every minor release but the newest, which the tiers run on.
 OLDER_RAYS = [f"2.{minor}" for minor in range(41, 61)]
 _REHEARSE_COMMANDS = "rehearsal -- tests/gpu/test_commands.py"

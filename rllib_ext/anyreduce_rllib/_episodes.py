@@ -19,8 +19,8 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from anyreduce._adapter import Stock, patch
+from anyreduce_rllib._compat import HAS_TRAINING_DATA
 from anyreduce_rllib._settings import opted_in
-from anyreduce_rllib._upstream.releases import HAS_TRAINING_DATA
 
 # The most that whole episodes may give one learner, against an even share. All wait for that one.
 _LARGEST_SHARE = 1.25

@@ -23,13 +23,15 @@ def average(
     optimizers: Mapping[str, Optimizer],
     gradients: Gradients,
     weights: Mapping[str, float],
+    label: str,
 ) -> Gradients:
     """Average over the learners. Also set `.grad`, which steps wherever the dict has no entry.
 
     `weights` has this learner's factor for the gradients of each optimizer, where that is not 1.
+    The learners raise unless they have the same `label`.
     """
     parameters = parameters_of(optimizers.values())
-    contents = describe_set("gradients of optimizers", list(optimizers))
+    contents = describe_set("gradients of optimizers", list(optimizers)) + label
     own: Gradients = {
         parameter: gradients.get(parameter, parameter.grad) for parameter in parameters
     }

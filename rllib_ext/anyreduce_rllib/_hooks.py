@@ -27,7 +27,12 @@ from anyreduce_rllib._devices import (
 )
 from anyreduce_rllib._episodes import patch_sharding
 from anyreduce_rllib._extra_state import pickle_it_inside_msgpack
-from anyreduce_rllib._learner import AnyReduceLearner, plan_of_learner, with_anyreduce
+from anyreduce_rllib._learner import (
+    AnyReduceLearner,
+    patch_passes_in_any_order,
+    plan_of_learner,
+    with_anyreduce,
+)
 from anyreduce_rllib._opening import patch_saving_and_opening
 from anyreduce_rllib._rendezvous import RendezvousBackendConfig
 from anyreduce_rllib._reservation import release_gpu, reserve_own_gpu
@@ -71,6 +76,7 @@ def install() -> None:
     minibatches.even_out_minibatches()
     learner_manager.handle_lost_learners()
     patch_sharding()
+    patch_passes_in_any_order()
     patch_saving_and_opening()
     pickle_it_inside_msgpack()
 

@@ -9,11 +9,14 @@ import functools
 import inspect
 from typing import Any, cast
 
+from ray.rllib.algorithms.cql.torch.cql_torch_learner import CQLTorchLearner
+from ray.rllib.algorithms.sac.torch.sac_torch_learner import SACTorchLearner
 from ray.rllib.core import COMPONENT_OPTIMIZER, COMPONENT_RL_MODULE
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from typing_extensions import override
 
 from anyreduce import AnyReduceError, OptionError, Plan
+from anyreduce._adapter import Stock, patch
 from anyreduce_rllib import _coefficients
 from anyreduce_rllib._extra_state import extra_state, saved_if_possible, with_own_metrics
 from anyreduce_rllib._modules import add_recurrent_critics
@@ -44,6 +47,18 @@ def with_anyreduce(learner_class: type) -> type:
     # SteppingLearner lands just before TorchLearner, which therefore cannot be named before it.
     own = () if learner_class is TorchLearner else (learner_class,)
     return type(learner_class.__name__, (AnyReduceLearner, *own, SteppingLearner), {})
+
+
+def patch_passes_in_any_order() -> None:
+    """SAC and CQL make their backward passes in the order of a set of modules."""
+
+    @patch(SACTorchLearner, "compute_gradients")
+    @patch(CQLTorchLearner, "compute_gradients")
+    def compute_gradients(stock: Stock, learner: object, *args: Any, **kwargs: Any) -> Any:
+        compute = functools.partial(stock, learner, *args, **kwargs)
+        if isinstance(learner, AnyReduceLearner):
+            return learner._anyreduce.update.as_one_pass(compute)
+        return compute()
 
 
 def sync_of(learner: object) -> LearnerSync:

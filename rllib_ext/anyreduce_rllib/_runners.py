@@ -23,9 +23,9 @@ from ray.rllib.utils.metrics import (
 )
 
 from anyreduce._adapter import Stock, patch, replace
+from anyreduce_rllib._compat import MAY_LACK_A_LOCAL_RUNNER
 from anyreduce_rllib._filters import merge_states
 from anyreduce_rllib._upstream.lifetime_sums import mark_as_counted
-from anyreduce_rllib._upstream.releases import MAY_LACK_A_LOCAL_RUNNER
 
 
 class Runners:

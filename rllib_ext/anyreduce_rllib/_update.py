@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from anyreduce._adapter import Backend, after_backward, broadcast_all, shared_buffers
+from anyreduce._adapter import Backend, after_backward, broadcast_all, describe_set, shared_buffers
 from anyreduce_rllib import _coefficients
 from anyreduce_rllib._borrowing import discarding_metrics, lend
 from anyreduce_rllib._gradients import Gradients, average, parameters_of
@@ -105,6 +105,15 @@ class UpdateSync:
         self.averaged = True
         return gradients | self._average(optimizers_in_order(self._learner), gradients)
 
+    def as_one_pass(self, compute_gradients: Callable[[], Gradients]) -> Gradients:
+        """Average once after these backward passes, which come in another order on each learner."""
+        if not (self._has_peers and has_custom_step(self._learner.__class__)) or _open_no_syncs:
+            return compute_gradients()
+        with no_sync():
+            gradients = compute_gradients()
+        means = self._average(optimizers_in_order(self._learner), gradients)
+        return {each: means.get(each, gradient) for each, gradient in gradients.items()}
+
     def average_if_skipped(self, optimizer: Optimizer) -> None:
         """Average now, if a custom update has skipped postprocess_gradients() and relies on DDP."""
         if not self.averaged:
@@ -143,19 +152,28 @@ class UpdateSync:
     def _averaging_in_backward(self) -> Iterator[None]:
         """Average as each backward pass ends, as DDP does, where the user's code could tell."""
 
-        def average_now() -> None:
-            self._average(optimizers_in_order(self._learner), {})
-            self._losses_are_weighted = False
+        reached: set[str] = set()
 
-        def on_gradient(_: Tensor) -> None:
+        def average_now() -> None:
+            # Learners whose passes come in another order would mix old gradients with new ones.
+            label = describe_set(", after a backward pass through modules", sorted(reached))
+            self._average(optimizers_in_order(self._learner), {}, label)
+            self._losses_are_weighted = False
+            reached.clear()
+
+        def on_gradient(module_id: str, _: Tensor) -> None:
             if not _open_no_syncs:
+                reached.add(module_id)
                 after_backward(0, average_now)
 
         with contextlib.ExitStack() as hooks:
             if has_custom_step(self._learner.__class__):
-                for each in parameters_of(optimizers_in_order(self._learner).values()):
-                    if each.requires_grad:
-                        hooks.enter_context(each.register_post_accumulate_grad_hook(on_gradient))
+                modules = module_of_each_optimizer(self._learner)
+                for name, optimizer in optimizers_in_order(self._learner).items():
+                    hook = functools.partial(on_gradient, modules[name])
+                    for each in parameters_of([optimizer]):
+                        if each.requires_grad:
+                            hooks.enter_context(each.register_post_accumulate_grad_hook(hook))
             yield
 
     def _forget_gradients(self, but_not: Collection[str]) -> None:
@@ -165,11 +183,13 @@ class UpdateSync:
             if modules[name] in self._learner.module and modules[name] not in but_not:
                 optimizer.zero_grad()
 
-    def _average(self, optimizers: Mapping[str, Optimizer], gradients: Gradients) -> Gradients:
+    def _average(
+        self, optimizers: Mapping[str, Optimizer], gradients: Gradients, label: str = ""
+    ) -> Gradients:
         modules = {} if self._losses_are_weighted else module_of_each_optimizer(self._learner)
         weights = {name: self._shares.weight(module_id) for name, module_id in modules.items()}
         uneven = {name: weight for name, weight in weights.items() if weight != 1}
-        return average(self._backend, optimizers, gradients, uneven)
+        return average(self._backend, optimizers, gradients, uneven, label)
 
     def _share_buffers(self) -> None:
         by_source: dict[int, list[Tensor]] = {}

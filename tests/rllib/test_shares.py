@@ -15,6 +15,7 @@ from tests.rllib.regression import Regression, batch, build, spec
 from tests.rllib.runs import OLD_RAY, look, on_each, running, small_ppo, update
 from tests.rllib.test_custom_classes import Normalizing, SkipsTheHook
 from tests.support.machines import ONE_GPU
+from tests.support.processes import caught
 
 pytestmark = pytest.mark.parametrize("host", [ONE_GPU], ids=str)
 
@@ -207,6 +208,26 @@ def test_buffers_come_from_a_learner_that_had_data(in_cluster):
 def test_a_custom_update_trains_a_module_that_one_learner_lacks(in_cluster):
     before, after = in_cluster(train_where_only_the_second_has_data, SkipsTheHook)
     assert after[0]["buffers"] == after[1]["buffers"] != before[0]["buffers"]
+
+
+class InAnotherOrder(StepsByItself):
+    """As one does that goes through a set of its modules."""
+
+    def compute_losses(self, **kwargs):
+        losses = super().compute_losses(**kwargs).items()
+        return dict(sorted(losses, reverse=self._anyreduce.group.rank == 1))
+
+
+def train_in_unlike_orders():
+    learners = two_modules(InAnotherOrder, 2)
+    error = caught(update, learners, batch=batch(0, rare=8))
+    learners.shutdown()
+    return str(error)
+
+
+@pytest.mark.exhaustive
+def test_backward_passes_in_unlike_orders_are_an_error(in_cluster):
+    assert "disagree" in in_cluster(train_in_unlike_orders)
 
 
 class Shifts(MultiAgentEnv):

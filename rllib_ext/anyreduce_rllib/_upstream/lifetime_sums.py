@@ -5,7 +5,7 @@ from typing import Any
 import tree
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS
 
-from anyreduce_rllib._upstream.releases import MERGES_SUMS_BY_ID
+from anyreduce_rllib._compat import MERGES_SUMS_BY_ID
 
 
 def mark_as_counted(algorithm: Any) -> None:

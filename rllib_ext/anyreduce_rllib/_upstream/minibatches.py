@@ -16,8 +16,8 @@ from ray.rllib.utils.minibatch_utils import MiniBatchCyclicIterator, MiniBatchDu
 
 from anyreduce import Group
 from anyreduce._adapter import Stock, patch, require_attributes
+from anyreduce_rllib._compat import HAS_TRAINING_DATA
 from anyreduce_rllib._episodes import WholeBatch, keep_own_rows
-from anyreduce_rllib._upstream.releases import HAS_TRAINING_DATA
 
 require_attributes(Learner, "_set_slicing_by_batch_id")
 
