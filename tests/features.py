@@ -47,7 +47,7 @@ FEATURES = {
     "the optimizer's step": "rllib/test_stepping.py",
     "restore()": "rllib/test_resuming.py::test_updates_after_a_restore*[PPO DQN",
     "whole runs": "rllib/test_twins.py::test_twins_agree[DQN*learner=wraps",
-    "an interrupted save": "rllib/test_saving.py::test_after_a_failure*[killed",
+    "whole checkpoints": "rllib/test_saving.py::test_an_incomplete_checkpoint",
     "state that is set": "rllib/test_copies.py::test_one_policy_copied",
     "replay buffers": "rllib/test_replay.py::test_a_stored_buffer*[prioritized",
     "max_restarts": "rllib/test_restarts.py::test_ppo_goes_on*[2-[0]-auto-gpus=1",

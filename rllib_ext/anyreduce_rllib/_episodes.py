@@ -36,17 +36,19 @@ class WholeBatch(list[Any]):
 
 
 def patch_sharding() -> None:
-    sharding = learner_group
-    if HAS_TRAINING_DATA:
-        sharding = importlib.import_module("ray.rllib.core.learner.training_data")
-
-    @patch(LearnerGroup, "update" if HAS_TRAINING_DATA else "_update")
     def update(stock: Stock, learners: LearnerGroup, *args: Any, **kwargs: Any) -> Any:
         earlier = _is_ours.set(opted_in(learners.config))
         try:
             return stock(learners, *args, **kwargs)
         finally:
             _is_ours.reset(earlier)
+
+    if HAS_TRAINING_DATA:
+        sharding = importlib.import_module("ray.rllib.core.learner.training_data")
+        patch(LearnerGroup, "update")(update)
+    else:
+        sharding = learner_group
+        patch(LearnerGroup, "_update")(update)
 
     @patch(sharding, "ShardEpisodesIterator")
     def shard(stock: Stock, episodes: Any, num_shards: int, **options: Any) -> Any:

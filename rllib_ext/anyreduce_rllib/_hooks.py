@@ -66,7 +66,7 @@ def install() -> None:
     algorithm.before_callbacks(
         on_algorithm_init=_amend,
         on_evaluate_start=_before_evaluation,
-        on_train_result=_after_iteration,
+        on_train_result=_report,
     )
     checkpoints.store_classes_without_actor_wrappers()
     offline.restore_without_env_runners()
@@ -97,7 +97,7 @@ def _before_evaluation(**event: Any) -> None:
     event["algorithm"]._anyreduce_runners.before_evaluation()
 
 
-def _after_iteration(**event: Any) -> None:
+def _report(**event: Any) -> None:
     learners = event["algorithm"].learner_group
     if restarts := restarts_of(learners):
         entry = restarts.run(lambda: report(learners, _plans[learners], restarts.count))

@@ -18,7 +18,9 @@ from tests.rllib.algorithms import CONFIGS
 from tests.rllib.regression import Regression, Regressor, batch, build
 from tests.rllib.runs import look, on_each, running, small_ppo, update
 from tests.rllib.twins import inside
+from tests.support.clusters import cluster
 from tests.support.machines import CPU
+from tests.support.processes import run
 
 pytestmark = [pytest.mark.parametrize("host", [CPU], ids=str), pytest.mark.old_releases]
 
@@ -177,8 +179,15 @@ def save_in_both_formats():
         return resumed.iteration
 
 
-def test_msgpack_takes_our_state(in_cluster):
-    assert in_cluster(save_in_both_formats) == 2
+def save_in_a_cluster():
+    with cluster():
+        return save_in_both_formats()
+
+
+@pytest.mark.exhaustive
+def test_msgpack_takes_our_state(host):
+    """In a process of its own: stock patches msgpack for good, which Ray also sends arrays with."""
+    assert run(save_in_a_cluster, host=host) == 2
 
 
 def roll_back_to_before_training():

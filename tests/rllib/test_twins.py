@@ -145,7 +145,7 @@ def assert_twins_agree(runs, frozen):
             assert moved[0] == (frozen != "layer")
 
 
-QUICK = [pytest.mark.quick, pytest.mark.old_releases]
+QUICK = pytest.mark.quick
 DRAWS = [
     pytest.param(Draw("PPO", "in turns", 90, 0, True, "layer", "clips"), CPU, marks=QUICK),
     pytest.param(Draw("DQN", "one", 6, 0, True, "nothing", "wraps"), CPU, marks=QUICK),
