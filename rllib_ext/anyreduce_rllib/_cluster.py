@@ -95,9 +95,11 @@ def _learners_that_fit(each: float) -> float:
     if not each:
         return math.inf
     by_node = [node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]]
-    return sum(
-        gpus // each if each >= 1 else gpus * math.floor(1 / each + _ROUNDING) for gpus in by_node
-    )
+    return sum(gpus // each if each >= 1 else gpus * actors_per_gpu(each) for gpus in by_node)
+
+
+def actors_per_gpu(fraction: float) -> int:
+    return math.floor(1 / fraction + _ROUNDING)
 
 
 def _too_few_gpus(asked: str) -> str:

@@ -10,7 +10,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.util.placement_group import PlacementGroup
 
 from anyreduce._adapter import this_machine
-from anyreduce_rllib._cluster import samplers
+from anyreduce_rllib._cluster import actors_per_gpu, samplers
 from anyreduce_rllib._devices import place_env_runner, place_learner
 from anyreduce_rllib._settings import Settings
 from anyreduce_rllib._upstream.cluster import in_ray_worker
@@ -44,9 +44,8 @@ def release_gpu(algorithm: Any) -> None:
 
 def _own_gpu(config: AlgorithmConfig) -> tuple[torch.device, float]:
     if not config.num_learners and config.num_gpus_per_learner:
-        return torch.device(
-            place_learner(config, this_machine()).device
-        ), config.num_gpus_per_learner
+        facts = place_learner(config, this_machine())
+        return torch.device(facts.device), config.num_gpus_per_learner
     if Settings.of(config).device != "cuda:0":  # Or remote learners are to have that GPU.
         for each in samplers(config):
             if each.num_gpus_per_env_runner and not each.num_env_runners:
@@ -59,7 +58,7 @@ def _gpus_of_actors(config: AlgorithmConfig) -> float:
     actors = [(each.num_env_runners, each.num_gpus_per_env_runner) for each in samplers(config)]
     actors.append((config.num_learners, config.num_gpus_per_learner))
     return sum(
-        number * each if each >= 1 else math.ceil(number / math.floor(1 / each + 1e-6))
+        number * each if each >= 1 else math.ceil(number / actors_per_gpu(each))
         for number, each in actors
         if number and each
     )
