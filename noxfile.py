@@ -42,6 +42,8 @@ TORCH_SUITE_NEEDS = "expecttest"
 JUPYTER_AND_CLI = ("ipykernel", "jsonargparse[signatures]>=4.39,<5")
 ACCELERATE, TRANSFORMERS = "accelerate==1.16.0", "transformers==5.27.1"
 PROJECTS = ("ultralytics-opencv-headless==8.4.190", "pytorch-ignite==0.5.5")
+FINE_TUNERS = "trl==1.21.0", "peft==0.22.0", "diffusers==0.44.0", "torchao==0.18.0"
+DEEPSPEED, LLAMA_FACTORY = "deepspeed==0.20.4", "llamafactory==0.9.5"
 TORCHVISION = "torchvision=0.28"  # The one for TORCH.
 VARY_WITH_TORCH = [
     f"tests/core/test_{name}.py"
@@ -193,14 +195,35 @@ def hugging_face(session: nox.Session) -> None:
 @nox.session
 def projects(session: nox.Session) -> None:
     """Ultralytics, Ignite and RLlib's own examples, unedited. Needs Linux and micromamba."""
-    # PyPI's torchvision needs a CUDA build of torch, and simgpu needs the CPU's.
+    install_cpu_builds(session, TORCHVISION)
+    install(session, RAY, *PROJECTS, *TEST_TOOLS)
+    run_pytest(session, "-m", "projects", "tests/projects", *session.posargs)
+
+
+@nox.session
+def fine_tuning(session: nox.Session) -> None:
+    """TRL with LoRA, DeepSpeed, and PEFT beside torchao, unedited."""
+    install(session, ACCELERATE, TRANSFORMERS, *FINE_TUNERS, DEEPSPEED, *TEST_TOOLS)
+    run_pytest(session, "-m", "fine_tuning", "tests/projects/test_fine_tuning.py", *session.posargs)
+
+
+@nox.session
+def llama_factory(session: nox.Session) -> None:
+    """LLaMA-Factory, unedited. Apart, since it needs older libraries. Needs micromamba."""
+    install_cpu_builds(session, TORCHVISION, "torchaudio=2.10")
+    install(session, LLAMA_FACTORY, *TEST_TOOLS)
+    tests = "tests/projects/test_fine_tuning.py"
+    run_pytest(session, "-m", "llama_factory", tests, *session.posargs)
+
+
+def install_cpu_builds(session: nox.Session, *packages: str) -> None:
+    """Take them from conda-forge. PyPI's need a CUDA build of torch, and simgpu needs the CPU's."""
     conda, tag = Path(session.virtualenv.location, "conda"), "".join(map(str, sys.version_info[:2]))
     create = f"micromamba create --quiet --yes --no-deps --channel conda-forge --prefix={conda}"
-    session.run_install(*create.split(), f"{TORCHVISION}=cpu_py{tag}*", "libstdcxx", external=True)
+    builds = (f"{package}=cpu_py{tag}*" for package in packages)
+    session.run_install(*create.split(), *builds, "libstdcxx", external=True)
     (site_packages(session) / "conda.pth").write_text(str(next(conda.glob("lib/*/site-packages"))))
-    install(session, RAY, *PROJECTS, *TEST_TOOLS)
     session.env["LD_PRELOAD"] = str(conda / "lib" / "libstdc++.so.6")
-    run_pytest(session, "-m", "projects", "tests/projects", *session.posargs)
 
 
 @nox.session(python="3.10", venv_backend="micromamba")

@@ -31,6 +31,14 @@ def print_to_stderr(message: object) -> None:
         print(message, file=sys.stderr, flush=True)
 
 
+def add_advice(error: BaseException, advice: str) -> None:
+    """Show `advice` in the traceback of someone else's error, whose type and text stay the same."""
+    if sys.version_info >= (3, 11):
+        error.add_note(f"anyreduce: {advice}")
+    else:
+        error.__cause__ = RuntimeError(f"anyreduce: {advice}")
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Write "rank 1 and rank 2", so that a search of the logs for one rank finds it."""
     *first, last = (f"rank {rank}" for rank in sorted(ranks))

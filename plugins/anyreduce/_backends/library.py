@@ -1,8 +1,7 @@
 """Tensor conversions and error handling that the NCCL and Gloo backends share."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -13,7 +12,6 @@ from anyreduce._errors import AnyReduceError, CollectiveError
 from anyreduce._log import descriptor_advice, summarize
 
 HOST = torch.device("cpu")
-_LIBRARY_ARGUMENTS = ("backend", "backend_options", "pg_options", "device_id")
 _LOGICAL = {"sum": "max", "product": "min"}
 
 
@@ -64,14 +62,14 @@ def from_bytes(tensor: Tensor, data: Tensor) -> None:
         tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
 
 
-def libraries_in(backend: str) -> set[str]:
-    """Read torch's name for a backend, which can be such as "cpu:gloo,cuda:nccl"."""
-    return {part.rpartition(":")[2] for part in backend.lower().split(",")}
-
-
-def without_library(call: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the arguments of a new_group() call, so that the default group's backend serves it."""
-    return {name: value for name, value in call.items() if name not in _LIBRARY_ARGUMENTS}
+def gpu_among(arguments: Sequence[object], *, floats_only: bool = False) -> torch.device | None:
+    """Return the GPU of the first tensor that is on one, in a collective's arguments."""
+    for each in arguments:
+        if isinstance(each, list) and (device := gpu_among(each, floats_only=floats_only)):
+            return device
+        if isinstance(each, Tensor) and each.is_cuda and each.is_floating_point() >= floats_only:
+            return each.device
+    return None
 
 
 @contextlib.contextmanager

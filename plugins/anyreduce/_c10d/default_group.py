@@ -1,47 +1,54 @@
-"""Registers a Backend with torch.distributed, and opens it as the default group."""
+"""Registers our groups with torch.distributed, and opens one as the default group."""
 
+import contextlib
+import contextvars
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from anyreduce._backends.base import Backend
+from anyreduce._c10d.comm_hooks import allow_bf16_hooks
 from anyreduce._c10d.fsdp import prefetch_in_background
-from anyreduce._c10d.group_base import DEVICE_TYPES, open_subgroup
+from anyreduce._c10d.group_base import GroupBase, Identity, open_subgroup
 from anyreduce._c10d.process_group import ProcessGroup
+from anyreduce._c10d.stand_ins import name_in_torch, serve_subgroups
+from anyreduce._errors import BackendError
+from anyreduce._plan import Plan
 
-# For each registered name, what makes the Backend of torch's next group.
-_factories: dict[str, Callable[[dist.Store, int, int, float], Backend]] = {}
-_store_addresses: dict[str, tuple[str, int]] = {}
+_next_group = contextvars.ContextVar[GroupBase | None]("next_group", default=None)
 
 
-def open_default_group(
-    name: str, backend: Backend, store: dist.TCPStore, timeout: float
-) -> Callable[[], None]:
+def open_default_group(plan: Plan, backend: Backend, store: dist.TCPStore) -> Callable[[], None]:
     """Make `backend` the default group, and return what undoes that."""
-    prefetch_in_background()
-    name = f"anyreduce_{name}"
-    if name not in _factories:
-
-        def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
-            opened = _factories[name](store, rank, size, timeout.total_seconds())
-            return ProcessGroup(name, opened, _store_addresses[name])
-
-        dist.Backend.register_backend(name, create, devices=list(DEVICE_TYPES))
-
-    _factories[name], _store_addresses[name] = lambda *_: backend, (store.host, store.port)
-    try:
+    with offering(plan, backend, store):
         dist.init_process_group(
-            name,
+            name_in_torch(plan),
             store=store,
             rank=backend.rank,
             world_size=backend.world_size,
-            timeout=timedelta(seconds=timeout),
+            timeout=timedelta(seconds=backend.timeout),
         )
+    return closer_of_default_group(backend)
+
+
+@contextlib.contextmanager
+def offering(plan: Plan, backend: Backend, store: dist.TCPStore) -> Iterator[GroupBase]:
+    """Inside the block, torch gets a group over `backend` when it asks for `name_in_torch`."""
+    _register(name := name_in_torch(plan))
+    on_a_gpu = plan.ranks[backend.rank].device.startswith("cuda")
+    identity = Identity(name, ("cuda", "cpu") if on_a_gpu else ("cpu", "cuda"))
+    group = ProcessGroup(plan, backend, (store.host, store.port), identity)
+    earlier = _next_group.set(group)
+    try:
+        yield group
     finally:
-        _factories[name] = functools.partial(open_subgroup, backend)
+        _next_group.reset(earlier)
+
+
+def closer_of_default_group(backend: Backend) -> Callable[[], None]:
     opened = weakref.ref(dist.group.WORLD)
 
     def destroy() -> None:
@@ -51,3 +58,19 @@ def open_default_group(
             dist.destroy_process_group()
 
     return destroy
+
+
+@functools.cache
+def _register(name: str) -> None:
+    prefetch_in_background()
+    allow_bf16_hooks()
+    serve_subgroups()
+    dist.Backend.register_backend(name, _create, devices=["cpu", "cuda"])
+
+
+def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> GroupBase:
+    if offered := _next_group.get():
+        return offered
+    if not isinstance(default := dist.group.WORLD, GroupBase):
+        raise BackendError("No group of anyreduce's is open. Call anyreduce.init() first.")
+    return default.over(open_subgroup(default._backend, store, rank, size, timeout.total_seconds()))

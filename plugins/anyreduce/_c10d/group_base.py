@@ -1,6 +1,9 @@
 """All that torch asks of a ProcessGroup, other than its collectives."""
 
+import contextlib
+import dataclasses
 import threading
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -14,12 +17,20 @@ from anyreduce._backends.call import Call
 from anyreduce._backends.library import errors_from
 from anyreduce._c10d.work import completed_work
 from anyreduce._compiling import never_compiled
+from anyreduce._plan import Plan
 from anyreduce._rendezvous.store import join_store
-
-DEVICE_TYPES = "cpu", "cuda"  # torch moves a tensor of any other to the first.
 
 # torch's stubs give the methods overloads that a Python group is never called with.
 _Stock: Any = dist.ProcessGroup
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What a group says that it is. torch moves a tensor of any other device type to the first."""
+
+    name: str
+    device_types: tuple[str, ...]
+    is_borrowed: bool = False  # It is that of a library which a script has asked for.
 
 
 @errors_from("new_group()")
@@ -37,20 +48,31 @@ class GroupBase(_Stock):  # type: ignore[misc]
 
     Attributes:
         opener: The thread that made the group. On any other, a checkpoint may run beside training.
+        plan: That of the first group, from which this one may have been made.
+        at_first_gpu_call: Is called once, with the device of the first floats on a GPU.
+        at_shutdown: Is closed with the group.
     """
 
     supports_coalescing = supports_splitting = supports_shrinking = False
     supports_time_estimate = _supports_time_estimate = False
 
-    def __init__(self, backend_name: str, backend: Backend, store_address: tuple[str, int]) -> None:
+    def __init__(
+        self, plan: Plan, backend: Backend, store_address: tuple[str, int], identity: Identity
+    ) -> None:
         super().__init__(backend.rank, backend.world_size)
-        self._backend_name, self._backend = backend_name, backend
-        self._store_address = store_address
+        self.plan, self.identity = plan, identity
+        self._backend, self._store_address = backend, store_address
+        self.at_first_gpu_call: Callable[[torch.device], None] | None = None
+        self.at_shutdown = contextlib.ExitStack()
         self.opener = threading.current_thread()
         self._name = self._description = ""
         self._coalesced_transfers: list[dist.Work] | None = None
         self._before_coalescing: Call | None = None
         self._checkpoints: Self | None = None
+
+    def over(self, backend: Backend) -> Self:
+        """Return a group like this one, over a subgroup of its backend."""
+        return type(self)(self.plan, backend, self._store_address, self.identity)
 
     def for_checkpoints(self) -> Self:
         """Return a second group of the same ranks, for a save that runs beside training.
@@ -69,7 +91,7 @@ class GroupBase(_Stock):  # type: ignore[misc]
         if self._checkpoints is None:
             with backend.guarded():
                 second = backend.monitor.run(connect, backend.timeout)
-            self._checkpoints = type(self)(self._backend_name, second, self._store_address)
+            self._checkpoints = self.over(second)
         return self._checkpoints
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -79,6 +101,7 @@ class GroupBase(_Stock):  # type: ignore[misc]
     def shutdown(self) -> None:
         for backend in self._own_backends():
             backend.close()
+        self.at_shutdown.close()
 
     def abort(self) -> None:
         for backend in self._own_backends():
@@ -90,7 +113,7 @@ class GroupBase(_Stock):  # type: ignore[misc]
     def _device_types(self) -> list[torch.device]:
         # Empty while torch makes the group, or newer releases look for C++ backends to record.
         is_made = self in distributed_c10d._world.pg_map
-        return list(map(torch.device, DEVICE_TYPES)) if is_made else []
+        return list(map(torch.device, self.identity.device_types)) if is_made else []
 
     def _get_backend(self, device: torch.device) -> Self:
         return self
@@ -113,7 +136,7 @@ class GroupBase(_Stock):  # type: ignore[misc]
         return completed_work()
 
     def getBackendName(self) -> str:
-        return self._backend_name
+        return self.identity.name
 
     def getGroupName(self) -> str:
         return self._name

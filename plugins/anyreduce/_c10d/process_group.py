@@ -12,6 +12,7 @@ from torch import Tensor
 
 from anyreduce._backends.aliasing import writable
 from anyreduce._backends.base import Transfer
+from anyreduce._backends.library import gpu_among
 from anyreduce._backends.premultiplied import Factor
 from anyreduce._c10d.background import runs_at_once, started_work
 from anyreduce._c10d.callers import Caller, caller_of, is_for_a_checkpoint
@@ -37,6 +38,8 @@ def _collective(method: Callable[..., Results]) -> Callable[..., dist.Work]:
     def call(group: "ProcessGroup", *args: Any, **kwargs: Any) -> dist.Work:
         opts = kwargs.get("opts", args[-1] if args else None)
         timeout = seconds_of(getattr(opts, "timeout", None))
+        if group.at_first_gpu_call:
+            _report_first_gpu_call(group, args)
         caller = caller_of(sys._getframe(), opts)
         if threading.current_thread() is not group.opener and is_for_a_checkpoint(sys._getframe()):
             group = group.for_checkpoints()
@@ -48,6 +51,13 @@ def _collective(method: Callable[..., Results]) -> Callable[..., dist.Work]:
             return started_work(group._backend, lambda: method(group, *args, **kwargs), caller)
 
     return call
+
+
+def _report_first_gpu_call(group: "ProcessGroup", args: Sequence[Any]) -> None:
+    # Objects travel as bytes, on whichever GPU is current.
+    if (device := gpu_among(args, floats_only=True)) and (report := group.at_first_gpu_call):
+        group.at_first_gpu_call = None
+        report(device)
 
 
 @never_compiled()

@@ -10,14 +10,17 @@ import click
 
 from anyreduce._cli import stats as stats_report
 from anyreduce._errors import OptionError
+from anyreduce._intercept import idle_gpus
 from anyreduce._intercept.enabling import starts_hook
 from anyreduce._intercept.pythonpath import variables_to_install
 from anyreduce._intercept.site._anyreduce_hook import MARKER
 from anyreduce._launch.command import find_program, is_python_script
+from anyreduce._launch.once import become
 from anyreduce._launch.script import run_job
 from anyreduce._log import print_to_stderr
 from anyreduce._options import parse_rank_count
 from anyreduce._rendezvous.environment import variables_for_ranks
+from anyreduce._rendezvous.sockets import describe_taken
 from anyreduce._stats import STATS_VARIABLE, load_all
 
 _USE_TORCHRUN = "Put `anyreduce run` in front of the whole line: anyreduce run torchrun ..."
@@ -81,13 +84,17 @@ def run(
     shared = variables_to_install()
     # An embedded Python ignores PYTHONPATH. So does one started with -E, but not its children.
     is_hooked = not sys.flags.ignore_environment or starts_hook({**os.environ, **shared})
+    unbuffered = ["-u"] * bool(ranks)  # Or the last output of a rank that is stopped would be lost.
     if module or (is_python_script(command) and not options["no_python"]):
-        # Unbuffered, or the last output of a rank that is stopped would be lost.
-        python = [sys.executable, "-u", *([] if is_hooked else ["-m", "anyreduce._intercept"])]
+        python = [
+            sys.executable,
+            *unbuffered,
+            *([] if is_hooked else ["-m", "anyreduce._intercept"]),
+        ]
         program = [*python, *(["-m"] if module else []), command]
     else:
         program = [find_program(command)]
-        shared["PYTHONUNBUFFERED"] = "1"
+        shared |= {"PYTHONUNBUFFERED": "1"} if unbuffered else {}
 
     if not is_hooked:
         print_to_stderr(
@@ -97,11 +104,17 @@ def run(
     if options["local_rank_argument"] and not options["use_env"]:
         program.append("--local-rank=0")  # The stand-ins start one rank.
 
-    def at_end(folder: str) -> None:
+    def at_end(folder: str, succeeded: bool = False) -> None:
         _note_if_unhooked(folder)
         if stats:
             print_to_stderr(stats_report.render(load_all(folder)))
+        if succeeded and ranks:  # A script with no optimizer shows it only now.
+            idle_gpus.require_no_separate_copies(folder, len(ranks))
 
+    if not (ranks or stats or sys.platform == "win32"):
+        become([*program, *arguments], shared, MARKER, at_end)
+    if len(ranks) > 1:
+        shared |= idle_gpus.variables_to_watch()
     code = run_job([*program, *arguments], ranks, shared, at_end, [STATS_VARIABLE] * stats)
     sys.exit(code if code < 2**31 else code - 2**32)  # Windows' crash codes overflow a C int.
 
@@ -133,6 +146,8 @@ def _variables_for_ranks(options: dict[str, Any]) -> Sequence[dict[str, str]]:
     named = {"TORCHELASTIC_RUN_ID": options["rdzv_id"]}
     if not options["standalone"]:
         named |= {"MASTER_ADDR": options["master_addr"], "MASTER_PORT": options["master_port"]}
+    if (port := named.get("MASTER_PORT")) and (taken := describe_taken(port)):
+        raise OptionError(f"{taken}.\nLeave out --master-port, and a free port is chosen.")
     given = {name: str(value) for name, value in named.items() if value}
     return [own | given for own in variables_for_ranks(count)]
 

@@ -20,7 +20,7 @@ from anyreduce._devices.placement import (
 from anyreduce._errors import AnyReduceError, BackendError, CollectiveError
 from anyreduce._facts import RankFacts
 from anyreduce._group import Group
-from anyreduce._init.opening import open_first_working
+from anyreduce._init.opening import open_group
 from anyreduce._options import (
     DEFAULT_TIMEOUT,
     Options,
@@ -109,7 +109,7 @@ def init_group(
         if any(report["one_gpu_each"] for report in reports):
             require_distinct_gpus(ranks)
         rendezvous.keep_open = monitored
-        return open_first_working(options, ranks, rendezvous, failures={})
+        return open_group(options, ranks, rendezvous)
 
 
 def _report_to_peers(error: AnyReduceError, config: RendezvousConfig, timeout: float) -> None:

@@ -1,14 +1,16 @@
 """Tries the backends in turn, and opens the first that works. All ranks run this at once."""
 
 import contextlib
+import dataclasses
 import pkgutil
 import time
 from collections.abc import Sequence
 from functools import partial
 
 import torch
+import torch.distributed as dist
 
-from anyreduce._backends.base import BackendContext
+from anyreduce._backends.base import Backend, BackendContext
 from anyreduce._backends.registry import BACKENDS
 from anyreduce._backends.self_test import check_values
 from anyreduce._backends.timing import timesheet_for
@@ -25,6 +27,30 @@ from anyreduce._rendezvous.rendezvous import Rendezvous
 from anyreduce._rendezvous.store import shared_store
 
 
+@dataclasses.dataclass
+class OpenBackend:
+    """A backend that has passed its trials. Without torch.distributed, it has no `store`."""
+
+    plan: Plan
+    backend: Backend
+    store: "dist.TCPStore | None"
+    cleanup: contextlib.ExitStack
+
+
+def open_group(options: Options, ranks: Sequence[RankFacts], rendezvous: Rendezvous) -> Group:
+    """Open the best backend, also as torch.distributed's default group."""
+    opened = open_first_working(options, ranks, rendezvous, failures={})
+    plan, backend = opened.plan, opened.backend
+    with opened.cleanup as cleanup:
+        if opened.store is None:
+            cleanup.enter_context(redirect_torchmetrics(backend))
+        elif not backend.is_default_group:
+            from anyreduce._c10d.default_group import open_default_group
+
+            cleanup.callback(open_default_group(plan, backend, opened.store))
+        return Group(plan, backend, cleanup.pop_all())
+
+
 def open_first_working(
     options: Options,
     ranks: Sequence[RankFacts],
@@ -32,7 +58,7 @@ def open_first_working(
     failures: dict[str, str],
     *,
     start_cuda: bool = True,
-) -> Group:
+) -> OpenBackend:
     """Open the best backend that passes its trials. Each that fails is added to `failures`.
 
     Without `start_cuda`, which NCCL needs, no GPU is made current and the self-test uses the CPU.
@@ -40,13 +66,15 @@ def open_first_working(
     while True:
         plan = choose(options, ranks, failures)
         opened = _try_to_open(plan, rendezvous, options.backend != "auto", start_cuda)
-        if isinstance(opened, Group):
+        if isinstance(opened, OpenBackend):
             return opened
         failures[plan.backend] = opened
 
 
-def _try_to_open(plan: Plan, rendezvous: Rendezvous, named: bool, start_cuda: bool) -> Group | str:
-    """Return the open Group, or the reason against the plan's backend."""
+def _try_to_open(
+    plan: Plan, rendezvous: Rendezvous, named: bool, start_cuda: bool
+) -> OpenBackend | str:
+    """Return the open backend, or the reason against it."""
     spec = BACKENDS[plan.backend]
     # Where the self-test may not touch the GPUs, only a probe can check the path to them.
     if spec.probed or not (start_cuda or all(facts.device == "cpu" for facts in plan.ranks)):
@@ -89,14 +117,6 @@ def _try_to_open(plan: Plan, rendezvous: Rendezvous, named: bool, start_cuda: bo
 
         if not backend.is_default_group:  # Or DDP's calls would go past it.
             backend.timesheet = timesheet_for(backend.rank)
-        if store is None:
-            cleanup.enter_context(redirect_torchmetrics(backend))
-        elif not backend.is_default_group:
-            from anyreduce._c10d.default_group import open_default_group
-            from anyreduce._c10d.subgroups import serve_dead_libraries
-
-            cleanup.callback(open_default_group(plan.backend, backend, store, rendezvous.timeout))
-            cleanup.enter_context(serve_dead_libraries(plan.backend, plan.passed_over))
         if rendezvous.keep_open:
             backend.monitor = cleanup.enter_context(contextlib.closing(rendezvous.monitor))
-        return Group(plan, backend, cleanup.pop_all())
+        return OpenBackend(plan, backend, store, cleanup.pop_all())

@@ -46,6 +46,11 @@ def is_ours_or_torchs(frame: FrameType) -> bool:
     return module_of(frame).partition(".")[0] in _OURS_AND_TORCH
 
 
+def is_installed(frame: FrameType) -> bool:
+    """Whether the code is a library's, and not the user's own."""
+    return "-packages" in frame.f_code.co_filename  # Debian's are in dist-packages.
+
+
 def outside_importlib(frame: FrameType) -> FrameType:
     """Return the frame of the import statement. A finder may start a search of its own."""
     while frame.f_back and (

@@ -10,8 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
+from anyreduce._devices.nvml import installed
 from anyreduce._errors import AnyReduceError
 from anyreduce._intercept.site import _anyreduce_hook
+from anyreduce._process.child import ChildProcess, module_command
 
 State = Literal["on", "off", "overridden"]
 _HOOK_FILE = Path(_anyreduce_hook.__file__)
@@ -36,6 +38,10 @@ def enable() -> Path:
             f"{sys.executable} does not read the .pth files in {pth.parent}, so nothing was "
             "changed.\nIf it is an embedded Python, add the line `import site` to the ._pth file "
             "beside it, and run this again."
+        )
+    if installed().uuids:
+        ChildProcess(module_command("anyreduce._intercept.gloo_trial"), output="capture").finish(
+            120
         )
     return pth
 

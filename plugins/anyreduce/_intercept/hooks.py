@@ -1,7 +1,6 @@
 """Installs the wrappers, each as its module is imported. It imports no torch."""
 
 import contextlib
-import functools
 import importlib
 import os
 import re
@@ -14,18 +13,17 @@ from typing import Any
 import wrapt
 
 from anyreduce._errors import DependencyError
-from anyreduce._intercept.availability import answer_callers
-from anyreduce._intercept.libuv import allow_stores_without_libuv
+from anyreduce._intercept import idle_gpus
+from anyreduce._intercept.availability import answer_callers, explain_answer
+from anyreduce._intercept.stores import explain_missing_launcher, mend_stores
 from anyreduce._launch.job import JOB_VARIABLE, secondary_marker
 from anyreduce._log import print_to_stderr
-from anyreduce._patch import patch
+from anyreduce._patch import patch, replace
+from anyreduce._process.exits import EXITS_VARIABLE
 from anyreduce._process.first_cause import is_secondary
 from anyreduce._process.shutdown import uncaught_error
 
-_WRAPPED = {
-    "torch.distributed.distributed_c10d": ("init_process_group", "new_group", "get_backend"),
-    "torch.distributed.rendezvous": ("rendezvous",),
-}
+_LIGHTNING_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 _GLOO_LOST_PEER = re.compile(r"gloo.*(by peer|Broken pipe)")  # In a plain RuntimeError.
 
 # Closed after the script's own exit handlers, which may still use the default group.
@@ -38,11 +36,12 @@ def install() -> Callable[[], None]:
     global _installed
     if not _installed:
         _installed = True
-        # Each runs before torch.distributed, or anything else, takes names from its module.
-        for module in _WRAPPED:
-            wrapt.register_post_import_hook(_patch_module, module)
         wrapt.register_post_import_hook(_patch_package, "torch.distributed")
         wrapt.register_post_import_hook(_import_rllib_adapter, "ray.rllib")
+        for package in set(_LIGHTNING_PACKAGES) - sys.modules.keys():  # Else it is half-way.
+            wrapt.register_post_import_hook(_import_lightning_adapter, package)
+        if _is_watched_rank():
+            wrapt.register_post_import_hook(idle_gpus.check_at_first_step, "torch.optim.optimizer")
     return _at_exit
 
 
@@ -51,26 +50,32 @@ def is_serving() -> bool:
     return _installed
 
 
-def _patch_module(module: ModuleType) -> None:
-    if not sys.modules["torch.distributed"].is_available():
-        return  # The module is incomplete, and one_process stands in for it.
-    for name in _WRAPPED[module.__name__]:
-        patch(module, name)(functools.partial(_call_wrapper, name))
-
-
-def _call_wrapper(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    wrappers = importlib.import_module("anyreduce._intercept.wrappers")  # torch is whole by now.
-    return getattr(wrappers, name)(*args, **kwargs)
-
-
 def _patch_package(dist: ModuleType) -> None:
     if dist.is_available():
-        allow_stores_without_libuv(dist)
+        c10d = dist.distributed_c10d
+        patch(c10d, "_new_process_group_helper")(_open_group)
+        if c10d.default_pg_nccl_timeout is None:  # Or stock warns that there is no NCCL.
+            replace(c10d, "default_pg_nccl_timeout", c10d.default_pg_timeout)
+        mend_stores(dist)
+        explain_missing_launcher(sys.modules["torch.distributed.rendezvous"])
     else:
         from anyreduce._intercept.one_process import add_missing_names  # Few builds need it.
 
         add_missing_names(dist)
     answer_callers(dist)
+
+
+def _open_group(*args: Any, **kwargs: Any) -> Any:
+    groups = importlib.import_module("anyreduce._intercept.groups")  # torch is whole by now.
+    return groups.open_group(*args, **kwargs)
+
+
+def _import_lightning_adapter(package: ModuleType) -> None:
+    """Register the strategies' names, unless another of the packages is importing this one."""
+    others = (sys.modules.get(name) for name in _LIGHTNING_PACKAGES if name != package.__name__)
+    if not any(other and getattr(other.__spec__, "_initializing", False) for other in others):
+        with contextlib.suppress(DependencyError):  # Only asking for a strategy is an error.
+            importlib.import_module("anyreduce_lightning")
 
 
 def _import_rllib_adapter(rllib: ModuleType) -> None:
@@ -80,7 +85,14 @@ def _import_rllib_adapter(rllib: ModuleType) -> None:
         print_to_stderr(f"anyreduce: RLlib is not served, and runs as stock. {error}")
 
 
+def _is_watched_rank() -> bool:
+    return os.environ.keys() >= {idle_gpus.GPUS_VARIABLE, EXITS_VARIABLE, "RANK", "WORLD_SIZE"}
+
+
 def _at_exit() -> None:
+    if _is_watched_rank() and "torch" in sys.modules:
+        idle_gpus.report_use()
+    explain_answer(uncaught_error())
     if JOB_VARIABLE in os.environ and "RANK" in os.environ:
         _mark_secondary_failure(secondary_marker(os.environ[JOB_VARIABLE], os.environ["RANK"]))
     after_the_script.close()

@@ -43,6 +43,13 @@ def find_program(name: str) -> str:
     raise OptionError(f"There is no file {name}, nor such a command on PATH. For a module, use -m.")
 
 
+def cannot_start(command: Sequence[str], error: OSError) -> OptionError:
+    return OptionError(
+        f"Cannot start {command[0]}: {error.strerror}.\nIf it is a script, check its #! line and "
+        "its line endings, or name the program that runs it."
+    )
+
+
 def for_popen(command: Sequence[str]) -> str | Sequence[str]:
     """Quote for cmd.exe where that runs the program. subprocess would leave a&b as two commands."""
     if sys.platform != "win32" or not command[0].lower().endswith(_BATCH_SUFFIXES):

@@ -1,4 +1,4 @@
-"""A process that outlasts the launcher, however that ends, and then ends the rest of the job."""
+"""A process that outlasts the launcher, however that ends, and ends a job that was cut short."""
 
 import contextlib
 import shutil
@@ -15,10 +15,14 @@ from anyreduce._process.shutdown import GRACE
 
 # A process that is stuck in a driver cannot be killed at all.
 _GIVE_UP_AFTER = 30.0
+SPARE_THE_REST = "spare"
 
 
 def start_reaper(folder: str) -> ChildProcess:
-    """Start the reaper. Write each rank's process id to it. It acts when its input ends."""
+    """Start the reaper. Write each rank's process id to it, and SPARE_THE_REST after a clean end.
+
+    It acts when its input ends.
+    """
     return ChildProcess(
         module_command("anyreduce._launch.reaper", folder),
         stdin=subprocess.PIPE,
@@ -32,6 +36,8 @@ def _main(folder: str) -> None:
     # A rank is followed by id too, since setproctitle overwrites a process's variables.
     known = set()
     for line in sys.stdin:
+        if line.strip() == SPARE_THE_REST:
+            return
         with contextlib.suppress(psutil.Error):
             known.add(psutil.Process(int(line)))
     started, asked = time.monotonic(), set()
@@ -44,7 +50,6 @@ def _main(folder: str) -> None:
                     asked.add(process)
                     process.terminate()
         time.sleep(0.1)
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _members(folder: str, known: Iterable[psutil.Process]) -> set[psutil.Process]:
@@ -62,3 +67,4 @@ def _members(folder: str, known: Iterable[psutil.Process]) -> set[psutil.Process
 
 if __name__ == "__main__":
     _main(sys.argv[1])
+    shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -5,20 +5,22 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from anyreduce._errors import OptionError
-from anyreduce._launch.command import for_popen
+import psutil
+
+from anyreduce._launch.command import cannot_start, for_popen
 from anyreduce._launch.job import JOB_VARIABLE, secondary_marker
-from anyreduce._launch.reaper import start_reaper
+from anyreduce._launch.reaper import SPARE_THE_REST, start_reaper
 from anyreduce._log import print_to_stderr
-from anyreduce._process.child import ChildProcess, describe_exit, kill_tree
+from anyreduce._process.child import ChildProcess, describe_exit, is_alive, kill_tree
 from anyreduce._process.exits import EXITS_VARIABLE, note_exit
 from anyreduce._process.first_cause import Failure
 from anyreduce._process.shutdown import GRACE
 from anyreduce._process.supervisor import Supervisor
 
-# Once told to stop, a rank may be saving a checkpoint.
+# After a failure, for the other ranks to save. A signal from outside has no such limit.
 _STOP_TIMEOUT = 30.0
 # A failure shows only when its rank exits, which can be slower than those that it brought down.
 _CAUSE_TIMEOUT = 10.0
@@ -29,22 +31,24 @@ def run_job(
     command: Sequence[str],
     ranks: Sequence[Mapping[str, str]],
     shared: Mapping[str, str],
-    at_end: Callable[[str], None],
+    at_end: Callable[[str, bool], None],
     folder_variables: Sequence[str] = (),
 ) -> int:
     """Run `command` with each rank's variables and the `shared` ones, and return the exit code.
 
-    With no `ranks`, it runs once, as no rank. `at_end` is given the job's folder, and so are
-    the `folder_variables`.
+    With no `ranks`, it runs once, as no rank. The `folder_variables` name the job's folder.
+    `at_end` is given that folder, and whether the job succeeded.
     """
     folder = tempfile.mkdtemp(prefix="anyreduce-")
     job, reaper = _Job(folder, named_ranks=bool(ranks)), start_reaper(folder)
-    folders = dict.fromkeys([JOB_VARIABLE, EXITS_VARIABLE, *folder_variables], folder)
+    names = [JOB_VARIABLE, *[EXITS_VARIABLE] * bool(ranks), *folder_variables]
     try:
         for own in ranks or [{}]:
-            reaper.write_line(job.start(command, {**shared, **own, **folders}))
+            reaper.write_line(job.start(command, {**shared, **own, **dict.fromkeys(names, folder)}))
         code = job.supervise()
-        at_end(folder)
+        if not job.was_cut_short:  # It may have left a copy or an upload running.
+            reaper.write_line(SPARE_THE_REST)
+        at_end(folder, not code)
         return code
     finally:
         reaper.finish()
@@ -57,6 +61,8 @@ class _Job:
         self._folder, self._named_ranks = folder, named_ranks
         self._supervisor = Supervisor[ChildProcess]()
         self._signals: list[int] = []
+        self._stopping: set[psutil.Process] = set()
+        self.was_cut_short = False
         for name in _STOP_SIGNALS:
             number = getattr(signal, name, None)
             if number and signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
@@ -71,10 +77,7 @@ class _Job:
             # In a session of its own, so that it gets each signal once, and not the terminal's too.
             rank = ChildProcess(for_popen(command), variables, start_new_session=True)
         except OSError as error:
-            raise OptionError(
-                f"Cannot start {command[0]}: {error.strerror}.\nIf it is a script, check its #! "
-                "line and its line endings, or name the program that runs it."
-            ) from error
+            raise cannot_start(command, error) from error
         self._supervisor.children.append(rank)
         return rank.pid
 
@@ -84,9 +87,12 @@ class _Job:
             if failure:
                 # Those that notice by themselves run their `finally` blocks, which SIGTERM skips.
                 supervisor.wait(GRACE, self._signalled)
-                self._stop(signal.SIGTERM)
-            elif self._signals:
-                self._stop(self._signals[0])
+            self._stop()
+            killed = any(
+                rank.exit_code is None or rank.exit_code < 0 for rank in supervisor.children
+            )
+        interrupted = signal.SIGINT in self._signals
+        self.was_cut_short = self._named_ranks and bool(failure or killed or interrupted)
         if not failure:
             return 128 + self._signals[0] if self._signals else 0
         code = supervisor.children[failure.rank].exit_code or 1
@@ -109,8 +115,8 @@ class _Job:
         return bool(self._signals)
 
     def _on_stop_signal(self, number: int, _: object) -> None:
-        if number == signal.SIGINT and self._supervisor.children and not self._named_ranks:
-            self._send(number)  # As under plain python, the script decides what Ctrl-C means.
+        if self._supervisor.children and not self._named_ranks:
+            self._send(number)  # As under plain python, the command decides what a signal means.
         else:
             self._signals.append(number)
 
@@ -119,23 +125,44 @@ class _Job:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(rank.pid, number)
 
-    def _stop(self, number: int) -> None:
-        """Signal the ranks, and wait for them. One more signal to the launcher ends the wait."""
-        heard, supervisor = len(self._signals), self._supervisor
-        self._send(number)
-        supervisor.wait(GRACE, lambda: self._signals[heard:])
-        if supervisor.running() and not self._signals[heard:]:
-            waiting = f"waiting up to {_STOP_TIMEOUT:g} s for the job to stop"
-            print_to_stderr(f"anyreduce: {waiting}. Ctrl-C kills it now.")
-            supervisor.wait(_STOP_TIMEOUT, lambda: self._signals[heard:])
+    def _stop(self) -> None:
+        """Pass on each signal, or else SIGTERM, and wait. A Ctrl-C after that ends the wait."""
+        started, own, sent, told = (
+            time.monotonic(),
+            [signal.SIGTERM] * (not self._signals),
+            0,
+            False,
+        )
+        while self._supervisor.running() or any(map(is_alive, self._stopping)):
+            signals, waited = [*own, *self._signals], time.monotonic() - started
+            if signal.SIGINT in signals[1:] or (waited > _STOP_TIMEOUT and not self._signals):
+                return
+            for number in signals[sent:]:
+                self._send(number)
+            sent = len(signals)
+            if waited > GRACE and not told:
+                told, limit = True, "" if self._signals else f" up to {_STOP_TIMEOUT:g} s"
+                print_to_stderr(
+                    f"anyreduce: waiting{limit} for the job to stop. Ctrl-C kills it now."
+                )
+            time.sleep(0.02)
 
     def _send(self, number: int) -> None:
         for rank in self._supervisor.running():
-            if sys.platform != "win32":
-                with contextlib.suppress(OSError):
-                    os.killpg(rank.pid, number)
-            elif number == signal.SIGTERM:  # The console gives Ctrl-C to all of its processes.
-                kill_tree(rank.pid)
+            with contextlib.suppress(OSError, psutil.Error):
+                if sys.platform == "win32":
+                    if number == signal.SIGTERM:  # The console gives Ctrl-C to all its processes.
+                        kill_tree(rank.pid)
+                elif number not in (signal.SIGTERM, signal.SIGHUP):
+                    os.killpg(rank.pid, number)  # As a terminal does.
+                elif self._named_ranks:
+                    self._stopping.update(_down_to_python(psutil.Process(rank.pid)))
+                else:
+                    os.kill(rank.pid, number)
+        if sys.platform != "win32" and number in (signal.SIGTERM, signal.SIGHUP):
+            for process in self._stopping:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(number)
 
     if sys.platform != "win32":
 
@@ -143,3 +170,12 @@ class _Job:
             self._send(signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
             self._send(signal.SIGCONT)
+
+
+def _down_to_python(process: psutil.Process) -> Iterator[psutil.Process]:
+    """Yield a rank, and any trainer that its shell has started, but not a trainer's workers."""
+    yield process
+    with contextlib.suppress(psutil.Error):
+        if not os.path.basename(process.exe()).lower().startswith("python"):
+            for child in process.children():
+                yield from _down_to_python(child)

@@ -1,4 +1,4 @@
-"""Lets a launcher tell its ranks that one has ended without an error, and will never join."""
+"""What a launcher and its ranks tell each other: who will never join, and whether any has."""
 
 import contextlib
 import os
@@ -15,3 +15,14 @@ def note_exit(folder: str | Path, rank: int) -> None:
 def has_exited(rank: int) -> bool:
     folder = os.environ.get(EXITS_VARIABLE)
     return bool(folder and os.path.exists(os.path.join(folder, f"exited-{rank}")))
+
+
+def note_joining() -> None:
+    if folder := os.environ.get(EXITS_VARIABLE):
+        with contextlib.suppress(OSError):
+            Path(folder, "joined").touch()
+
+
+def have_joined(folder: str) -> bool:
+    """Whether any process of the job has begun to open a group of several."""
+    return Path(folder, "joined").exists()

@@ -62,7 +62,8 @@ class RendezvousConfig:
                 raise
             raise CollectiveError(
                 f"Rank 0 cannot listen on port {self.port}: {error.strerror}.\n"
-                "Another job may be using it. Give this one a MASTER_PORT of its own."
+                "Another job may be using it. Give this one a MASTER_PORT of its own, or change "
+                "the launcher's option that sets that variable."
             ) from error
 
 

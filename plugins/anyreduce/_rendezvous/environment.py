@@ -70,6 +70,11 @@ def config_from_environment(rank: int, world_size: int, timeout: float) -> Rende
     return config_from_address(rank, world_size, *read_address(), local_world_size, timeout)
 
 
+def is_launched_as(rank: int, world_size: int) -> bool:
+    """The launcher's ranks say nothing about a group that the script has numbered itself."""
+    return (os.environ.get("RANK"), os.environ.get("WORLD_SIZE")) == (str(rank), str(world_size))
+
+
 def job_token() -> str:
     """Return the launcher's token. Ranks that were started by hand may have none."""
     return os.environ.get(TOKEN_VARIABLE, "").strip()
@@ -90,9 +95,7 @@ def config_from_address(
         host = "localhost"  # The same place, but rank 0 must listen for other hosts too.
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         starter = read_integer(STARTER_VARIABLE, default=0) or None
-        # The launcher's ranks say nothing about a group that the script has numbered itself.
-        launched = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
-        exits = has_exited if launched == (str(rank), str(world_size)) else None
+        exits = has_exited if is_launched_as(rank, world_size) else None
         return RendezvousConfig(rank, world_size, host, port, token, None, starter, exits)
 
     # torchrun's own store has the port. Imported here, since our launcher needs no torch.

@@ -13,6 +13,7 @@ import msgspec
 from anyreduce._errors import AnyReduceError, CollectiveError, error_named
 from anyreduce._log import descriptor_advice, name_ranks, summarize
 from anyreduce._process.child import is_alive
+from anyreduce._process.exits import note_joining
 from anyreduce._rendezvous.config import RendezvousConfig
 from anyreduce._rendezvous.deadline import POLL_INTERVAL, REPORT_DELAY, Deadline
 from anyreduce._rendezvous.frames import failure_frame, not_anyreduce
@@ -73,6 +74,8 @@ class Rendezvous:
 def join_rendezvous(config: RendezvousConfig, timeout: float) -> Iterator[Rendezvous]:
     """Wait for every rank to join. An error inside the block is reported to the others."""
     monitor, keep_open = PeerMonitor(config.rank), False
+    if config.world_size > 1:
+        note_joining()
     try:
         join = _accept_peers if config.rank == 0 else _connect_to_rank_0
         sockets = join(config, monitor, Deadline(timeout, "to join"))
@@ -101,7 +104,7 @@ def _accept_peers(
     with contextlib.closing(Listener(config.open_listener(), config.token)) as listener:
         while missing:
             monitor.check()
-            _require_not_exited(missing, config)
+            require_not_exited(missing, config.has_exited)
             deadline.check(missing)
             for peer in listener.accept(POLL_INTERVAL):
                 _require_expected(peer, missing, config)
@@ -116,8 +119,8 @@ def _accept_peers(
     return sockets
 
 
-def _require_not_exited(ranks: Iterable[int], config: RendezvousConfig) -> None:
-    if config.has_exited and (exited := list(filter(config.has_exited, ranks))):
+def require_not_exited(ranks: Iterable[int], has_exited: Callable[[int], bool] | None) -> None:
+    if has_exited and (exited := list(filter(has_exited, ranks))):
         raise CollectiveError(
             f"Lost {name_ranks(exited)}: it ended, with no error, before it had joined.\n"
             "Every rank must open the group. Look for an early return or exit()."
@@ -146,7 +149,7 @@ def _connect_to_rank_0(
     while (sock := _try_to_connect(config)) is None:
         if config.starter and not is_alive(config.starter):
             raise CollectiveError("Lost rank 0 before it had joined: look in its own output.")
-        _require_not_exited(range(config.world_size), config)
+        require_not_exited(range(config.world_size), config.has_exited)
         deadline.check([0], blocked=_CONNECT_TIMEOUT)
         time.sleep(POLL_INTERVAL / 4)
     monitor.connections.add(0, sock)

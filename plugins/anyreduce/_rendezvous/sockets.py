@@ -10,6 +10,8 @@ import socket
 import sys
 import weakref
 
+import psutil
+
 LOOPBACK = "127.0.0.1"
 # Neither holds a descriptor of its own, which a forked child would share.
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -45,6 +47,22 @@ def reserve_port() -> int:
             with socket.create_connection(listener.getsockname()):
                 listener.accept()[0].close()
         return int(listener.getsockname()[1])
+
+
+def describe_taken(port: int) -> str | None:
+    """If something else listens on this host's `port`, say so, by its name if possible."""
+    try:
+        listen(port, local=True).close()
+        return None
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            return None
+    with contextlib.suppress(psutil.Error, OSError):
+        for each in psutil.net_connections("tcp"):
+            if each.status == psutil.CONN_LISTEN and each.laddr[1:] == (port,) and each.pid:
+                name = psutil.Process(each.pid).name()
+                return f"Port {port} is taken by process {each.pid} ({name})"
+    return f"Port {port} is taken by another program"
 
 
 def outward_address(sock: socket.socket) -> str | None:

@@ -10,7 +10,7 @@ import threading
 import torch
 
 from anyreduce._backends.base import BackendContext
-from anyreduce._backends.self_test import check_values
+from anyreduce._backends.self_test import LIBRARY_ELEMENTS, check_values
 from anyreduce._devices.placement import make_current
 from anyreduce._errors import BackendError
 from anyreduce._init.probe.runner import FAILED, PASSED, READY, ProbeJob
@@ -21,16 +21,13 @@ from anyreduce._rendezvous.rendezvous import join_rendezvous
 from anyreduce._rendezvous.sockets import listen
 from anyreduce._rendezvous.store import shared_store
 
-# 8 MiB. NCCL sends small messages another way, which can work when the main one does not.
-_ELEMENTS = 2 << 20
-
 
 def main() -> None:
     job = ProbeJob(*json.loads(sys.argv[1]))
     device = torch.device(job.device)
     try:
         make_current(device)
-        torch.ones(2 * _ELEMENTS, device=device).cpu()
+        torch.ones(2 * LIBRARY_ELEMENTS, device=device).cpu()
         listener = listen(0, local=job.local) if job.rank == 0 else None
         report_to_parent([READY, f"{listener.getsockname()[1]} {new_token()}" if listener else ""])
         if not (line := sys.stdin.readline()):
@@ -45,7 +42,7 @@ def main() -> None:
         # Outside the block, so that each rank reports its own error and not another's.
         context = BackendContext(rendezvous, device, job.reduction, store)
         backend = pkgutil.resolve_name(job.implementation)(context)
-        check_values(backend, device, _ELEMENTS)
+        check_values(backend, device, LIBRARY_ELEMENTS)
     except BackendError as error:
         report_to_parent([FAILED, str(error)])
     except Exception as error:

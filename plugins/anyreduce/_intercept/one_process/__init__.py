@@ -10,6 +10,7 @@ from typing import Any
 
 import wrapt
 
+from anyreduce._intercept.availability import has_other_ranks
 from anyreduce._intercept.callers import module_of, outside_importlib
 from anyreduce._intercept.one_process import collectives, ddp, groups, placeholders
 from anyreduce._patch import replace
@@ -29,7 +30,7 @@ def _complete(module: ModuleType) -> None:
     is_served = module.__name__ in ("torch.distributed", "torch.distributed.distributed_c10d")
 
     def look_up(name: str) -> Any:
-        if name == "is_initialized" and groups.has_other_ranks():  # So that hasattr() says no.
+        if name == "is_initialized" and has_other_ranks():  # So that hasattr() says no.
             raise AttributeError(groups.UNREACHABLE_RANKS)
         frame = outside_importlib(sys._getframe(1))
         # torch's own submodules must fail as they do without us, since torch counts on that.

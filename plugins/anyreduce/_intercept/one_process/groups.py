@@ -7,7 +7,7 @@ from typing import ClassVar
 from urllib.parse import parse_qsl, urlparse
 
 from anyreduce._errors import BackendError, OptionError
-from anyreduce._intercept.availability import can_serve_nccl
+from anyreduce._intercept.availability import can_serve_nccl, has_other_ranks
 from anyreduce._log import announce
 from anyreduce._rendezvous.environment import read_integer
 
@@ -51,8 +51,11 @@ class Backend(str):
 
 
 class ProcessGroup:
+    def __init__(self, backend: str = Backend.UNDEFINED) -> None:
+        self.asked = backend.lower()
+
     def name(self) -> str:
-        return Backend.GLOO
+        return Backend.GLOO if self.asked == Backend.GLOO else Backend.NCCL
 
     def rank(self) -> int:
         return 0
@@ -92,7 +95,7 @@ def init_process_group(
             "`group = anyreduce.init()` with `group.wrap(model)` in place of DDP."
         )
     require_rank_0(max(rank, 0))
-    GroupMember.WORLD = ProcessGroup()
+    GroupMember.WORLD = ProcessGroup(backend or Backend.UNDEFINED)
     request = f'"{backend}"' if backend else ""
     announce(
         f"anyreduce: init_process_group({request}) is served by a group of one: "
@@ -105,11 +108,17 @@ def destroy_process_group(group: ProcessGroup | None = None) -> None:
         GroupMember.WORLD = None
 
 
-def new_group(ranks: Sequence[int] | None = None, *unused: object, **also: object) -> ProcessGroup:
-    require_group(None)
+def new_group(
+    ranks: Sequence[int] | None = None,
+    timeout: object = None,
+    backend: str | None = None,
+    *unused: object,
+    **also_unused: object,
+) -> ProcessGroup:
+    default = require_group(None)
     for rank in ranks or ():
         require_rank_0(rank)
-    return ProcessGroup()
+    return ProcessGroup(backend or default.asked)
 
 
 def is_initialized() -> bool:
@@ -131,9 +140,7 @@ def get_world_size(group: ProcessGroup | None = None) -> int:
 
 
 def get_backend(group: ProcessGroup | None = None) -> str:
-    """Say "gloo", as where shm serves a script."""
-    require_group(group)
-    return Backend.GLOO
+    return require_group(group).asked
 
 
 def get_global_rank(group: ProcessGroup, group_rank: int) -> int:
@@ -171,13 +178,6 @@ def is_backend_available(backend: str) -> bool:
 
 def is_torchelastic_launched() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
-
-
-def has_other_ranks() -> bool:
-    """Whether this process is in a group of several, from anyreduce.init() or an adapter."""
-    # Not imported: torch may be only half-way through its own import.
-    current_group = getattr(sys.modules.get("anyreduce._group"), "current_group", None)
-    return bool(current_group and current_group())
 
 
 def require_group(group: ProcessGroup | None) -> ProcessGroup:

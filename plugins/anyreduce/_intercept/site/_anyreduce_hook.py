@@ -1,4 +1,4 @@
-"""anyreduce's start-up hook: installs its wrappers when the program first imports torch or RLlib.
+"""anyreduce's start-up hook: installs its wrappers when the program first imports a framework.
 
 `anyreduce run` puts this file on PYTHONPATH. `anyreduce enable` copies it into site-packages, and
 `anyreduce disable` removes the copy. A copy outlives upgrades and `pip uninstall`, so it relies on
@@ -13,6 +13,7 @@ import sys
 DISABLE_VARIABLE = "ANYREDUCE_DISABLE"
 MARKER = "hooked"  # In a job's folder, once some Python of the job has started this hook.
 
+_FRAMEWORKS = ("torch", "ray.rllib", "lightning", "pytorch_lightning", "lightning_fabric")
 _job = os.environ.get("ANYREDUCE_JOB")
 started = False
 
@@ -25,7 +26,7 @@ class _Finder:
         self.at_exit = lambda: None
 
     def find_spec(self, name, path=None, target=None):  # type: ignore[no-untyped-def]
-        if not self.waiting or name not in ("torch", "ray.rllib"):
+        if not self.waiting or name not in _FRAMEWORKS:
             return None
         self.waiting = False
         try:
@@ -63,5 +64,8 @@ def start() -> None:
     sys.meta_path.insert(0, finder)
     # Now, so that it runs after the program's own handlers, which may still use the default group.
     atexit.register(lambda: finder.at_exit())  # type: ignore[no-untyped-call]
-    if _job and os.access(_job, os.W_OK):
-        os.close(os.open(os.path.join(_job, MARKER), os.O_CREAT | os.O_WRONLY))
+    if _job:
+        try:  # noqa: SIM105 (contextlib is not loaded yet)
+            os.close(os.open(os.path.join(_job, MARKER), os.O_CREAT | os.O_WRONLY))
+        except OSError:  # The folder goes once it has served its purpose.
+            pass

@@ -1,0 +1,125 @@
+"""Decides whether a script gets the library that it asks for, or a group of ours in its place.
+
+Stock has checked the arguments and opened its store by now. Nothing here starts CUDA: a script may
+go on to set CUDA_VISIBLE_DEVICES, or to fork.
+"""
+
+import functools
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.nn.parallel import DistributedDataParallel
+
+from anyreduce._backends.nccl import opening_stock_group
+from anyreduce._c10d.stand_ins import Call, libraries_by_device
+from anyreduce._devices.discovery import host_id
+from anyreduce._errors import BackendError
+from anyreduce._intercept.checking import check_at_first_use, check_now, is_unchecked
+from anyreduce._intercept.fallback import Request, open_nccl_or_ours
+from anyreduce._intercept.gloo_trial import fault_of_gloo
+from anyreduce._intercept.roll_call import SERVE_ALL, NotServedError, RollCall
+from anyreduce._log import add_advice, announce
+from anyreduce._options import DEFAULT_TIMEOUT, Options, require_same_options
+from anyreduce._patch import Stock, named_arguments, patch
+from anyreduce._process.exits import note_joining
+
+
+class _Report(msgspec.Struct):
+    options: str
+    host: str
+    fault: str | None
+
+
+def open_group(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+    """Replaces the helper beneath init_process_group() and new_group()."""
+    call = named_arguments(stock, args, kwargs)
+    libraries = set(libraries_by_device(call["backend"]).values())
+    if call["group_size"] > 1:
+        note_joining()
+    if not libraries or call["group_rank"] is None or opening_stock_group.get():
+        return stock(**call)
+    _wait_for_ddps_broadcast()
+    default = dist.group.WORLD
+    inherited = set(libraries_by_device(dist.get_backend_config()).values()) if default else set()
+    if libraries <= inherited:
+        group, store = stock(**call)
+        if "nccl" in libraries and is_unchecked(default) and call["group_size"] > 1:
+            check_at_first_use(group)
+        return group, store
+
+    options = _options(call, libraries)
+    fault = None
+    if options.backend not in ("auto", "nccl" if "nccl" in libraries else "gloo"):
+        fault = f"ANYREDUCE_BACKEND={options.backend} asks for it"
+    elif "gloo" in libraries:
+        on_gpus = "nccl" not in libraries | inherited and call["backend"] != "cpu:gloo"
+        fault = fault_of_gloo(with_peers=call["group_size"] > 1, on_gpus=on_gpus)
+    try:
+        reports, call["store"] = _roll_call(call, options, _Report(str(options), host_id(), fault))
+    except NotServedError as error:
+        if "nccl" in libraries:
+            raise BackendError(
+                f"{error}, so NCCL can be neither checked nor replaced.\n{SERVE_ALL} "
+                "ANYREDUCE_DISABLE=1 switches `enable` off."
+            ) from None
+        announce(f"anyreduce: {error}, so Gloo is used as the script asks. {SERVE_ALL}")
+        return stock(**call)
+
+    require_same_options([report.options for report in reports])
+    fault = next((report.fault for report in reports if report.fault), None)
+    if fault or "nccl" in libraries:
+        on_one_host = len({report.host for report in reports}) == 1
+        return open_nccl_or_ours(Request(stock, call, options, on_one_host), fault)
+    return _open_gloo(stock, call)
+
+
+def _options(call: Call, libraries: set[str]) -> Options:
+    # Ours keep their own default, since a PC's rank 0 can take long to save.
+    is_default = not call["timeout"] or call["timeout"] is c10d.default_pg_nccl_timeout
+    options = Options.parse("auto", "auto", DEFAULT_TIMEOUT if is_default else call["timeout"])
+    forced = options.with_environment()
+    applies = not dist.is_initialized() and (forced.backend != "nccl" or "nccl" in libraries)
+    return forced if applies else options
+
+
+def _roll_call(call: Call, options: Options, own: _Report) -> tuple[list[_Report], dist.Store]:
+    if call["group_size"] == 1:
+        return [own], call["store"]
+
+    def stock_keys(rank: int) -> list[str]:
+        """Gloo's key for a rank's address, and NCCL's for the id that rank 0 makes."""
+        keys = [f"cpu//0/{rank}", f"cuda//0/{rank}", *["cuda//0"] * (rank == 0)]
+        return [f"/{key}" for key in keys]
+
+    store = dist.PrefixStore(call["group_name"], call["store"])
+    roll_call = RollCall(store, call["group_rank"], call["group_size"], options.timeout, stock_keys)
+    reports, fresh = roll_call.gather(msgspec.to_builtins(own))
+    return msgspec.convert(reports, list[_Report]), fresh
+
+
+def _open_gloo(stock: Stock, call: Call) -> Any:
+    try:
+        group, store = stock(**call)
+        if call["group_size"] > 1:
+            check_now(group, torch.device("cpu"))
+    except RuntimeError as error:
+        add_advice(error, "If no other rank has failed, set ANYREDUCE_BACKEND=shm to avoid Gloo.")
+        raise
+    return group, store
+
+
+@functools.cache
+def _wait_for_ddps_broadcast() -> None:
+    """Lightning builds DDP on a stream that it never waits for, and then uses the weights."""
+
+    @patch(DistributedDataParallel, "__init__")
+    def init(stock: Stock, *args: Any, **kwargs: Any) -> None:
+        stock(*args, **kwargs)
+        if (
+            torch.cuda.is_initialized()
+            and torch.cuda.current_stream() != torch.cuda.default_stream()
+        ):
+            torch.cuda.current_stream().synchronize()

@@ -1,0 +1,138 @@
+"""Finds ranks that crowd onto one GPU while another is idle. It imports torch only in a rank.
+
+Under `anyreduce run -n`, ranks that do so and open no group are stopped: each would train by
+itself, and write the same files. Ranks in a served group get a note.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from anyreduce._devices.masks import masks_in, visible_under
+from anyreduce._devices.nvml import installed
+from anyreduce._errors import PlacementError
+from anyreduce._log import announce, name_ranks
+from anyreduce._process.exits import EXITS_VARIABLE, have_joined
+
+if TYPE_CHECKING:
+    import torch
+
+# The GPUs that the launcher saw. A script may hide some from itself.
+GPUS_VARIABLE = "ANYREDUCE_JOB_GPUS"
+_TAKE_OWN_GPU = 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'
+
+
+@dataclasses.dataclass
+class GpuUse:
+    """The physical GPUs that a rank has `used`, and how many its host has `available` to it."""
+
+    rank: int
+    host: str
+    used: list[str]
+    available: int
+    has_distributed: bool
+
+
+def variables_to_watch() -> dict[str, str]:
+    return {
+        GPUS_VARIABLE: str(len(visible_under(masks_in(os.environ, rocm=False), installed().uuids)))
+    }
+
+
+def check_at_first_step(optimizer: ModuleType) -> None:
+    """Until a script trains, it may yet open its group."""
+    import torch
+
+    @functools.cache
+    def check() -> None:
+        if report_use():
+            require_no_separate_copies(_folder())
+
+    def before_step(*_: object) -> None:
+        if not torch.compiler.is_compiling():
+            check()
+
+    optimizer.register_optimizer_step_pre_hook(before_step)
+
+
+def report_use() -> bool:
+    """Tell the job which GPUs this rank has used, and return whether there are any."""
+    import torch
+
+    if have_joined(_folder()) or not torch.cuda.is_initialized():
+        return False
+    gpus = range(torch.cuda.device_count())
+    use = _use_of(int(os.environ["RANK"]), filter(torch.cuda.max_memory_allocated, gpus))
+    with contextlib.suppress(OSError):
+        draft = Path(_folder(), f"gpus-{os.getpid()}")
+        draft.write_bytes(msgspec.json.encode(use))
+        draft.replace(draft.with_suffix(".use"))
+    return bool(use.used)
+
+
+def require_no_separate_copies(folder: str, ranks: int | None = None) -> None:
+    """Raise if the reports so far prove it. `ranks` is by default the launcher's count."""
+    files = [] if have_joined(folder) else Path(folder).glob("gpus-*.use")
+    uses = [msgspec.json.decode(file.read_bytes(), type=GpuUse) for file in files]
+    silent = (ranks or int(os.environ["WORLD_SIZE"])) - len({use.rank for use in uses})
+    if not (crowding := _describe_crowding(uses, silent)):
+        return
+    together = (
+        "To train one model on all GPUs, the script needs DistributedDataParallel, or "
+        if uses[0].has_distributed
+        else "This torch has no torch.distributed, so to train one model on all GPUs, use "
+    )
+    raise PlacementError(
+        f"{crowding}, and no rank has opened a group. So each runs the whole script by itself, and "
+        f"would write the same files.\nTo run it once, leave out -n. {together}`group = "
+        f"anyreduce.init()` with `group.wrap(model)`. For separate jobs, call {_TAKE_OWN_GPU}."
+    )
+
+
+def note_if_crowded(
+    store: "torch.distributed.Store", rank: int, ranks: int, device: "torch.device"
+) -> None:
+    """Each rank of a group calls this once. None waits, and the last one speaks."""
+    store.set(f"anyreduce/gpus/{rank}", msgspec.json.encode(_use_of(rank, [device.index])).decode())
+    if store.add("anyreduce/gpus", 1) == ranks:
+        texts = (store.get(f"anyreduce/gpus/{each}") for each in range(ranks))
+        uses = [msgspec.json.decode(text, type=GpuUse) for text in texts]
+        for host in dict.fromkeys(use.host for use in uses):
+            if crowding := _describe_crowding([use for use in uses if use.host == host], 0):
+                announce(
+                    f"anyreduce: {crowding}. The results are right, but slow. To give each rank "
+                    f"its own GPU, call {_TAKE_OWN_GPU} before the script uses one."
+                )
+
+
+def _describe_crowding(uses: Sequence[GpuUse], silent: int) -> str | None:
+    """Each of the `silent` ranks, which have not reported, may yet take an idle GPU."""
+    users = defaultdict(set)
+    for use in uses:
+        for gpu in use.used:
+            users[gpu].add(use.rank)
+    for gpu, ranks in users.items():
+        if len(ranks) > 1 and max(use.available for use in uses) > len(users) + silent:
+            return f"{name_ranks(ranks)} share GPU {gpu} while another GPU is idle"
+    return None
+
+
+def _use_of(rank: int, indices: Iterable[int]) -> GpuUse:
+    from anyreduce._devices.discovery import built_with, host_id, this_machine
+
+    machine = this_machine()
+    available = max(machine.gpu_count, int(os.environ.get(GPUS_VARIABLE, 0)))
+    used = list(map(machine.physical_gpu, indices))
+    return GpuUse(rank, host_id(), used, available, has_distributed=bool(built_with()))
+
+
+def _folder() -> str:
+    return os.environ[EXITS_VARIABLE]

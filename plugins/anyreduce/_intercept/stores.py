@@ -1,0 +1,168 @@
+"""Cures torch's stores where they cannot start, or adds the fix to stock's own error.
+
+It is installed in the middle of `import torch`, so it does not import torch.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from anyreduce._errors import OptionError
+from anyreduce._log import add_advice, announce
+from anyreduce._patch import Stock, patch, replace
+from anyreduce._process.exits import EXITS_VARIABLE, has_exited, note_joining
+from anyreduce._rendezvous.deadline import POLL_INTERVAL
+from anyreduce._rendezvous.rendezvous import require_not_exited
+from anyreduce._rendezvous.sockets import LOOPBACK, describe_taken, listen
+
+_TCP_ARGUMENTS = (
+    *("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers"),
+    *("multi_tenant", "master_listen_fd", "use_libuv"),
+)
+
+
+def mend_stores(dist: ModuleType) -> None:
+    """Patch the classes themselves, since torch's launcher makes stores in half a dozen places."""
+    stock_tcp, stock_file = dist.TCPStore.__init__, dist.FileStore.__init__
+
+    def init_tcp(store: object, /, *args: Any, **kwargs: Any) -> None:
+        call = dict(zip(_TCP_ARGUMENTS, args, strict=False), **kwargs)
+        if not (isinstance(call.get("host_name"), str) and isinstance(call.get("port"), int)):
+            return stock_tcp(store, *args, **kwargs)  # type: ignore[no-any-return]
+        call["host_name"] = _reachable(call["host_name"])
+        start = functools.partial(_start, functools.partial(stock_tcp, store), call)
+        return _start_for_launcher(start, call) if _is_our_launchers(call) else start()
+
+    def init_file(store: object, /, file_name: Any, *args: Any, **kwargs: Any) -> None:
+        stock_file(store, _as_windows_opens_it(file_name), *args, **kwargs)
+
+    replace(dist.TCPStore, "__init__", init_tcp)
+    if sys.platform == "win32":
+        replace(dist.FileStore, "__init__", init_file)
+
+
+def explain_missing_launcher(rendezvous: ModuleType) -> None:
+    @patch(rendezvous, "_rendezvous_error")
+    def make_error(stock: Stock, message: str) -> Any:
+        error = stock(message)
+        if "variable RANK" in message and "WORLD_SIZE" not in os.environ:
+            add_advice(
+                error,
+                "This script expects a launcher, and was started without one. Use `anyreduce run "
+                "-n 2 SCRIPT`, or -n 1 for one GPU. In an IDE or a notebook, set RANK=0, "
+                "LOCAL_RANK=0, WORLD_SIZE=1, MASTER_ADDR=127.0.0.1 and MASTER_PORT=29500.",
+            )
+        return error
+
+
+def _start(stock: Stock, call: dict[str, Any]) -> None:
+    try:
+        stock(**call)
+    except RuntimeError as error:
+        if "use_libuv was requested" in str(error) and call.get("use_libuv", True):
+            if "RANK" not in os.environ:  # A rank's launcher has said it, if it is torch's.
+                _announce_once("TCPStore uses its older server: torch was built without libuv")
+            return _start(stock, call | {"use_libuv": False})
+        if call.get("is_master") and (taken := _taken(call)):
+            add_advice(error, f"{taken}. End that, or {_how_to_change(call['port'])}.")
+        raise
+
+
+def _taken(call: dict[str, Any]) -> str | None:
+    is_ours = "master_listen_fd" in call or not 0 < call["port"] < 65536
+    return None if is_ours else describe_taken(call["port"])
+
+
+def _how_to_change(port: int) -> str:
+    if "torch.distributed.launcher.api" in sys.modules and "LOCAL_RANK" not in os.environ:
+        return (
+            "give the launcher another port: by --master-port or --rdzv-endpoint for torchrun, and "
+            "--main_process_port for Accelerate"
+        )
+    if os.environ.get("MASTER_PORT", "").strip() == str(port):
+        return "give MASTER_PORT another number. If the script sets that variable, change it there"
+    return "change the port that the script gives as init_method, or to its TCPStore"
+
+
+def _reachable(host: str) -> str:
+    """Return loopback for this machine's own name, if that does not lead to this machine."""
+    try:
+        for family, kind, *_, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as trial:
+                trial.bind(address)
+                return host
+        problem = "is no address of this machine"
+    except (OSError, UnicodeError):
+        problem = "cannot be looked up"
+    if host in (socket.gethostname(), socket.getfqdn()):
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            _announce_once(f"using {LOOPBACK}, since this machine's name, {host!r}, {problem}")
+        return LOOPBACK
+    if host and problem == "cannot be looked up":  # A cluster may yet publish the name.
+        _announce_once(
+            f"{host!r} {problem}, and torch waits until it can. Use that host's IP address: in "
+            "MASTER_ADDR or init_method, or in torchrun's --master-addr, and --local-addr there."
+        )
+    return host
+
+
+def _is_our_launchers(call: dict[str, Any]) -> bool:
+    """Whether the store is where `anyreduce run -n` has told all of its ranks to meet."""
+    told = (os.environ.get(name) for name in ("MASTER_PORT", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    return (
+        EXITS_VARIABLE in os.environ
+        and call["host_name"] in (LOOPBACK, "localhost")
+        and list(told) == [str(call["port"]), *[str(call.get("world_size"))] * 2]
+    )
+
+
+def _start_for_launcher(start: Callable[[], object], call: dict[str, Any]) -> None:
+    """Listen on loopback alone, and stop waiting for a rank that has ended."""
+    call["host_name"] = LOOPBACK
+    if call["world_size"] > 1:
+        note_joining()
+    if call.get("is_master") and call.get("master_listen_fd") is None:
+        with contextlib.suppress(OSError):  # An earlier store of this process may have the port.
+            call["master_listen_fd"] = listen(call["port"], local=True).detach()
+    outcome: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(start())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="anyreduce-store", daemon=True).start()
+    while not wait([outcome], POLL_INTERVAL).done:
+        require_not_exited(range(call["world_size"]), has_exited)
+    outcome.result()
+
+
+def _as_windows_opens_it(name: Any) -> Any:
+    """torch passes UTF-8 where Windows reads its own code page, and then waits for the file."""
+    if sys.platform != "win32" or not isinstance(name, str) or name.isascii():
+        return name
+    with contextlib.suppress(UnicodeError):
+        return name.encode("mbcs")
+    Path(name).touch()  # Only what exists has a short name.
+    short = ctypes.create_unicode_buffer(32768)
+    if ctypes.windll.kernel32.GetShortPathNameW(name, short, len(short)) and short.value.isascii():
+        return short.value
+    raise OptionError(
+        f"torch cannot open {name}, since its path is not ASCII.\nUse a folder such as C:\\temp. "
+        "If the script takes the temporary folder, set TMP and TEMP to that one."
+    )
+
+
+@functools.cache
+def _announce_once(message: str) -> None:
+    announce(f"anyreduce: {message}")
