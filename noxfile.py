@@ -218,11 +218,14 @@ def llama_factory(session: nox.Session) -> None:
 
 def install_cpu_builds(session: nox.Session, *packages: str) -> None:
     """Take them from conda-forge. PyPI's need a CUDA build of torch, and simgpu needs the CPU's."""
-    conda, tag = Path(session.virtualenv.location, "conda"), "".join(map(str, sys.version_info[:2]))
-    create = f"micromamba create --quiet --yes --no-deps --channel conda-forge --prefix={conda}"
-    builds = (f"{package}=cpu_py{tag}*" for package in packages)
-    session.run_install(*create.split(), *builds, "libstdcxx", external=True)
-    (site_packages(session) / "conda.pth").write_text(str(next(conda.glob("lib/*/site-packages"))))
+    tag, found = "".join(map(str, sys.version_info[:2])), list[Path]()
+    create = "micromamba create --quiet --yes --no-deps --channel conda-forge"
+    for package in packages:  # Apart, since they may have been built for unlike releases of torch.
+        conda = Path(session.virtualenv.location, "conda", package.partition("=")[0])
+        builds = f"{package}=cpu_py{tag}*", "libstdcxx"
+        session.run_install(*create.split(), f"--prefix={conda}", *builds, external=True)
+        found += conda.glob("lib/*/site-packages")
+    (site_packages(session) / "conda.pth").write_text("\n".join(map(str, found)))
     session.env["LD_PRELOAD"] = str(conda / "lib" / "libstdc++.so.6")
 
 

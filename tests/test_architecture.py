@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import anyreduce
-from anyreduce._intercept import hooks
+from anyreduce._intercept import checking
 from tests.core import test_conformance, test_wrap
 from tests.evidence.supervisor import SOURCE_ROOTS
 from tests.support.hosts import results, start_ranks, two_hosts
@@ -115,8 +115,8 @@ def patched_names():
                 if isinstance(name := node.args[1], ast.Constant):
                     yield name.value
                 else:
-                    assert str(path) == hooks.__file__, "give the name as a literal"
-                    yield from (name for names in hooks._WRAPPED.values() for name in names)
+                    assert str(path) == checking.__file__, "give the name as a literal"
+                    yield from (name for names in checking.FIRST_CALLS.values() for name in names)
 
 
 def test_the_page_lists_exactly_what_is_replaced():

@@ -4,8 +4,13 @@ Stock heeds only rank 0, and runs a collective inside the signal handler, which 
 interrupted another collective.
 """
 
-from typing import Any
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, cast
 
+from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from anyreduce._adapter import current_group, lifetime_of, log
@@ -15,6 +20,15 @@ from anyreduce_lightning._upstream.hooks import TrainerHooks
 class SigtermHandling(TrainerHooks):
     _terminated = False  # This process has had the signal.
     _agreed = False  # Every rank knows.
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        if isinstance(dataloader, DataLoader) and dataloader.num_workers:
+            if getattr(earlier := dataloader.worker_init_fn, "func", None) is _start_worker:
+                dataloader.worker_init_fn = cast(functools.partial[None], earlier).args[0]
+            self._seed_workers(dataloader)
+            dataloader.worker_init_fn = functools.partial(_start_worker, dataloader.worker_init_fn)
+        return super().process_dataloader(dataloader)
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -74,3 +88,14 @@ class SigtermHandling(TrainerHooks):
     def _stop_now(self) -> None:
         self._stop_after_this_batch()
         raise self._package.module("utilities.exceptions").SIGTERMException
+
+
+def _start_worker(given: Callable[[int], None] | None, worker: int) -> None:
+    """Leave the rank's process group, to which torchrun and shells send SIGTERM.
+
+    A worker that died of it would stop the trainer with torch's error, before it could save.
+    """
+    if sys.platform != "win32":
+        os.setsid()
+    if given:
+        given(worker)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import logging
 import sys
 from collections.abc import Iterable
@@ -29,6 +30,13 @@ def announce(message: object) -> None:
 def print_to_stderr(message: object) -> None:
     with contextlib.suppress(OSError, ValueError):  # The terminal, or the reader, may be gone.
         print(message, file=sys.stderr, flush=True)
+
+
+def keep_lines_whole() -> None:
+    """Ranks leave a collective at the same instant. Unbuffered, their words interleave."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.write_through:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.reconfigure(line_buffering=True, write_through=False)
 
 
 def add_advice(error: BaseException, advice: str) -> None:

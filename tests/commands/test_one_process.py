@@ -13,8 +13,8 @@ JETSON = Host(1, distributed=False)
 SERVED = "is served by a group of one: torch was built without torch.distributed"
 
 
-def fail(*arguments, host=JETSON, code=None, exit_code=1):
-    with Job(host=host) as job:
+def fail(*arguments, host=JETSON, code=None, exit_code=1, env=None):
+    with Job(host=host, env=env) as job:
         (job.folder / "script.py").write_text(code or "")
         process = job.start("-m", "anyreduce", "run", *arguments)
         job.wait()
@@ -118,3 +118,46 @@ with anyreduce.init(device="cpu"):
     is_initialized()
 """
     assert "BackendError: This torch was built without" in fail("-n2", "script.py", code=code)
+
+
+SPELLINGS = """
+import sys, torch.distributed as dist
+def helper():
+    return dist.is_available()
+kept = dist.is_available()
+print("answers:", kept, helper(), dist.is_available() or None)
+assert kept
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "forced", "answers"),
+    [
+        (["-n1"], None, "True True True"),
+        ([], '"1" ', "True True True"),
+        ([], None, "False False None"),
+        (["-n1"], "off", "False False None"),
+    ],
+    ids=str,
+)
+def test_the_answer_to_a_ranks_own_script_is_one_and_can_be_forced(options, forced, answers):
+    env, exit_code = {"ANYREDUCE_DISTRIBUTED": forced}, int("False" in answers)
+    output = fail(*options, "script.py", code=SPELLINGS, exit_code=exit_code, env=env)
+    assert f"answers: {answers}" in output
+    assert ("set ANYREDUCE_DISTRIBUTED=1" in output) == (not options and not forced)
+
+
+def test_a_library_may_name_the_operators_that_are_missing():
+    code = """
+import torch
+operators = torch.ops._c10d_functional
+def implements(keys):
+    return lambda function: dict.fromkeys(keys, function)
+@implements([operators.wait_tensor.default, torch.ops.c10d_functional.wait_tensor.default])
+def table(): ...
+print("seen:", len(table), hasattr(operators, "all_reduce"))
+operators.wait_tensor(torch.ones(1))
+"""
+    output = fail("script.py", code=code)
+    assert "seen: 2 False" in output
+    assert "BackendError: torch.ops._c10d_functional.wait_tensor is missing" in output

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import textwrap
+import time
 
 import psutil
 import pytest
@@ -168,7 +169,8 @@ def test_ctrl_c_reaches_each_rank_once_and_lets_it_save():
 
 
 @posix_only
-def test_a_script_that_runs_once_handles_signals_as_under_plain_python():
+@pytest.mark.parametrize("options", [[], ["--stats"]], ids=str)
+def test_a_script_that_runs_once_handles_signals_as_under_plain_python(options):
     code = """
         signal.signal(signal.SIGUSR1, lambda *_: note("checkpoint"))
         try:
@@ -177,13 +179,52 @@ def test_a_script_that_runs_once_handles_signals_as_under_plain_python():
         except KeyboardInterrupt:
             note("evaluated")
     """
-    with running(code, "script.py") as run:
+    with running(code, *options, "script.py") as run:
         wait_until(lambda: run.notes("waiting"))
         run.launcher.send_signal(signal.SIGUSR1)
         wait_until(lambda: run.notes("checkpoint"))
         run.launcher.send_signal(signal.SIGINT)
         assert run.finish() == 0
         assert run.notes("evaluated")
+
+
+SAVES_SLOWLY = """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: note("signalled"))
+    worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    note("pids", [os.getpid(), worker.pid])
+    wait_for("may-save")
+    note("saved", worker.poll())
+    worker.kill()
+"""
+# The limit that holds after a failure, made so short that a signal would meet it too.
+IMPATIENT = "from anyreduce._launch import script; script._STOP_TIMEOUT = script.GRACE = 0"
+
+
+@posix_only
+@pytest.mark.parametrize(
+    "command", [["script.py"], ["sh", "-c", "python script.py; true"]], ids=str
+)
+def test_whoever_sends_sigterm_sets_the_deadline_and_a_ranks_workers_live_on(command, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(IMPATIENT)
+    with running(SAVES_SLOWLY, "-n2", *command, env={"PYTHONPATH": tmp_path}) as run:
+        run.wait_for_both_ranks()
+        run.launcher.terminate()
+        wait_until(lambda: len(run.notes("signalled")) == 2 and "waiting for" in run.job.output())
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            run.launcher.send_signal(number)
+        time.sleep(0.3)
+        (run.job.folder / "may-save").touch()
+        assert run.finish() == 128 + signal.SIGTERM
+        assert run.notes("saved") == [None, None]
+
+
+@pytest.mark.wine
+@pytest.mark.parametrize("options", [["-n2"], ["--stats"], []], ids=str)
+def test_a_job_that_ends_well_may_leave_a_process_running(options):
+    with running(LEAVES_A_DAEMON, *options, "script.py") as run:
+        assert run.finish() == 0
+        assert len(run.left_behind()) == len(run.notes("pids")) > 0
 
 
 IGNORES_SIGNALS = """

@@ -7,7 +7,7 @@ import pytest
 
 from tests.commands.pythons import embedded_python, site_packages, virtual_environment
 from tests.commands.test_run import PRELUDE, REPORTS, posix_only, running
-from tests.support.processes import Job
+from tests.support.processes import Job, wait_until
 
 HOOKED = "note('hooked', any('_anyreduce_hook' in str(finder) for finder in sys.meta_path))"
 ARGUMENTS = ["--lr=0.1", "a b", "", "x&y", "Zoë 长"]
@@ -160,7 +160,7 @@ def test_it_says_so_where_the_hook_reaches_no_python():
     with running(HOOKED, sys.executable, "-I", "script.py") as run:
         assert run.finish() == 0
         assert run.notes("hooked") == [False]
-        assert UNSERVED in run.job.output()
+        wait_until(lambda: UNSERVED in run.job.output())  # From a process that outlasts it.
         assert "anyreduce enable" in run.job.output()
 
 

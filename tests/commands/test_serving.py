@@ -76,7 +76,7 @@ def test_every_init_method_and_spelling(tmp_path):
         job.wait()
         assert [path.read_text() for path in job.folder.glob("*.sum")] == ["3"] * 14
         assert job.output().count("is served by shm") == 7
-        assert 'init_process_group("gloo") is served by shm: the probe' in job.output()
+        assert 'init_process_group("gloo") is served by shm: Gloo raises' in job.output()
 
 
 def test_stock_gloo_first_and_nccl_after_it():
@@ -85,7 +85,7 @@ def test_stock_gloo_first_and_nccl_after_it():
         job.wait()
         assert [path.read_text() for path in job.folder.glob("*.sum")] == ["3"] * 6
         assert [line for line in job.output().splitlines() if "anyreduce" in line] == [
-            'anyreduce: new_group("nccl") is served by gloo: torch was built without NCCL',
+            'anyreduce: new_group("nccl") is served by shm: torch was built without NCCL',
             SERVED,
         ]
         assert process.returncode == 0
@@ -106,7 +106,7 @@ for backend in ("gloo", "nccl"):
         lines = job.output().splitlines()
         gloo, notice, nccl = (line for line in lines if line.startswith(("opened", "anyreduce")))
         assert (gloo, nccl) == ("opened gloo", "opened nccl")
-        assert "nccl is used as the script asks, though it could not be tried" in notice
+        assert "NCCL is checked in the script's own process, since it could not be tried" in notice
 
 
 @pytest.mark.gpu
@@ -200,16 +200,6 @@ for options in sys.argv[1:]:
         assert job.output().count("built without libuv") == (torch.__version__ < "2.16")
 
 
-def test_a_rank_that_is_served_alone_says_why_the_others_may_not_come():
-    code = "import datetime, torch; timeout = datetime.timedelta(seconds=1)\n"
-    code += "torch.distributed.init_process_group('gloo', timeout=timeout)"
-    with Job(env={"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}) as job:
-        job.start("-m", "anyreduce", "run", "python", "-c", code, env={"MASTER_PORT": job.port})
-        job.wait()
-        assert "Gave up on rank 1" in job.output()
-        assert "unless all of them are served, or none" in job.output()
-
-
 def test_outside_run_nothing_is_served():
     code = "import anyreduce, torch; anyreduce.init(); torch.distributed.init_process_group('nccl')"
     with Job(host=WINDOWS_PC) as job:
@@ -247,3 +237,20 @@ def test_stock_lightning(options):
     assert_as_one_process(ranks)
     assert [(rank["ranks"], rank["mean"]) for rank in ranks] == [([0, 1], 0.5)] * 2
     assert output.count(SERVED) == 1
+
+
+@pytest.mark.parametrize(
+    ("imports", "make"),
+    [
+        ("lightning", "lightning.Trainer"),
+        ("torch, lightning", "lightning.Fabric"),
+        pytest.param("pytorch_lightning", "pytorch_lightning.Trainer"),
+        pytest.param("lightning_fabric, pytorch_lightning", "pytorch_lightning.Trainer"),
+    ],
+)
+def test_lightning_knows_our_strategies_with_no_import(imports, make):
+    names = "anyreduce", "anyreduce_fsdp"
+    code = f"import {imports}\nfor name in {names}:\n"
+    code += f"    print(type({make}(devices=2, strategy=name).strategy).__name__)"
+    _, output = train("python", "-c", code)
+    assert {"AnyReduceStrategy", "AnyReduceFSDPStrategy"} <= set(output.splitlines())

@@ -70,17 +70,21 @@ def test_an_exception_that_every_rank_catches_ends_none():
 @posix
 @pytest.mark.parametrize(
     ("rank", "host"),
-    [pytest.param(0, CPU, marks=[pytest.mark.old_releases, exhaustive]), (2, NO_DISTRIBUTED)],
+    [
+        pytest.param(0, CPU, marks=[pytest.mark.old_releases, exhaustive]),
+        (2, NO_DISTRIBUTED),
+        pytest.param("the whole group", CPU, marks=exhaustive),
+    ],
     ids=str,
 )
 def test_sigterm_on_any_rank_stops_all_on_one_step_so_that_they_can_save(rank, host):
     with training("fit", "popen", "saves", host=host) as (job, pids):
-        os.kill(pids[rank], signal.SIGTERM)
+        os.kill(pids[rank] if isinstance(rank, int) else -pids[0], signal.SIGTERM)
         wait_until(lambda: not job.survivors(), SOON)
         step = torch.load(job.folder / "last.ckpt")["global_step"]
         stopped = {read(job, f"stopped-{rank}") for rank in range(3)}
         assert stopped == {f"SIGTERMException at step {step}"}
-        assert f"rank {rank} received SIGTERM" in job.output()
+        assert f"rank {rank if isinstance(rank, int) else 0} received SIGTERM" in job.output()
         assert "Traceback" not in job.output()
 
 

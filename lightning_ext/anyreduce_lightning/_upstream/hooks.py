@@ -36,6 +36,7 @@ def require_hooks(package: Package) -> None:
     else:
         require_attributes(stock, "setup_distributed", "_setup_model")
         require_attributes(stock, "_ddp_comm_hook", "_layer_sync")
+        require_attributes(package.fabric.module("utilities.data"), "_auto_add_worker_init_fn")
     for name in ("FSDPStrategy", "ModelParallelStrategy"):
         sharded = getattr(package.module("strategies"), name)
         require_attributes(sharded, "_configure_launcher", "_get_process_group_backend")
@@ -110,6 +111,11 @@ class TrainerHooks(Hooks, _TrainerDDP):
     if TYPE_CHECKING:
 
         def _on_sigterm(self, number: int) -> None: ...
+
+    def _seed_workers(self, dataloader: object) -> None:
+        """Stock does so later, and only for a loader that has no worker_init_fn by then."""
+        data = self._package.fabric.module("utilities.data")
+        data._auto_add_worker_init_fn(dataloader, self.global_rank)
 
     def _stop_after_this_batch(self) -> None:
         assert self.lightning_module

@@ -6,22 +6,24 @@ stock checks the arguments, and it does not matter how a library has imported th
 
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from anyreduce._c10d.deepspeed import skip_staging
 from anyreduce._c10d.group_base import GroupBase, Identity
 from anyreduce._devices.discovery import count_gpus
 from anyreduce._log import announce, summarize
-from anyreduce._patch import Stock, named_arguments, patch, replace
+from anyreduce._patch import Stock, patch, replace
 from anyreduce._plan import Plan
 from anyreduce._rendezvous.sockets import LOOPBACK
 
 Call = Mapping[str, Any]  # The helper's arguments.
 
+_POSITIONAL = "group_size", "group_rank", "global_ranks_in_group", "backend", "store", "group_name"
 _LIBRARY_ARGUMENTS = ("backend_options", "pg_options", "device_id")
 # The first with all that we can do, so that no library tries a later release's features.
 _NCCL_VERSION = 2 << 32 | 11 << 16 | 4
@@ -29,6 +31,16 @@ _NCCL_VERSION = 2 << 32 | 11 << 16 | 4
 
 def name_in_torch(plan: Plan) -> str:
     return f"anyreduce_{plan.backend}"
+
+
+def read_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the helper's arguments by name, or None if torch is not the caller.
+
+    Libraries call it to join processes of another job. They also wrap it, and hide its signature.
+    """
+    call = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
+    is_torchs = call.get("global_ranks_in_group") or call.get("group_desc") == "default_pg"
+    return call if is_torchs and len(args) <= len(_POSITIONAL) else None
 
 
 def libraries_by_device(backend: str) -> dict[str, str]:
@@ -59,6 +71,7 @@ def open_in_place(stock: Stock, call: Call, plan: Plan) -> Any:
             # By that name, torch's profiler and its log of errors go on to ask for the version.
             replace(torch._C, "_nccl_version", lambda: _NCCL_VERSION, must_exist=False)
             replace(torch._C, "_nccl_version_suffix", bytes, must_exist=False)
+        skip_staging()
         if call.get("device_id"):  # Ours stays unbound, or torch would try to split it.
             warnings.filterwarnings("ignore", r"barrier\(\): using the device under current")
     return group, store
@@ -71,9 +84,10 @@ def serve_subgroups() -> None:
 
     @patch(c10d, "_new_process_group_helper")
     def new_group(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        call, default = named_arguments(stock, args, kwargs), dist.group.WORLD
-        asked = call["backend"]
-        if not (isinstance(default, GroupBase) and (libraries := libraries_by_device(asked))):
+        call, default = read_call(args, kwargs), dist.group.WORLD
+        if not (call and isinstance(default, GroupBase)):
+            return stock(*args, **kwargs)
+        if not (libraries := libraries_by_device(asked := call["backend"])):
             return stock(**call)
         if not default.identity.is_borrowed:
             faults = (_fault_of(library, default.plan) for library in sorted(libraries.values()))

@@ -12,7 +12,13 @@ from collections.abc import Callable
 from types import FrameType, ModuleType
 
 from anyreduce._errors import OptionError
-from anyreduce._intercept.callers import is_installed, is_ours_or_torchs, module_of, statement_in
+from anyreduce._intercept.callers import (
+    is_being_imported,
+    is_installed,
+    is_ours_or_torchs,
+    module_of,
+    statement_in,
+)
 from anyreduce._log import announce, print_to_stderr
 from anyreduce._patch import replace
 
@@ -66,7 +72,7 @@ def can_serve_nccl(frame: FrameType, function: str) -> bool:
 
 
 def _answer_for_distributed(frame: FrameType, function: str) -> bool:
-    if _needs_the_truth(frame):
+    if _needs_the_truth(frame) or is_being_imported("torch"):  # Then a plug-in of torch's asks.
         return False
     if text := os.environ.get(_VARIABLE, "").strip("\"' ").lower():  # cmd.exe keeps those.
         if text not in _FORCED:

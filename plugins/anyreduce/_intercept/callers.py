@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import linecache
 import re
+import sys
 import warnings
 from types import FrameType
 
@@ -44,6 +45,10 @@ def module_of(frame: FrameType) -> str:
 def is_ours_or_torchs(frame: FrameType) -> bool:
     """Such code goes on to use what is really built in, or reports on it."""
     return module_of(frame).partition(".")[0] in _OURS_AND_TORCH
+
+
+def is_being_imported(name: str) -> bool:
+    return getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False)
 
 
 def is_installed(frame: FrameType) -> bool:
@@ -97,7 +102,8 @@ def _parse(file: str) -> list[ast.AST]:
 
 def _head_has(statement: ast.stmt, line: int) -> bool:
     head = statement.test if isinstance(statement, ast.If) else statement
-    return head.lineno <= line <= (head.end_lineno or head.lineno)
+    first = min(node.lineno for node in (head, *getattr(head, "decorator_list", ())))
+    return first <= line <= (head.end_lineno or head.lineno)
 
 
 def _guards(statement: ast.stmt, line: int) -> bool:

@@ -27,7 +27,7 @@ from anyreduce._init.probe.runner import probe_timeout
 from anyreduce._intercept.checking import check_at_first_use, check_now
 from anyreduce._intercept.hooks import after_the_script
 from anyreduce._intercept.idle_gpus import note_if_crowded
-from anyreduce._log import announce, summarize
+from anyreduce._log import announce, keep_lines_whole, summarize
 from anyreduce._options import Options
 from anyreduce._patch import Stock
 from anyreduce._rendezvous.config import RendezvousConfig
@@ -123,6 +123,7 @@ def _open_ours(
             if len(ranks) > 1:
                 note = functools.partial(note_if_crowded, own_store, backend.rank, len(ranks))
                 group.at_first_gpu_call = note
+                keep_lines_whole()
         else:
             group.at_shutdown.enter_context(cleanup.pop_all())
     if dist.DistBackendError not in CollectiveError.__bases__:  # A script catches torch's own.

@@ -5,6 +5,7 @@ go on to set CUDA_VISIBLE_DEVICES, or to fork.
 """
 
 import functools
+import os
 from typing import Any
 
 import msgspec
@@ -14,17 +15,17 @@ from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
 from anyreduce._backends.nccl import opening_stock_group
-from anyreduce._c10d.stand_ins import Call, libraries_by_device
+from anyreduce._c10d.stand_ins import Call, libraries_by_device, read_call
 from anyreduce._devices.discovery import host_id
 from anyreduce._errors import BackendError
 from anyreduce._intercept.checking import check_at_first_use, check_now, is_unchecked
 from anyreduce._intercept.fallback import Request, open_nccl_or_ours
 from anyreduce._intercept.gloo_trial import fault_of_gloo
 from anyreduce._intercept.roll_call import SERVE_ALL, NotServedError, RollCall
-from anyreduce._log import add_advice, announce
+from anyreduce._log import add_advice, announce, keep_lines_whole
 from anyreduce._options import DEFAULT_TIMEOUT, Options, require_same_options
-from anyreduce._patch import Stock, named_arguments, patch
-from anyreduce._process.exits import note_joining
+from anyreduce._patch import Stock, patch
+from anyreduce._process.exits import EXITS_VARIABLE, note_joining
 
 
 class _Report(msgspec.Struct):
@@ -35,10 +36,13 @@ class _Report(msgspec.Struct):
 
 def open_group(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     """Replaces the helper beneath init_process_group() and new_group()."""
-    call = named_arguments(stock, args, kwargs)
+    if not (call := read_call(args, kwargs)):
+        return stock(*args, **kwargs)
     libraries = set(libraries_by_device(call["backend"]).values())
     if call["group_size"] > 1:
         note_joining()
+        if EXITS_VARIABLE in os.environ:
+            keep_lines_whole()
     if not libraries or call["group_rank"] is None or opening_stock_group.get():
         return stock(**call)
     _wait_for_ddps_broadcast()

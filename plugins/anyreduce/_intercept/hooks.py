@@ -15,6 +15,7 @@ import wrapt
 from anyreduce._errors import DependencyError
 from anyreduce._intercept import idle_gpus
 from anyreduce._intercept.availability import answer_callers, explain_answer
+from anyreduce._intercept.callers import is_being_imported
 from anyreduce._intercept.stores import explain_missing_launcher, mend_stores
 from anyreduce._launch.job import JOB_VARIABLE, secondary_marker
 from anyreduce._log import print_to_stderr
@@ -72,8 +73,7 @@ def _open_group(*args: Any, **kwargs: Any) -> Any:
 
 def _import_lightning_adapter(package: ModuleType) -> None:
     """Register the strategies' names, unless another of the packages is importing this one."""
-    others = (sys.modules.get(name) for name in _LIGHTNING_PACKAGES if name != package.__name__)
-    if not any(other and getattr(other.__spec__, "_initializing", False) for other in others):
+    if not any(map(is_being_imported, set(_LIGHTNING_PACKAGES) - {package.__name__})):
         with contextlib.suppress(DependencyError):  # Only asking for a strategy is an error.
             importlib.import_module("anyreduce_lightning")
 

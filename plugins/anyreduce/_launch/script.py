@@ -46,11 +46,11 @@ def run_job(
         for own in ranks or [{}]:
             reaper.write_line(job.start(command, {**shared, **own, **dict.fromkeys(names, folder)}))
         code = job.supervise()
-        if not job.was_cut_short:  # It may have left a copy or an upload running.
-            reaper.write_line(SPARE_THE_REST)
         at_end(folder, not code)
         return code
     finally:
+        if job.ended_by_itself:  # It may have left a copy or an upload running.
+            reaper.write_line(SPARE_THE_REST)
         reaper.finish()
 
 
@@ -62,7 +62,7 @@ class _Job:
         self._supervisor = Supervisor[ChildProcess]()
         self._signals: list[int] = []
         self._stopping: set[psutil.Process] = set()
-        self.was_cut_short = False
+        self.ended_by_itself = False
         for name in _STOP_SIGNALS:
             number = getattr(signal, name, None)
             if number and signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
@@ -92,7 +92,7 @@ class _Job:
                 rank.exit_code is None or rank.exit_code < 0 for rank in supervisor.children
             )
         interrupted = signal.SIGINT in self._signals
-        self.was_cut_short = self._named_ranks and bool(failure or killed or interrupted)
+        self.ended_by_itself = not (self._named_ranks and (failure or killed or interrupted))
         if not failure:
             return 128 + self._signals[0] if self._signals else 0
         code = supervisor.children[failure.rank].exit_code or 1

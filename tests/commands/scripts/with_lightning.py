@@ -1,6 +1,7 @@
 """A Trainer or Fabric with stock's strategies. The argument is JSON, for the constructor."""
 
 import json
+import os
 import sys
 
 import lightning
@@ -9,22 +10,13 @@ import torch
 from torch.utils.data import DataLoader
 
 
-def wait_for_ddp(device):
-    """Lightning builds DDP on a stream that it never waits for, which simgpu does not forgive."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net = regression.make_model(0)
+        self.net = regression.make_model(int(os.environ.get("LOCAL_RANK", 0)))
 
     def prepare_data(self):  # For this, Lightning opens a Gloo group.
         pass
-
-    def on_fit_start(self):
-        wait_for_ddp(self.device)
 
     def train_dataloader(self):
         return DataLoader(regression.samples(), len(regression.samples()))
@@ -59,7 +51,6 @@ def with_fabric(options):
     with fabric.rank_zero_first():
         model = regression.make_model(fabric.global_rank)
     model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), regression.RATE))
-    wait_for_ddp(fabric.device)
     batch = fabric.to_device(regression.samples()[fabric.global_rank :: fabric.world_size])
     torch.set_default_dtype(torch.float64)  # Fabric gives outputs that type.
     for _ in range(regression.STEPS):

@@ -15,6 +15,7 @@ config = LlamaConfig(
     num_attention_heads=2,
     initializer_range=0.5,
 )
+torch.manual_seed(int(os.environ.get("RANK", 0)))  # So that the first broadcast matters.
 model = LlamaForCausalLM(config)
 before = torch.nn.utils.parameters_to_vector(model.parameters()).detach().clone()
 

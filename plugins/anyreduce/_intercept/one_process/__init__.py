@@ -16,6 +16,7 @@ from anyreduce._intercept.one_process import collectives, ddp, groups, placehold
 from anyreduce._patch import replace
 
 _NAMES = {name: getattr(groups, name) for name in groups.__all__} | collectives.NAMES
+_OPERATOR_NAMESPACES = "c10d", "c10d_functional", "_c10d_functional", "_dtensor", "symm_mem"
 
 
 def add_missing_names(dist: ModuleType) -> None:
@@ -24,6 +25,13 @@ def add_missing_names(dist: ModuleType) -> None:
     replace(dist, "__path__", [str(Path(__file__).with_name("launchers")), *dist.__path__])
     sys.meta_path.insert(0, placeholders.SubmoduleFinder(_complete))
     wrapt.register_post_import_hook(ddp.install, "torch.nn.parallel.distributed")
+    wrapt.register_post_import_hook(_complete_operators, "torch._ops")
+
+
+def _complete_operators(module: ModuleType) -> None:
+    """Libraries such as torchao name these operators as they are imported, to support FSDP."""
+    for namespace in _OPERATOR_NAMESPACES:
+        _complete(getattr(module.ops, namespace))
 
 
 def _complete(module: ModuleType) -> None:

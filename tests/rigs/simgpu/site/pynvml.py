@@ -1,6 +1,7 @@
 """The few calls of NVML that list the simulated GPUs. It shadows the real binding."""
 
 import os
+import types
 
 import simgpu
 
@@ -34,6 +35,11 @@ def nvmlDeviceGetName(index):
     if os.environ["SIMGPU_NVML"] == "garbled-names":
         return b"\xf8\x95".decode()
     return _text(simgpu._name(index))
+
+
+def nvmlDeviceGetMemoryInfo(index):
+    used = simgpu.counters()[index]["bytes_allocated"]
+    return types.SimpleNamespace(total=simgpu._MEMORY, used=used, free=simgpu._MEMORY - used)
 
 
 def nvmlDeviceGetUUID(index):

@@ -8,6 +8,7 @@ import struct
 # The layout of the counter table in device.cpp.
 _FIELDS = ("ops", "host_to_device", "device_to_host", "peer_copies", "duplex_copies", "syncs")
 _FIELDS += ("bytes_allocated",)
+_MEMORY = 8 << 30
 _ROW = struct.Struct(f"{len(_FIELDS)}q")
 
 

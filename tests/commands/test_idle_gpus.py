@@ -1,0 +1,72 @@
+"""Ranks on one GPU while another is idle: stopped if they have no group, and told if they have."""
+
+import pytest
+
+from tests.commands.test_run import running
+from tests.commands.test_serving import WINDOWS_PC
+from tests.support.machines import Host
+
+OWN_GPU = "import torch; torch.cuda.set_device(RANK)"
+OWN_MASK = "os.environ['CUDA_VISIBLE_DEVICES'] = str(RANK)"
+TRAINS = """
+import torch
+model = torch.nn.Linear(1, 1).cuda()
+model(torch.ones(1).cuda()).backward()
+torch.optim.SGD(model.parameters()).step()
+note("saved")
+"""
+SHARE = "rank 0 and rank 1 share GPU 0 while another GPU is idle"
+SKIPS_ITS_GROUP = "import torch\nif hasattr(torch.distributed, 'Store'): sys.exit(3)"
+
+
+@pytest.mark.parametrize(
+    ("before", "host", "fix"),
+    [
+        ("", WINDOWS_PC, "needs DistributedDataParallel"),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = '0'", WINDOWS_PC, "leave out -n"),
+        (SKIPS_ITS_GROUP, Host(2, distributed=False), "has no torch.distributed"),
+    ],
+    ids=["plain", "own mask", "no torch.distributed"],
+)
+def test_copies_of_a_plain_script_are_stopped_before_a_second_one_saves(before, host, fix):
+    with running(before + TRAINS, host=host) as run:
+        assert run.finish() == 1
+        assert len(run.notes("saved")) <= 1
+        assert f"{SHARE}, and no rank has opened a group" in run.job.output()
+        assert fix in run.job.output()
+
+
+def test_a_script_with_no_optimizer_fails_at_its_end():
+    with running("import torch; torch.ones(1).cuda()", host=WINDOWS_PC) as run:
+        assert run.finish() != 0
+        assert SHARE in run.job.output()
+
+
+@pytest.mark.parametrize(
+    ("before", "gpus", "ranks"),
+    [
+        (OWN_GPU, 2, 2),
+        (OWN_MASK, 2, 2),
+        ("", 1, 2),
+        ("import torch; torch.cuda.set_device(RANK // 2); RANK == 2 and wait_for('saved-1')", 2, 3),
+        ("import anyreduce; anyreduce.init(device='cpu').close()", 2, 2),
+    ],
+    ids=["own GPU", "own mask", "one GPU", "a late rank takes the other", "a group"],
+)
+def test_other_jobs_run(before, gpus, ranks):
+    with running(before + TRAINS, f"-n{ranks}", "script.py", host=Host(gpus, nccl="absent")) as run:
+        assert (run.finish(), len(run.notes("saved"))) == (0, ranks)
+        assert "idle" not in run.job.output()
+
+
+@pytest.mark.parametrize(("device", "notes"), [("0", 1), ("RANK", 0)])
+def test_served_ranks_hear_of_it_once(device, notes):
+    code = f"""
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        dist.all_gather_object([0, 0], "on the current GPU")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda({device}))
+        model(torch.ones(1).cuda({device})).backward()
+    """
+    with running(code, host=WINDOWS_PC) as run:
+        assert (run.finish(), run.job.output().count(SHARE)) == (0, notes)
