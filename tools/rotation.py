@@ -25,6 +25,8 @@ SLICES = {
     **_in_parts("newest", "newest --", 2),
     "hugging-face": "hugging_face",
     "projects": "projects -- -k 'not ultralytics'",
+    "fine-tuning": "fine_tuning",
+    "llama-factory": "llama_factory",
     "installed": "installed -- -k 'not wheel'",
     **_in_parts("wine-core", "wine -- tests/core", 4),
     "wine-commands": "wine -- -m wine tests/commands tests/rigs tests/sharding -k 'not verify'",

@@ -210,7 +210,8 @@ def test_no_launcher():
 
 
 def in_own_namespaces(setup):
-    return ["unshare", "--uts", "--net", "--map-root-user", "sh", "-c", f'{setup} && "$@"', "-"]
+    run = 'env -u GLOO_SOCKET_IFNAME "$@"'
+    return ["unshare", "--uts", "--net", "--map-root-user", "sh", "-c", f"{setup} && {run}", "-"]
 
 
 def named(name):

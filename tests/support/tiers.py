@@ -13,7 +13,7 @@ DURATIONS = Path(__file__).parents[1] / "durations.txt"
 # Each tier's marker, and the seconds from which a test with no such marker is too long for it.
 TIERS = {"quick": 3, "slow": 5, "exhaustive": float("inf")}
 # Their tests need other packages, so a nox session of that name runs them all.
-LANES = ("hugging_face", "projects")
+LANES = ("hugging_face", "projects", "fine_tuning", "llama_factory")
 UNRECORDED = 0.2  # Seconds. Tests under one second are left out of the file.
 
 COLLECTED = pytest.StashKey[list]()
