@@ -53,6 +53,9 @@ VARY_WITH_TORCH = [
     )
 ]
 TRAINING_ON_CPUS = (
+    "tests/commands/test_starting.py::test_one_group_after_another_on_one_port",
+    "tests/commands/test_starting.py::test_ranks_of_which_only_one_is_served[gloo-0]",
+    "tests/commands/test_twins.py::test_where_gloo_works_a_program_does_as_without_us",
     "tests/sharding/test_pytorch.py::test_under_init",
     "tests/lightning/test_fabric.py::test_spawned_ranks_return_the_result_and_the_plan",
     "tests/rllib/test_training.py::test_two_cpu_learners_adapt_to_their_mean_kl_divergence",

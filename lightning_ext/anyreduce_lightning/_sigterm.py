@@ -95,7 +95,7 @@ def _start_worker(given: Callable[[int], None] | None, worker: int) -> None:
 
     A worker that died of it would stop the trainer with torch's error, before it could save.
     """
-    if sys.platform != "win32":
-        os.setsid()
     if given:
         given(worker)
+    if sys.platform != "win32" and os.getpgrp() != os.getpid():  # `given` may have done it.
+        os.setsid()

@@ -20,7 +20,7 @@ class Dependency:
 
     @property
     def version(self) -> str:
-        return str(importlib.import_module(self.package).__version__)
+        return str(getattr(importlib.import_module(self.package), "__version__", "unversioned"))
 
     def is_at_least(self, release: str) -> bool:
         return _release(self.version) >= _release(release)

@@ -47,11 +47,19 @@ def test_a_script_with_no_optimizer_fails_at_its_end():
     [
         (OWN_GPU, 2, 2),
         (OWN_MASK, 2, 2),
+        (f"{OWN_GPU}; torch.ones(1).cuda(0)", 3, 2),
         ("", 1, 2),
         ("import torch; torch.cuda.set_device(RANK // 2); RANK == 2 and wait_for('saved-1')", 2, 3),
         ("import anyreduce; anyreduce.init(device='cpu').close()", 2, 2),
     ],
-    ids=["own GPU", "own mask", "one GPU", "a late rank takes the other", "a group"],
+    ids=[
+        "own GPU",
+        "own mask",
+        "a load on GPU 0",
+        "one GPU",
+        "a late rank takes the other",
+        "a group",
+    ],
 )
 def test_other_jobs_run(before, gpus, ranks):
     with running(before + TRAINS, f"-n{ranks}", "script.py", host=Host(gpus, nccl="absent")) as run:

@@ -124,6 +124,12 @@ def test_the_first_failure_stops_the_rest_and_gives_the_exit_code():
 
 
 @posix_only
+def test_with_stats_run_dies_of_the_commands_signal():
+    with running("signal.raise_signal(signal.SIGTERM)", "--stats", "script.py") as run:
+        assert run.finish() == -signal.SIGTERM
+
+
+@posix_only
 def test_a_crash_is_reported_by_its_signal():
     with running("RANK and signal.raise_signal(signal.SIGKILL)") as run:
         assert run.finish() == 128 + signal.SIGKILL
@@ -194,6 +200,7 @@ SAVES_SLOWLY = """
     worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
     note("pids", [os.getpid(), worker.pid])
     wait_for("may-save")
+    print("saving", flush=True)
     note("saved", worker.poll())
     worker.kill()
 """
@@ -203,7 +210,7 @@ IMPATIENT = "from anyreduce._launch import script; script._STOP_TIMEOUT = script
 
 @posix_only
 @pytest.mark.parametrize(
-    "command", [["script.py"], ["sh", "-c", "python script.py; true"]], ids=str
+    "command", [["script.py"], ["sh", "-c", "python script.py | cat"]], ids=str
 )
 def test_whoever_sends_sigterm_sets_the_deadline_and_a_ranks_workers_live_on(command, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(IMPATIENT)

@@ -87,6 +87,49 @@ dist.destroy_process_group()
         assert run.notes("seen") == [[errors, gpu, is_restored] for gpu in (2, 3)]
 
 
+@pytest.mark.usefixtures("empty_cache")
+def test_an_nccl_that_can_be_neither_probed_nor_checked_at_once_is_replaced():
+    code = f"""{IMPORTS}
+from torch.distributed._functional_collectives import all_reduce
+driver = os.environ["SIMGPU_DRIVER"]
+{NO_PROBE}
+dist.init_process_group("nccl")
+os.environ["SIMGPU_DRIVER"] = driver
+note("sum", all_reduce(torch.ones(8).cuda(RANK), "sum", dist.group.WORLD).wait().tolist())
+"""
+    with running(code, host=Host(2, nccl="corrupts")) as run:
+        assert (run.finish(), run.notes("sum")) == (0, RIGHT)
+        assert "is served by shm: it could not be tried" in run.job.output()
+
+
+@pytest.mark.parametrize("by_hand", [False, True], ids=["launcher", "by hand"])
+def test_one_group_after_another_on_one_port(by_hand):
+    """It runs on each end of torch's range too, and needs no GPU."""
+    code = """
+import os, time, psutil
+held = []
+for backend in ["nccl", "cpu:gloo,cuda:nccl"] * 3:
+    dist.init_process_group(backend)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    model(torch.ones(1)).backward()
+    dist.all_reduce(model.module.bias.grad, group=dist.new_group(backend="gloo"))
+    assert (dist.get_backend(), model.module.bias.grad.item()) == (backend, 2)
+    time.sleep(0.2 * (dist.get_rank() == 0))
+    dist.destroy_process_group()
+    held.append(psutil.Process().num_threads())
+print("grew:", held[-1] > held[1] + 2)
+"""
+    with Job() as job:
+        if by_hand:
+            for rank in range(2):
+                start_by_hand(job, code, rank, (*RUN, "python"))
+        else:
+            job.start(*RUN, "-n2", "python", "-c", IMPORTS + code)
+        job.wait()
+        assert job.output().count("grew: False") == 2
+        assert "Traceback" not in job.output()
+
+
 def test_nccl_is_checked_as_a_subgroup_of_gloo_too():
     code = f"""{IMPORTS}{CHOOSES}
 dist.init_process_group("cpu:gloo")
@@ -96,6 +139,7 @@ note("sum", total.tolist())
     with running(code, host=Host(2, nccl="corrupts")) as run:
         assert (run.finish(), run.notes("sum")) == (0, RIGHT)
         assert 'new_group("nccl") is served by shm: the probe' in run.job.output()
+        assert "Traceback" not in run.job.output()
 
 
 def test_a_served_script_can_catch_a_lost_peer_by_torchs_type():

@@ -98,10 +98,12 @@ def test_where_gloo_works_a_program_does_as_without_us():
         assert ours[name] == bare[name], name
 
 
-@pytest.mark.parametrize("host", [WINDOWS_PC, Host(2, nccl="corrupts")], ids=str)
-def test_a_served_script_sees_what_it_would_over_nccl(host):
+@pytest.mark.parametrize(
+    ("host", "served"), [(WINDOWS_PC, 4), (Host(2, nccl="corrupts"), 3)], ids=str
+)
+def test_a_served_script_sees_what_it_would_over_nccl(host, served):
     def ports():
-        return {"PORTS": " ".join(str(reserve_port()) for _ in range(3))}
+        return {"PORTS": " ".join(str(reserve_port()) for _ in range(4))}
 
     script = SCRIPTS / "observes_nccl.py"
     with Job(host=Host(2, nccl="working"), env=ports()) as job:
@@ -110,13 +112,15 @@ def test_a_served_script_sees_what_it_would_over_nccl(host):
         job.wait()
         expected = [torch.load(job.folder / f"rank-{rank}.pt") for rank in range(2)]
     raising = {
-        name for (asked, name), seen in expected[0].items() if asked and "raises" in str(seen)
+        name
+        for (asked, name), seen in expected[0].items()
+        if asked == "nccl" and "raises" in str(seen)
     }
     assert raising == {
         *("bad hook", "monitored_barrier", "no such rank", "not a tensor", "twice"),
         "save_in_the_background",
     }
     found, output = train("-n2", script, host=host, env=ports())
-    assert output.count("is served by shm") == 3
+    assert output.count("anyreduce: init_process_group") == served
     for ours, stock in zip(found, expected, strict=True):
         assert {key: seen for key, seen in ours.items() if seen != stock[key]} == {}

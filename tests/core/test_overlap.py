@@ -130,6 +130,18 @@ def test_a_rank_that_has_joined_answers_the_buckets_of_the_other():
     assert run_ranks(join_with_unused_parameters, 2) == [None, None]
 
 
+def compress_to_bfloat16():
+    with anyreduce.init("shm") as group:
+        model = group.wrap(torch.nn.Linear(1, 1, bias=False).to(group.device))
+        model.register_comm_hook(None, default_hooks.bf16_compress_hook)
+        model(torch.tensor([1.001 + group.rank], device=group.device)).backward()
+        return model.module.weight.grad.item()
+
+
+def test_torchs_bfloat16_hook_needs_no_nccl():
+    assert run_ranks(compress_to_bfloat16, 2) == [1.5, 1.5]
+
+
 def lose_a_rank(backend):
     errors = []
     for hook in HOOKS.values():

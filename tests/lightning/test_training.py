@@ -1,5 +1,8 @@
 """Training under the strategy, proved against stock Lightning in one process."""
 
+import os
+import sys
+
 import lightning as L
 import pytest
 import torch
@@ -91,3 +94,41 @@ def test_where_gloo_is_dead_stock_fails_and_ours_trains():
         stock.wait()
         assert "unsupported gloo device" in stock.output()
     assert_matches_one_process(run_script(train, 2, strategy="anyreduce", **options))
+
+
+class DrawsInItsWorker(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return torch.rand(1)
+
+
+class Echoes(L.LightningModule):
+    def predict_step(self, batch):
+        return batch.item()
+
+
+def leave_the_session(worker):
+    os.setsid()
+
+
+def draws_by_strategy():
+    draws = {}
+    for strategy in ("auto", "anyreduce"):
+        for given in (None, leave_the_session):
+            loader = torch.utils.data.DataLoader(
+                DrawsInItsWorker(), num_workers=1, worker_init_fn=given
+            )
+            for seeds_workers in (False, True):
+                L.seed_everything(0, workers=seeds_workers)
+                trainer = L.Trainer(accelerator="cpu", strategy=strategy, logger=False)
+                draws.setdefault(strategy, []).append(trainer.predict(Echoes(), loader))
+    return draws
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no sessions")
+def test_workers_are_started_and_seeded_as_in_stock():
+    draws = run(draws_by_strategy)
+    assert draws["anyreduce"] == draws["auto"]
+    assert draws["auto"][0] != draws["auto"][1]

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from anyreduce._backends.base import Backend
 from anyreduce._c10d.comm_hooks import allow_bf16_hooks
 from anyreduce._c10d.fsdp import prefetch_in_background
-from anyreduce._c10d.group_base import GroupBase, Identity, open_subgroup
+from anyreduce._c10d.group_base import GroupBase, Identity, name_in_torch, open_subgroup
 from anyreduce._c10d.process_group import ProcessGroup
-from anyreduce._c10d.stand_ins import name_in_torch, serve_subgroups
+from anyreduce._c10d.stand_ins import serve_subgroups
 from anyreduce._errors import BackendError
 from anyreduce._plan import Plan
 

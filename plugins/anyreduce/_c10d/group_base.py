@@ -33,6 +33,10 @@ class Identity:
     is_borrowed: bool = False  # It is that of a library which a script has asked for.
 
 
+def name_in_torch(plan: Plan) -> str:
+    return f"anyreduce_{plan.backend}"
+
+
 @errors_from("new_group()")
 def open_subgroup(
     parent: Backend, store: dist.Store, rank: int, size: int, timeout: float
@@ -120,6 +124,9 @@ class GroupBase(_Stock):  # type: ignore[misc]
 
     get_backend = _get_backend
 
+    def _has_hooks(self) -> bool:  # Older torch asks this of any group that is named "nccl".
+        return False
+
     def supports_tensor_alloc(self, device: torch.device) -> bool:
         return False
 
@@ -135,8 +142,14 @@ class GroupBase(_Stock):  # type: ignore[misc]
             self._backend.queue.drain()
         return completed_work()
 
-    def getBackendName(self) -> str:
+    def name(self) -> str:
         return self.identity.name
+
+    _get_backend_name = name
+
+    def getBackendName(self) -> str:
+        """For C++, which by a library's name would look for that library's own objects."""
+        return name_in_torch(self.plan)
 
     def getGroupName(self) -> str:
         return self._name

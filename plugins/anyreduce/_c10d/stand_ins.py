@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from anyreduce._c10d.deepspeed import skip_staging
-from anyreduce._c10d.group_base import GroupBase, Identity
+from anyreduce._c10d.group_base import GroupBase, Identity, name_in_torch
 from anyreduce._devices.discovery import count_gpus
 from anyreduce._log import announce, summarize
 from anyreduce._patch import Stock, patch, replace
@@ -27,10 +27,6 @@ _POSITIONAL = "group_size", "group_rank", "global_ranks_in_group", "backend", "s
 _LIBRARY_ARGUMENTS = ("backend_options", "pg_options", "device_id")
 # The first with all that we can do, so that no library tries a later release's features.
 _NCCL_VERSION = 2 << 32 | 11 << 16 | 4
-
-
-def name_in_torch(plan: Plan) -> str:
-    return f"anyreduce_{plan.backend}"
 
 
 def read_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:

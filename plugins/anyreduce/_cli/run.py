@@ -1,6 +1,8 @@
 """`anyreduce run`: its options, which are torchrun's for one host, and the command it starts."""
 
+import contextlib
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -116,6 +118,10 @@ def run(
     if len(ranks) > 1:
         shared |= idle_gpus.variables_to_watch()
     code = run_job([*program, *arguments], ranks, shared, at_end, [STATS_VARIABLE] * stats)
+    if code < 0:  # End as the command did.
+        with contextlib.suppress(OSError):  # SIGKILL has no handler.
+            signal.signal(-code, signal.SIG_DFL)
+        signal.raise_signal(-code)
     sys.exit(code if code < 2**31 else code - 2**32)  # Windows' crash codes overflow a C int.
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+from torch.utils._python_dispatch import _disable_current_modes
 
 from anyreduce._backends.library import gpu_among
 from anyreduce._backends.self_test import LIBRARY_ELEMENTS, check_values
@@ -50,7 +51,8 @@ class _StockGroup:
 
 def check_now(group: dist.ProcessGroup, device: torch.device) -> None:
     elements = LIBRARY_ELEMENTS if device.type == "cuda" else 1000
-    check_values(_StockGroup(group, group.rank(), group.size()), device, elements)
+    with _disable_current_modes():
+        check_values(_StockGroup(group, group.rank(), group.size()), device, elements)
 
 
 def check_at_first_use(group: dist.ProcessGroup) -> None:

@@ -27,6 +27,7 @@ from anyreduce._init.probe.runner import probe_timeout
 from anyreduce._intercept.checking import check_at_first_use, check_now
 from anyreduce._intercept.hooks import after_the_script
 from anyreduce._intercept.idle_gpus import note_if_crowded
+from anyreduce._intercept.stores import keep_listening
 from anyreduce._log import announce, keep_lines_whole, summarize
 from anyreduce._options import Options
 from anyreduce._patch import Stock
@@ -69,9 +70,10 @@ def _try_nccl(
     """Return stock's group and store, or the reason against NCCL."""
     probe = Probe(NCCL, ranks, rendezvous)
     failure, conclusive = probe.result()
-    if failure and conclusive:
+    # A check at the first collective only backs the probe up: it cannot see calls from C++.
+    if failure and (conclusive or (len(ranks) > 1 and not chosen)):
         return failure
-    if failure and rendezvous.rank == 0:  # The GPUs are busy or full, or not those of the script.
+    if failure and rendezvous.rank == 0:  # The GPUs are busy or full.
         announce(
             f"anyreduce: NCCL is checked in the script's own process, since {failure}. "
             "If it hangs, set ANYREDUCE_BACKEND=shm."
@@ -124,8 +126,11 @@ def _open_ours(
                 note = functools.partial(note_if_crowded, own_store, backend.rank, len(ranks))
                 group.at_first_gpu_call = note
                 keep_lines_whole()
+                if isinstance(root := _beneath_prefixes(store), dist.TCPStore):
+                    keep_listening(root)
         else:
             group.at_shutdown.enter_context(cleanup.pop_all())
+            after_the_script.callback(group.at_shutdown.close)
     if dist.DistBackendError not in CollectiveError.__bases__:  # A script catches torch's own.
         CollectiveError.__bases__ += (dist.DistBackendError,)
     if rendezvous.rank == 0:
@@ -138,14 +143,18 @@ def _open_ours(
 
 def _address_of_rank_0(store: dist.Store, rank: int) -> str:
     """Between hosts. A TCPStore is reached by an address that works, and mostly is rank 0's."""
-    root: Any = store
-    while isinstance(root, dist.PrefixStore):
-        root = root.underlying_store
+    root = _beneath_prefixes(store)
     if rank == 0:
         store.set("anyreduce/address", _own_address(root) or "-")
     address = store.get("anyreduce/address").decode()
     address = root.host if address == "-" else address
     return "localhost" if address == LOOPBACK else address  # So that rank 0 listens for the rest.
+
+
+def _beneath_prefixes(store: Any) -> Any:
+    return (
+        _beneath_prefixes(store.underlying_store) if isinstance(store, dist.PrefixStore) else store
+    )
 
 
 def _own_address(store: dist.Store) -> str | None:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import _disable_current_modes
 
 from anyreduce._backends.nccl import opening_stock_group
 from anyreduce._c10d.stand_ins import Call, libraries_by_device, read_call
@@ -21,7 +22,7 @@ from anyreduce._errors import BackendError
 from anyreduce._intercept.checking import check_at_first_use, check_now, is_unchecked
 from anyreduce._intercept.fallback import Request, open_nccl_or_ours
 from anyreduce._intercept.gloo_trial import fault_of_gloo
-from anyreduce._intercept.roll_call import SERVE_ALL, NotServedError, RollCall
+from anyreduce._intercept.roll_call import SERVE_ALL, NotServedError, RollCall, can_poll
 from anyreduce._log import add_advice, announce, keep_lines_whole
 from anyreduce._options import DEFAULT_TIMEOUT, Options, require_same_options
 from anyreduce._patch import Stock, patch
@@ -53,7 +54,13 @@ def open_group(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         if "nccl" in libraries and is_unchecked(default) and call["group_size"] > 1:
             check_at_first_use(group)
         return group, store
+    with _disable_current_modes():  # Under FakeTensorMode, say, no value could be checked.
+        return _decide(stock, call, libraries, inherited)
 
+
+def _decide(stock: Stock, call: dict[str, Any], libraries: set[str], inherited: set[str]) -> Any:
+    if libraries == {"gloo"} and not can_poll(call["store"]):
+        return stock(**call)
     options = _options(call, libraries)
     fault = None
     if options.backend not in ("auto", "nccl" if "nccl" in libraries else "gloo"):
@@ -85,7 +92,8 @@ def _options(call: Call, libraries: set[str]) -> Options:
     is_default = not call["timeout"] or call["timeout"] is c10d.default_pg_nccl_timeout
     options = Options.parse("auto", "auto", DEFAULT_TIMEOUT if is_default else call["timeout"])
     forced = options.with_environment()
-    applies = not dist.is_initialized() and (forced.backend != "nccl" or "nccl" in libraries)
+    # A side group of Gloo's stays Gloo, where that works.
+    applies = "nccl" in libraries or not (dist.is_initialized() or forced.backend == "nccl")
     return forced if applies else options
 
 
@@ -107,7 +115,7 @@ def _roll_call(call: Call, options: Options, own: _Report) -> tuple[list[_Report
 def _open_gloo(stock: Stock, call: Call) -> Any:
     try:
         group, store = stock(**call)
-        if call["group_size"] > 1:
+        if call["group_size"] > 1 and "cpu" in libraries_by_device(call["backend"]):
             check_now(group, torch.device("cpu"))
     except RuntimeError as error:
         add_advice(error, "If no other rank has failed, set ANYREDUCE_BACKEND=shm to avoid Gloo.")

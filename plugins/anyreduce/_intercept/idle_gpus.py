@@ -119,8 +119,13 @@ def _describe_crowding(uses: Sequence[GpuUse], silent: int) -> str | None:
     for use in uses:
         for gpu in use.used:
             users[gpu].add(use.rank)
-    for gpu, ranks in users.items():
-        if len(ranks) > 1 and max(use.available for use in uses) > len(users) + silent:
+    # Such a rank may still have touched GPU 0, as to load a checkpoint.
+    with_own_gpu = {rank for ranks in users.values() if len(ranks) == 1 for rank in ranks}
+    for gpu, all_ranks in users.items():
+        if (
+            len(ranks := all_ranks - with_own_gpu) > 1
+            and max(use.available for use in uses) > len(users) + silent
+        ):
             return f"{name_ranks(ranks)} share GPU {gpu} while another GPU is idle"
     return None
 

@@ -35,6 +35,15 @@ class NotServedError(Exception):
         super().__init__(f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'} not served")
 
 
+def can_poll(store: dist.Store) -> bool:
+    """A program's own class of store may have only the methods that Gloo needs."""
+    try:
+        store.check([_CALL])
+    except RuntimeError as error:
+        return isinstance(error, dist.DistError)  # The roll call explains that.
+    return True
+
+
 class RollCall:
     """`stock_keys(rank)` are those that a rank would set if it opened stock's group."""
 

@@ -1,6 +1,6 @@
 """Cures torch's stores where they cannot start, or adds the fix to stock's own error.
 
-It is installed in the middle of `import torch`, so it does not import torch.
+It is installed in the middle of `import torch`, so it does not import torch at the top.
 """
 
 import contextlib
@@ -29,6 +29,8 @@ _TCP_ARGUMENTS = (
     *("multi_tenant", "master_listen_fd", "use_libuv"),
 )
 
+_kept: object = None
+
 
 def mend_stores(dist: ModuleType) -> None:
     """Patch the classes themselves, since torch's launcher makes stores in half a dozen places."""
@@ -40,7 +42,10 @@ def mend_stores(dist: ModuleType) -> None:
             return stock_tcp(store, *args, **kwargs)  # type: ignore[no-any-return]
         call["host_name"] = _reachable(call["host_name"])
         start = functools.partial(_start, functools.partial(stock_tcp, store), call)
-        return _start_for_launcher(start, call) if _is_our_launchers(call) else start()
+        if not _is_our_launchers(call):
+            return start()
+        _start_for_launcher(start, call)
+        return keep_listening(store)
 
     def init_file(store: object, /, file_name: Any, *args: Any, **kwargs: Any) -> None:
         stock_file(store, _as_windows_opens_it(file_name), *args, **kwargs)
@@ -48,6 +53,15 @@ def mend_stores(dist: ModuleType) -> None:
     replace(dist.TCPStore, "__init__", init_tcp)
     if sys.platform == "win32":
         replace(dist.FileStore, "__init__", init_file)
+
+
+def keep_listening(store: object) -> None:
+    """Keep the latest store open, as torchrun does its own.
+
+    Where a script opens one group after another, a rank may reach it before rank 0 has let go.
+    """
+    global _kept
+    _kept = store
 
 
 def explain_missing_launcher(rendezvous: ModuleType) -> None:
@@ -127,12 +141,15 @@ def _is_our_launchers(call: dict[str, Any]) -> bool:
 
 def _start_for_launcher(start: Callable[[], object], call: dict[str, Any]) -> None:
     """Listen on loopback alone, and stop waiting for a rank that has ended."""
+    from anyreduce._rendezvous.store import NO_LIBUV
+
     call["host_name"] = LOOPBACK
     if call["world_size"] > 1:
         note_joining()
     if call.get("is_master") and call.get("master_listen_fd") is None:
         with contextlib.suppress(OSError):  # An earlier store of this process may have the port.
             call["master_listen_fd"] = listen(call["port"], local=True).detach()
+            call |= NO_LIBUV  # In older torch, that server takes no socket of ours.
     outcome: Future[object] = Future()
 
     def run() -> None:

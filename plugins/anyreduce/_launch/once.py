@@ -1,5 +1,6 @@
 """`anyreduce run` without -n: becomes the command, so that signals and endings are its own."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -38,7 +39,8 @@ def become(
 def _start_watcher(marker: Path, at_end: Callable[[str], None]) -> None:
     command, started = psutil.Process(), time.monotonic()
     if child := os.fork():
-        os.waitpid(child, 0)
+        with contextlib.suppress(ChildProcessError):  # Where SIGCHLD is ignored.
+            os.waitpid(child, 0)
         return
     try:
         os.setsid()

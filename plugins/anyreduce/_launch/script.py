@@ -36,7 +36,8 @@ def run_job(
 ) -> int:
     """Run `command` with each rank's variables and the `shared` ones, and return the exit code.
 
-    With no `ranks`, it runs once, as no rank. The `folder_variables` name the job's folder.
+    With no `ranks`, it runs once, as no rank, and a negative code is the signal that ended it.
+    The `folder_variables` name the job's folder.
     `at_end` is given that folder, and whether the job succeeded.
     """
     folder = tempfile.mkdtemp(prefix="anyreduce-")
@@ -101,7 +102,7 @@ class _Job:
             print_to_stderr(f"anyreduce: {cause}. Its output is above.")
         elif code < 0 or code > 255:
             print_to_stderr(f"anyreduce: the script ended with {failure.error}.")
-        return code if code > 0 else 128 - code
+        return 128 - code if code < 0 and self._named_ranks else code
 
     def _failure_of(self, rank: int, code: int | None) -> Failure | None:
         if code == 0:
@@ -156,7 +157,8 @@ class _Job:
                 elif number not in (signal.SIGTERM, signal.SIGHUP):
                     os.killpg(rank.pid, number)  # As a terminal does.
                 elif self._named_ranks:
-                    self._stopping.update(_down_to_python(psutil.Process(rank.pid)))
+                    own = psutil.Process(rank.pid)
+                    self._stopping |= {own, *_trainers_of(own)}
                 else:
                     os.kill(rank.pid, number)
         if sys.platform != "win32" and number in (signal.SIGTERM, signal.SIGHUP):
@@ -172,10 +174,11 @@ class _Job:
             self._send(signal.SIGCONT)
 
 
-def _down_to_python(process: psutil.Process) -> Iterator[psutil.Process]:
-    """Yield a rank, and any trainer that its shell has started, but not a trainer's workers."""
-    yield process
+def _trainers_of(process: psutil.Process) -> Iterator[psutil.Process]:
+    """Yield the topmost Pythons. To save, they need their workers, and any `tee` that they feed."""
     with contextlib.suppress(psutil.Error):
-        if not os.path.basename(process.exe()).lower().startswith("python"):
+        if os.path.basename(process.exe()).lower().startswith("python"):
+            yield process
+        else:
             for child in process.children():
-                yield from _down_to_python(child)
+                yield from _trainers_of(child)

@@ -12,7 +12,7 @@ from anyreduce._rendezvous.sockets import LOOPBACK, listen
 
 # Windows builds have no libuv, yet ask for it by default. From 2.16 there is nothing else.
 _HAS_OLDER_STORE = TorchVersion(torch.__version__) < "2.16"
-_NO_LIBUV: dict[str, Any] = {"use_libuv": False} if _HAS_OLDER_STORE else {}
+NO_LIBUV: dict[str, Any] = {"use_libuv": False} if _HAS_OLDER_STORE else {}
 
 
 def _host_store(timeout: float, *, local: bool) -> "dist.TCPStore":
@@ -26,12 +26,12 @@ def _host_store(timeout: float, *, local: bool) -> "dist.TCPStore":
         timeout=timedelta(seconds=timeout),
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
-        **_NO_LIBUV,
+        **NO_LIBUV,
     )
 
 
 def join_store(address: str, port: int, timeout: float) -> "dist.TCPStore":
-    return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout), **_NO_LIBUV)
+    return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout), **NO_LIBUV)
 
 
 def shared_store(rendezvous: Rendezvous, *, local: bool) -> "dist.TCPStore":

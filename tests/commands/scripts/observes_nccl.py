@@ -1,4 +1,4 @@
-"""Asks for NCCL in each way, and saves all that it can see of the groups that it gets."""
+"""Asks for NCCL in each way, and for Gloo, and saves all that it can see of its groups."""
 
 import os
 import warnings
@@ -23,15 +23,17 @@ def describe(group):
     return [*map(str, names), *map(str, group._device_types), c10d._get_object_coll_device(group)]
 
 
-def compressed_gradients():
-    found = []
-    wrapped = default_hooks.bf16_compress_wrapper(default_hooks.allreduce_hook)
-    for hook in (default_hooks.bf16_compress_hook, wrapped):
-        model = DistributedDataParallel(regression.make_model(RANK).float().cuda())
+def gradients(hook=None):
+    model = DistributedDataParallel(regression.make_model(RANK).float().cuda())
+    if hook:
         model.register_comm_hook(None, hook)
-        regression.loss_on(model, regression.samples()[RANK::2].float().cuda()).backward()
-        found.append(model.module[0].bias.grad.tolist())
-    return found
+    regression.loss_on(model, regression.samples()[RANK::2].float().cuda()).backward()
+    return model.module[0].bias.grad.tolist()
+
+
+def compressed_gradients():
+    wrapped = default_hooks.bf16_compress_wrapper(default_hooks.allreduce_hook)
+    return gradients(default_hooks.bf16_compress_hook), gradients(wrapped)
 
 
 def devices_after_a_load_onto_meta():
@@ -88,18 +90,21 @@ OBSERVATIONS = {
 }
 for function in (
     *(compressed_gradients, devices_after_a_load_onto_meta, gradient_of_a_gather, mean, objects),
-    *(save_in_the_background, profilers_backend, dist.barrier),
+    *(gradients, save_in_the_background, profilers_backend, dist.barrier),
 ):
     OBSERVATIONS[function.__name__] = function
+BEYOND_GLOO = "compressed_gradients", "mean"  # We can, where stock Gloo cannot.
 
 seen = {}
-for number, backend in enumerate(["nccl", None, "cpu:gloo,cuda:nccl"]):
+for number, backend in enumerate(["nccl", None, "cpu:gloo,cuda:nccl", "gloo"]):
     os.environ["MASTER_PORT"] = os.environ["PORTS"].split()[number]
     with warnings.catch_warnings(record=True) as caught:
         dist.init_process_group(backend)
     seen[backend, "start"] = torch.cuda.is_initialized(), [str(each.message) for each in caught]
     torch.cuda.set_device(RANK)
     for name, observe in OBSERVATIONS.items():
+        if backend == "gloo" and name in BEYOND_GLOO:
+            continue
         try:
             seen[backend, name] = observe()
         except Exception as error:

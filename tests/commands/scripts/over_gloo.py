@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.distributed import distributed_c10d as c10d
 
 PROGRAMS = {}
@@ -195,6 +196,51 @@ def compiles_its_queries():
     ):
         add = torch.compile(lambda x, ask=query: x + ask(), backend="eager", fullgraph=True)
         show_error(lambda add=add: print(add(torch.ones(1))))
+
+
+@program
+def opens_unusual_groups():
+    class OwnStore(dist.Store):
+        def set(self, key, value):
+            Path(draft := f"draft-{os.getpid()}").write_bytes(value)
+            os.replace(draft, key.replace("/", "-"))
+
+        def wait(self, keys, timeout=None):
+            while not all(os.path.exists(key.replace("/", "-")) for key in keys):
+                time.sleep(0.01)
+
+        def get(self, key):
+            self.wait([key])
+            return Path(key.replace("/", "-")).read_bytes()
+
+        def add(self, key, value):
+            return value
+
+    def open_each(rank, urls):
+        with FakeTensorMode():
+            dist.init_process_group("gloo", urls[0], SOON, 2, rank)
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", None, SOON, 2, rank, kept := OwnStore())
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group("cuda:gloo", urls[1], SOON, 2, rank)
+        Path(f"opened-{rank}").write_text(type(kept).__name__)
+        while len(list(Path().glob("opened-*"))) < 2:
+            time.sleep(0.01)
+
+    with peer(open_each, 1, urls := [f"tcp://127.0.0.1:{free_port()}" for _ in range(2)]):
+        open_each(0, urls)
+    for path in Path().iterdir():
+        path.unlink()
+
+
+@program
+def has_a_module_named_lightning():
+    Path("lightning.py").write_text("BOLTS = 1")
+    sys.path.insert(0, os.getcwd())
+    sys.dont_write_bytecode = True
+    print(__import__("lightning").BOLTS)
 
 
 def run_in_own_folder(name):
