@@ -66,6 +66,7 @@ TRAINING_ON_WINDOWS = (
     "tests/sharding/test_pytorch.py::test_unedited_on_the_windows_builds",
     "tests/lightning/test_training.py::test_where_gloo_is_dead_stock_fails_and_ours_trains",
 )
+NOT_ASCII = "tests/commands/test_starting.py::test_a_file_under_a_user_name_that_is_not_ascii"
 EVERY_TIER = ("-m", "")
 ON_TWO_CORES = ("--numprocesses=2", "--dist=loadgroup")
 
@@ -272,7 +273,7 @@ def wine(session: nox.Session) -> None:
 @nox.session(python=False)
 def wine_newest(session: nox.Session) -> None:
     """What depends on torch's release, on its newest Windows build. After --: for pytest."""
-    tests = *VARY_WITH_TORCH, "tests/commands/test_serving.py"
+    tests = *VARY_WITH_TORCH, "tests/commands/test_serving.py", NOT_ASCII
     chosen = "-k", "not test_serving or on_the_windows_builds"
     run_under_wine(session, NEWEST_TORCH, *tests, *chosen, *session.posargs)
 

@@ -23,6 +23,7 @@ FEATURES = {
     # The commands
     "run": "commands/test_serving.py::test_plain_ddp",
     "run without torch.distributed": "commands/test_one_process.py::test_torchs_launchers[run]",
+    "run's signals": "commands/test_twins.py::test_signals_and_endings",
     "run --stats": "commands/test_stats.py*[one_card]",
     "enable": "commands/test_enable.py::test_a_plain_python_is_served",
     "doctor": "commands/test_doctor.py::test_with_no_gpu",

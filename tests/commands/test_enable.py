@@ -9,6 +9,8 @@ import pytest
 
 from tests.commands.pythons import embedded_python, site_packages, virtual_environment
 from tests.released.stored import each_release_with, unpacked
+from tests.support.machines import Host
+from tests.support.processes import Job
 
 IS_HOOKED = "import sys; print(getattr(sys.modules.get('_anyreduce_hook'), 'started', False))"
 ASKS_FOR_NCCL = """
@@ -52,6 +54,20 @@ def assert_served(python):
 
 def test_a_plain_python_is_served(enabled):
     assert_served(enabled)
+
+
+def test_on_a_gpu_it_tries_gloo_so_that_no_program_has_to(tmp_path, empty_cache):
+    python, host = virtual_environment(tmp_path), Host(1, gloo="working")
+    code = """
+import sys, torch.distributed as dist
+sys.addaudithook(lambda event, _: event == "subprocess.Popen" and sys.exit("a child"))
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+print("_anyreduce_hook" in sys.modules)
+"""
+    with Job(host=host) as job:
+        for arguments in (("-m", "anyreduce", "enable"), ("-c", code)):
+            job.wait([job.start(*arguments, python=python)])
+        assert job.output().split()[-1] == "True"
 
 
 @each_release_with("hook.zip")

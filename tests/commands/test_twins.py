@@ -83,8 +83,9 @@ def outcomes_over_gloo(*under):
         outcomes = json.loads((job.folder / "outcomes.json").read_text())
     for outcome in outcomes.values():
         # Not C++'s log, the frames of a traceback, or the advice at its end.
-        is_traceback = "Traceback" in outcome["stderr"]
-        left_out = r"\[[WE]\d{4} | |frame #|Exception raised" + "|anyreduce: " * is_traceback
+        left_out = r"\[[WE]\d{4} | |frame #|Exception raised"
+        if "Traceback" in outcome["stderr"]:  # Python 3.10 shows the advice as a cause.
+            left_out += "|(RuntimeError: )?anyreduce: |The above exception"
         lines = outcome["stderr"].splitlines()
         outcome["stderr"] = [line for line in lines if line and not re.match(left_out, line)]
     return outcomes

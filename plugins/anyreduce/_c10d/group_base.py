@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -111,7 +112,10 @@ class GroupBase(_Stock):  # type: ignore[misc]
         for backend in self._own_backends():
             backend.abort()
 
-    __del__ = shutdown  # Older torch only lets go of a group that is destroyed.
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Older torch only lets go of a group that is destroyed."""
+        if not is_finalizing():  # By then an exit handler has closed it, and torch is half gone.
+            self.shutdown()
 
     @property
     def _device_types(self) -> list[torch.device]:

@@ -55,6 +55,8 @@ def open_in_place(stock: Stock, call: Call, plan: Plan) -> Any:
     """Have stock's helper open a group of ours, which then answers as the one asked for would."""
     asked, libraries = call["backend"], libraries_by_device(call["backend"])
     own = {name: value for name, value in call.items() if name not in _LIBRARY_ARGUMENTS}
+    if own["timeout"] is c10d.default_pg_nccl_timeout:  # Ours is longer: rank 0 may be saving.
+        own["timeout"] = c10d.default_pg_timeout
     group, store = stock(**own | {"backend": name_in_torch(plan)})
     if isinstance(group, GroupBase):  # Else this rank is no member.
         name = "nccl" if "nccl" in libraries.values() else "gloo"
@@ -77,6 +79,8 @@ def open_in_place(stock: Stock, call: Call, plan: Plan) -> Any:
 def serve_subgroups() -> None:
     """While the default group is ours, serve a group whose library cannot start, or was served."""
     announced = set()
+    if c10d.default_pg_nccl_timeout is None:  # Or stock warns that there is no NCCL.
+        replace(c10d, "default_pg_nccl_timeout", c10d.default_pg_timeout)
 
     @patch(c10d, "_new_process_group_helper")
     def new_group(stock: Stock, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,6 @@ import functools
 import os
 import socket
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
 
 import msgspec
@@ -115,8 +114,7 @@ def _open_ours(
     plan, backend, own_store = opened.plan, opened.backend, opened.store
     assert own_store
     with opened.cleanup as cleanup, offering(plan, backend, own_store):
-        timeout = timedelta(seconds=backend.timeout)
-        group, store = open_in_place(request.stock, {**call, "timeout": timeout}, plan)
+        group, store = open_in_place(request.stock, call, plan)
         group.at_shutdown.callback(lambda: own_store)  # Until then, a checkpoint may need it.
         if is_default:
             c10d._update_default_pg(group)  # Stock is about to, and a Group needs it now.

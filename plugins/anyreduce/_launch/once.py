@@ -45,7 +45,8 @@ def _start_watcher(marker: Path, at_end: Callable[[str], None]) -> None:
     try:
         os.setsid()
         if not os.fork():  # Twice, so that the command has no child that it did not start.
-            os.closerange(0, 2)
+            os.closerange(0, 2)  # All but stderr, or a reader would wait for this process too.
+            os.closerange(3, os.sysconf("SC_OPEN_MAX"))
             while not marker.exists() and is_alive(command):
                 time.sleep(min((time.monotonic() - started) / 100, 0.2))
             at_end(str(marker.parent))

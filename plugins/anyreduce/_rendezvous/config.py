@@ -1,7 +1,7 @@
 """Where a rank finds rank 0, and the token that it must show there."""
 
 import dataclasses
-import secrets
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -68,4 +68,4 @@ class RendezvousConfig:
 
 
 def new_token() -> str:
-    return secrets.token_hex(16)
+    return os.urandom(16).hex()  # Not by `secrets`, which a served script may have a file of.
