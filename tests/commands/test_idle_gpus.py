@@ -6,6 +6,8 @@ from tests.commands.test_run import running
 from tests.commands.test_serving import WINDOWS_PC
 from tests.support.machines import Host
 
+pytestmark = pytest.mark.exhaustive  # Each starts several interpreters.
+
 OWN_GPU = "import torch; torch.cuda.set_device(RANK)"
 OWN_MASK = "os.environ['CUDA_VISIBLE_DEVICES'] = str(RANK)"
 TRAINS = """
@@ -22,7 +24,7 @@ SKIPS_ITS_GROUP = "import torch\nif hasattr(torch.distributed, 'Store'): sys.exi
 @pytest.mark.parametrize(
     ("before", "host", "fix"),
     [
-        ("", WINDOWS_PC, "needs DistributedDataParallel"),
+        pytest.param("", WINDOWS_PC, "needs DistributedDataParallel", marks=pytest.mark.slow),
         ("os.environ['CUDA_VISIBLE_DEVICES'] = '0'", WINDOWS_PC, "leave out -n"),
         (SKIPS_ITS_GROUP, Host(2, distributed=False), "has no torch.distributed"),
     ],

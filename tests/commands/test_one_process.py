@@ -140,6 +140,7 @@ assert kept
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_the_answer_to_a_ranks_own_script_is_one_and_can_be_forced(options, forced, answers):
     env, exit_code = {"ANYREDUCE_DISTRIBUTED": forced}, int("False" in answers)
     output = fail(*options, "script.py", code=SPELLINGS, exit_code=exit_code, env=env)
@@ -147,6 +148,7 @@ def test_the_answer_to_a_ranks_own_script_is_one_and_can_be_forced(options, forc
     assert ("set ANYREDUCE_DISTRIBUTED=1" in output) == (not options and not forced)
 
 
+@pytest.mark.exhaustive
 def test_a_library_may_name_the_operators_that_are_missing():
     code = """
 import torch

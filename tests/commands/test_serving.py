@@ -244,10 +244,11 @@ def test_stock_lightning(options):
     [
         ("lightning", "lightning.Trainer"),
         ("torch, lightning", "lightning.Fabric"),
-        pytest.param("pytorch_lightning", "pytorch_lightning.Trainer"),
-        pytest.param("lightning_fabric, pytorch_lightning", "pytorch_lightning.Trainer"),
+        ("pytorch_lightning", "pytorch_lightning.Trainer"),
+        ("lightning_fabric, pytorch_lightning", "pytorch_lightning.Trainer"),
     ],
 )
+@pytest.mark.exhaustive
 def test_lightning_knows_our_strategies_with_no_import(imports, make):
     names = "anyreduce", "anyreduce_fsdp"
     code = f"import {imports}\nfor name in {names}:\n"

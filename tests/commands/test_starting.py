@@ -12,6 +12,7 @@ from tests.commands.test_serving import TORCHRUN
 from tests.support.machines import CPU, Host
 from tests.support.processes import Job, wait_until
 
+pytestmark = pytest.mark.exhaustive  # Each starts several interpreters.
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs namespaces")
 
 RUN = ("-m", "anyreduce", "run")
@@ -45,7 +46,7 @@ dist.destroy_process_group()
     [
         pytest.param("corrupts", NO_PROBE, id="no probe"),
         pytest.param("broken", NO_PROBE, id="no probe, and it raises"),
-        pytest.param("corrupts", PROBE_PASSES, id="the probe passes"),
+        pytest.param("corrupts", PROBE_PASSES, id="the probe passes", marks=pytest.mark.slow),
         pytest.param("corrupts", WAS_ALONE, id="a group of one passed"),
     ],
 )
@@ -246,6 +247,7 @@ def test_a_port_that_is_taken(line, opens, fix):
             assert fix in run.job.output()
 
 
+@pytest.mark.slow
 def test_no_launcher():
     with running(adding("nccl"), "script.py") as run:
         assert run.finish() == 1

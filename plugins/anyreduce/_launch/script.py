@@ -128,12 +128,8 @@ class _Job:
 
     def _stop(self) -> None:
         """Pass on each signal, or else SIGTERM, and wait. A Ctrl-C after that ends the wait."""
-        started, own, sent, told = (
-            time.monotonic(),
-            [signal.SIGTERM] * (not self._signals),
-            0,
-            False,
-        )
+        own = [] if self._signals else [signal.SIGTERM]
+        started, sent, told = time.monotonic(), 0, False
         while self._supervisor.running() or any(map(is_alive, self._stopping)):
             signals, waited = [*own, *self._signals], time.monotonic() - started
             if signal.SIGINT in signals[1:] or (waited > _STOP_TIMEOUT and not self._signals):

@@ -31,8 +31,9 @@ def blank(*shape):
 
 
 def queries(when):
-    for name in ("is_initialized", "get_rank", "get_world_size", "get_backend", "barrier"):
+    for name in ("is_initialized", "get_rank", "get_world_size", "barrier"):
         note(f"{name} {when}", lambda name=name: str(getattr(dist, name)()))
+    note(f"get_backend {when}", lambda: {sys.argv[1]: "as asked"}[dist.get_backend()])
     note(f"sampler {when}", lambda: list(DistributedSampler(range(5), seed=3)))
 
 

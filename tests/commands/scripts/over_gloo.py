@@ -149,7 +149,7 @@ def looks_at_its_group():
     group, process = dist.group.WORLD, psutil.Process()
     print(caught, dist.get_backend(), dist.get_backend_config(), type(group), group.group_name)
     print(c10d._default_pg_init_method, dist.get_pg_count(), process.children())
-    print([each.laddr.ip for each in process.net_connections() if not each.raddr])
+    print(sorted(each.laddr.ip for each in process.net_connections() if not each.raddr))
     dist.TCPStore("127.0.0.1", port).set("key", "value")
     print(pickle.loads(pickle.dumps(dist.init_process_group)) is dist.init_process_group)
     print(logging.getLogger().handlers, torch.rand(1, generator=torch.manual_seed(0)))
