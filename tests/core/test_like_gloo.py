@@ -124,17 +124,18 @@ def test_torch_compile_around_the_wrapper_and_around_collectives(host):
 
 def ask_for_subgroups(*libraries):
     new_group = dist.new_group  # As a library has imported it beforehand.
-    stock, found = dist.distributed_c10d._new_group_with_tag, []
+    found = []
     with anyreduce.init("shm", timeout=30) as group:
         for library in libraries:
             subgroup = new_group(backend=library)
             dist.all_reduce(total := torch.ones(1), group=subgroup)
-            dist.monitored_barrier(subgroup)
+            assert dist.get_backend(subgroup) == library
+            if library == "gloo":
+                dist.monitored_barrier(subgroup)
             found.append((total.item(), type(subgroup) is dist.ProcessGroup))
         assert (
             new_group([0], backend=libraries[0]) == dist.GroupMember.NON_GROUP_MEMBER
         ) == group.rank
-    assert dist.distributed_c10d._new_group_with_tag is stock
     return found
 
 

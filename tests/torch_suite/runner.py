@@ -31,7 +31,8 @@ class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._
     expected_group = ""
 
     def run_test(self, name, pipe):
-        assert torch.distributed.group.WORLD.name() == self.expected_group
+        group = torch.distributed.group.WORLD  # Ours has the name "gloo" too, except for C++.
+        assert getattr(group, "getBackendName", group.name)() == self.expected_group
         super().run_test(name, pipe)
 
     def test_ddp_buffer_hook_allreduce_return_future(self):
