@@ -128,6 +128,7 @@ def draws_by_strategy():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no sessions")
+@pytest.mark.exhaustive
 def test_workers_are_started_and_seeded_as_in_stock():
     draws = run(draws_by_strategy)
     assert draws["anyreduce"] == draws["auto"]
