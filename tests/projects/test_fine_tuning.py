@@ -69,11 +69,17 @@ def test_diffusers_imports_beside_torchao_without_torch_distributed():
 @pytest.mark.fine_tuning
 @pytest.mark.parametrize(
     ("backend", "host"),
-    [("nccl", WINDOWS_PC), ("gloo", WINDOWS_PC), ("gloo", Host(2, nccl="absent"))],
+    [
+        ("nccl", WINDOWS_PC),
+        ("gloo", WINDOWS_PC),
+        ("gloo opened_by_the_script", Host(2, nccl="absent")),
+    ],
     ids=str,
 )
 def test_each_stage_of_deepspeeds_zero(backend, host):
-    ranks, output = train("-n2", SCRIPTS / "with_deepspeed.py", backend, host=host, env=UTF8)
+    ranks, output = train(
+        "-n2", SCRIPTS / "with_deepspeed.py", *backend.split(), host=host, env=UTF8
+    )
     assert output.count("is served by shm") == 1
     regression.train(alone := regression.make_model(0), regression.samples())
     expected = dict.fromkeys((1, 2, 3), alone(regression.samples()[:, :3]).detach().float())

@@ -5,7 +5,6 @@ That path copies GPU tensors to the host and back, inputs included. Our groups n
 
 import functools
 import sys
-import traceback
 from types import ModuleType
 from typing import Any
 
@@ -18,10 +17,9 @@ from anyreduce._patch import Stock, patch
 _MODULE = "deepspeed.comm.torch"
 
 
-def is_about_to_stage() -> bool:
-    """Whether the caller is a DeepSpeed that has that path. Older releases have none."""
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return hasattr(sys.modules.get(_MODULE), "stage_on_cpu") and _MODULE in callers
+def may_stage() -> bool:
+    """Whether the program has imported a DeepSpeed that has that path. Older releases have none."""
+    return hasattr(sys.modules.get(_MODULE), "stage_on_cpu")
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from tests.commands.scripts import regression
 
 rank = int(os.environ["LOCAL_RANK"])
 torch.cuda.set_device(rank)
+if "opened_by_the_script" in sys.argv:
+    torch.distributed.init_process_group(sys.argv[1])
 deepspeed.init_distributed(sys.argv[1])
 samples = regression.samples().float().cuda()
 outputs = {}
