@@ -67,7 +67,11 @@ def gpu_among(arguments: Sequence[object], *, floats_only: bool = False) -> torc
     for each in arguments:
         if isinstance(each, list) and (device := gpu_among(each, floats_only=floats_only)):
             return device
-        if isinstance(each, Tensor) and each.is_cuda and each.is_floating_point() >= floats_only:
+        if (
+            isinstance(each, Tensor)
+            and each.is_cuda
+            and (each.is_floating_point() or not floats_only)
+        ):
             return each.device
     return None
 

@@ -15,6 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from anyreduce._c10d.deepspeed import skip_staging
 from anyreduce._c10d.group_base import GroupBase, Identity, name_in_torch
+from anyreduce._c10d.timeouts import give_nccl_a_default_timeout
 from anyreduce._devices.discovery import count_gpus
 from anyreduce._log import announce, summarize
 from anyreduce._patch import Stock, patch, replace
@@ -79,8 +80,7 @@ def open_in_place(stock: Stock, call: Call, plan: Plan) -> Any:
 def serve_subgroups() -> None:
     """While the default group is ours, serve a group whose library cannot start, or was served."""
     announced = set()
-    if c10d.default_pg_nccl_timeout is None:  # Or stock warns that there is no NCCL.
-        replace(c10d, "default_pg_nccl_timeout", c10d.default_pg_timeout)
+    give_nccl_a_default_timeout(c10d)
 
     @patch(c10d, "_new_process_group_helper")
     def new_group(stock: Stock, *args: Any, **kwargs: Any) -> Any:

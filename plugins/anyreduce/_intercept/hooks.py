@@ -12,6 +12,7 @@ from typing import Any
 
 import wrapt
 
+from anyreduce._c10d.timeouts import give_nccl_a_default_timeout
 from anyreduce._errors import DependencyError
 from anyreduce._intercept import idle_gpus
 from anyreduce._intercept.availability import answer_callers, explain_answer
@@ -19,7 +20,7 @@ from anyreduce._intercept.callers import is_being_imported
 from anyreduce._intercept.stores import explain_missing_launcher, mend_stores
 from anyreduce._launch.job import JOB_VARIABLE, secondary_marker
 from anyreduce._log import print_to_stderr
-from anyreduce._patch import patch, replace
+from anyreduce._patch import patch
 from anyreduce._process.exits import EXITS_VARIABLE
 from anyreduce._process.first_cause import is_secondary
 from anyreduce._process.shutdown import uncaught_error
@@ -55,8 +56,7 @@ def _patch_package(dist: ModuleType) -> None:
     if dist.is_available():
         c10d = dist.distributed_c10d
         patch(c10d, "_new_process_group_helper")(_open_group)
-        if c10d.default_pg_nccl_timeout is None:  # Or stock warns that there is no NCCL.
-            replace(c10d, "default_pg_nccl_timeout", c10d.default_pg_timeout)
+        give_nccl_a_default_timeout(c10d)
         mend_stores(dist)
         explain_missing_launcher(sys.modules["torch.distributed.rendezvous"])
     else:

@@ -54,7 +54,7 @@ def check_at_first_step(optimizer: ModuleType) -> None:
     @functools.cache
     def check() -> None:
         if report_use():
-            require_no_separate_copies(_folder())
+            require_no_separate_copies(_folder(), int(os.environ["WORLD_SIZE"]))
 
     def before_step(*_: object) -> None:
         if not torch.compiler.is_compiling():
@@ -78,11 +78,11 @@ def report_use() -> bool:
     return bool(use.used)
 
 
-def require_no_separate_copies(folder: str, ranks: int | None = None) -> None:
-    """Raise if the reports so far prove it. `ranks` is by default the launcher's count."""
+def require_no_separate_copies(folder: str, ranks: int) -> None:
+    """Raise if the reports so far prove it."""
     files = [] if have_joined(folder) else Path(folder).glob("gpus-*.use")
     uses = [msgspec.json.decode(file.read_bytes(), type=GpuUse) for file in files]
-    silent = (ranks or int(os.environ["WORLD_SIZE"])) - len({use.rank for use in uses})
+    silent = ranks - len({use.rank for use in uses})
     if not (crowding := _describe_crowding(uses, silent)):
         return
     together = (

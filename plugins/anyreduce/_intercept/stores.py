@@ -9,9 +9,7 @@ import functools
 import os
 import socket
 import sys
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,6 +19,7 @@ from anyreduce._log import add_advice, announce
 from anyreduce._patch import Stock, patch, replace
 from anyreduce._process.exits import EXITS_VARIABLE, has_exited, note_joining
 from anyreduce._rendezvous.deadline import POLL_INTERVAL
+from anyreduce._rendezvous.monitor import start_thread
 from anyreduce._rendezvous.rendezvous import require_not_exited
 from anyreduce._rendezvous.sockets import LOOPBACK, describe_taken, listen
 
@@ -41,10 +40,9 @@ def mend_stores(dist: ModuleType) -> None:
         if not (isinstance(call.get("host_name"), str) and isinstance(call.get("port"), int)):
             return stock_tcp(store, *args, **kwargs)  # type: ignore[no-any-return]
         call["host_name"] = _reachable(call["host_name"])
-        start = functools.partial(_start, functools.partial(stock_tcp, store), call)
         if not _is_our_launchers(call):
-            return start()
-        _start_for_launcher(start, call)
+            return _start(functools.partial(stock_tcp, store), call)
+        _start_for_launcher(functools.partial(stock_tcp, store), call)
         return keep_listening(store)
 
     def init_file(store: object, /, file_name: Any, *args: Any, **kwargs: Any) -> None:
@@ -139,7 +137,7 @@ def _is_our_launchers(call: dict[str, Any]) -> bool:
     )
 
 
-def _start_for_launcher(start: Callable[[], object], call: dict[str, Any]) -> None:
+def _start_for_launcher(stock: Stock, call: dict[str, Any]) -> None:
     """Listen on loopback alone, and stop waiting for a rank that has ended."""
     from anyreduce._rendezvous.store import NO_LIBUV
 
@@ -150,15 +148,7 @@ def _start_for_launcher(start: Callable[[], object], call: dict[str, Any]) -> No
         with contextlib.suppress(OSError):  # An earlier store of this process may have the port.
             call["master_listen_fd"] = listen(call["port"], local=True).detach()
             call |= NO_LIBUV  # In older torch, that server takes no socket of ours.
-    outcome: Future[object] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(start())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="anyreduce-store", daemon=True).start()
+    _, outcome = start_thread(lambda: _start(stock, call), "anyreduce-store")
     while not wait([outcome], POLL_INTERVAL).done:
         require_not_exited(range(call["world_size"]), has_exited)
     outcome.result()

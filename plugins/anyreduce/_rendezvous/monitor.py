@@ -31,6 +31,20 @@ def describe_failure(rank: int, error: BaseException) -> str:
     return f"The group failed on rank {rank}, with {summarize(error)}"
 
 
+def start_thread(call: Callable[[], T], name: str) -> tuple[threading.Thread, Future[T]]:
+    """Make `call` on a thread that can be abandoned. An executor's would hold up the exit."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    (thread := threading.Thread(target=run, name=name, daemon=True)).start()
+    return thread, outcome
+
+
 class PeerMonitor:
     """Waits for other ranks, and raises CollectiveError if one is lost, late or has failed.
 
@@ -117,17 +131,8 @@ class PeerMonitor:
 
         torch's store waits for ever if rank 0 is frozen. Gloo, as it starts, waits for a dead rank.
         """
-        outcome: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(call())
-            except BaseException as error:
-                outcome.set_exception(error)
-
         started, stopwatch = time.monotonic(), Stopwatch()
-        thread = threading.Thread(target=run, name="anyreduce-opening", daemon=True)
-        thread.start()
+        thread, outcome = start_thread(call, "anyreduce-opening")
         try:
             thread.join(POLL_INTERVAL)
             while thread.is_alive():
