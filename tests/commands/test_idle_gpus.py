@@ -38,8 +38,9 @@ def test_copies_of_a_plain_script_are_stopped_before_a_second_one_saves(before, 
         assert fix in run.job.output()
 
 
+@pytest.mark.gpu
 def test_a_script_with_no_optimizer_fails_at_its_end():
-    with running("import torch; torch.ones(1).cuda()", host=WINDOWS_PC) as run:
+    with running("import torch; torch.ones(1).cuda()", host=Host(2)) as run:
         assert run.finish() != 0
         assert SHARE in run.job.output()
 

@@ -131,6 +131,29 @@ print("grew:", held[-1] > held[1] + 2)
         assert "Traceback" not in job.output()
 
 
+@pytest.mark.gpu
+def test_a_working_nccl_passes_the_check_at_its_first_use():
+    with running(adding("nccl", device=OWN_GPU), host=Host(2, nccl="working")) as run:
+        assert (run.finish(), run.notes("sum")) == (0, RIGHT)
+        assert "anyreduce:" not in run.job.output()
+
+
+@pytest.mark.gpu
+def test_ddp_that_is_built_on_a_side_stream_is_waited_for():
+    """As Lightning builds it. The two ranks share one card."""
+    code = f"""{IMPORTS}
+dist.init_process_group("nccl")
+model = torch.nn.Linear(2048, 2048, bias=False).cuda()
+torch.nn.init.constant_(model.weight, RANK + 1)
+torch.cuda.synchronize()
+with torch.cuda.stream(torch.cuda.Stream()):
+    torch.nn.parallel.DistributedDataParallel(model)
+note("weights", [model.weight.min().item(), model.weight.max().item()])
+"""
+    with running(code, host=Host(1)) as run:
+        assert (run.finish(), run.notes("weights")) == (0, [[1, 1]] * 2)
+
+
 def test_nccl_is_checked_as_a_subgroup_of_gloo_too():
     code = f"""{IMPORTS}{CHOOSES}
 dist.init_process_group("cpu:gloo")
@@ -295,7 +318,9 @@ def test_gloo_is_served_where_its_address_is_closed():
         assert "is served by shm: Gloo's address, 10.9.9.9, cannot be reached" in job.output()
 
 
-@pytest.mark.parametrize("host", [CPU, Host(1, gloo="working")], ids=str)
+@pytest.mark.parametrize(
+    "host", [CPU, pytest.param(Host(1, gloo="working"), marks=pytest.mark.gpu)], ids=str
+)
 def test_gloo_needs_a_probe_only_on_gpus_and_only_once(host, empty_cache):
     code = f"""{IMPORTS}
 sys.addaudithook(lambda event, _: event == "subprocess.Popen" and started.append(event))

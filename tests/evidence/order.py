@@ -15,6 +15,7 @@ FIRST = [
     "test_restarts.py test_ppo",
     "test_anyreduce_test_passes",
     "test_unedited.py",
+    "test_starting.py",
     "two_cards nccl",
     "test_waits.py nccl",
     "test_placement.py test_the_plan",
