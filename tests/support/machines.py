@@ -11,11 +11,13 @@ import pytest
 import torch
 
 SIMGPU = Path(__file__).parents[1] / "rigs" / "simgpu" / "simgpu"
+_ONLY_SIMULATED = ("old_driver", "cards", "nvml", "counting_starts_driver", "memory", "when_full")
+_ONLY_SIMULATED += ("speed", "link_rate", "pinned_limit", "peer_copies")
 
 
 @dataclasses.dataclass(frozen=True)
 class Host:
-    """What a test needs. `nccl` and `gloo` take simgpu's modes, or None for whatever is there."""
+    """What a test needs. The fields are simgpu's options, and None is for whatever is there."""
 
     gpus: int = 0
     nccl: str | None = None
@@ -28,6 +30,12 @@ class Host:
     cards: str | None = None
     nvml: str | None = None
     counting_starts_driver: bool = False
+    memory: str | None = None
+    when_full: str | None = None
+    speed: str | None = None
+    link_rate: str | None = None
+    pinned_limit: str | None = None
+    peer_copies: str | None = None
 
     def __str__(self):
         changed = (
@@ -46,12 +54,10 @@ class Host:
         require_simgpu(f"this machine is not {self}")
         options = [f"--gpus={self.gpus}"] + ([] if self.distributed else ["--no-distributed"])
         options += [f"--nccl={self.nccl or 'working'}", f"--gloo={self.gloo or 'working'}"]
-        options += [f"--nccl-cure={self.nccl_cure}"] if self.nccl_cure else []
-        options += ["--old-driver"] if self.old_driver else []
         options += [] if self.can_pin else ["--no-host-register"]
-        options += [f"--cards={self.cards}"] if self.cards else []
-        options += [f"--nvml={self.nvml}"] if self.nvml else []
-        options += ["--counting-starts-driver"] if self.counting_starts_driver else []
+        for name in ("nccl_cure", *_ONLY_SIMULATED):
+            if value := getattr(self, name):
+                options.append(f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}")
         return [sys.executable, str(SIMGPU), *options], {"CUDA_VISIBLE_DEVICES": self.mask}
 
     def is_this_one(self):
@@ -61,7 +67,7 @@ class Host:
             and self.nccl in (None, real.nccl)
             and self.gloo in (None, real.gloo)
             and self.distributed == real.distributed
-            and not (self.old_driver or self.cards or self.nvml or self.counting_starts_driver)
+            and not any(getattr(self, name) for name in _ONLY_SIMULATED)
             and self.can_pin
         )
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from tests.rigs.simgpu.site.simgpu import counters_by_process
 from tests.support import forkserver
 from tests.support.machines import CPU
 from tests.support.worker import read_outcome
@@ -91,14 +92,27 @@ class Job:
     """Use as a context manager: it ends every process that it started.
 
     Processes that call `function` are forked from one that has imported torch, unless `fresh`.
+    On simulated GPUs, it fails if any process has opened a context on more than `cards_each`.
     """
 
-    def __init__(self, function=None, *args, host=CPU, env=None, under=(), fresh=False, **kwargs):
+    def __init__(
+        self,
+        function=None,
+        *args,
+        host=CPU,
+        env=None,
+        under=(),
+        fresh=False,
+        cards_each=1,
+        **kwargs,
+    ):
         # Not at the top: some processes that import this module must not have anyreduce.
         from anyreduce._rendezvous.sockets import reserve_port
 
         prefix, variables = host.launcher()
         self._prefix = [*under, *prefix]
+        self._counters, self._cards_each = tempfile.TemporaryDirectory(), cards_each
+        variables["SIMGPU_STATS"] = self._counters.name if prefix else None
         self._env = {**variables, **(env or {})}
         self._forks = can_fork() and not (fresh or under)
         home = getattr(function, "__module__", "")
@@ -168,6 +182,11 @@ class Job:
             wait_until(lambda: not self.survivors())
         assert [process.cmdline() for process in self.survivors()] == []
 
+    def assert_no_card_is_wasted(self):
+        for pid, cards in counters_by_process(self._counters.name).items():
+            opened = [number for number, card in enumerate(cards) if card["contexts"]]
+            assert len(opened) <= self._cards_each, f"process {pid} has contexts on GPUs {opened}"
+
     def results(self, world_size):
         self.wait()
         self.assert_none_is_left()
@@ -197,13 +216,15 @@ class Job:
     def __enter__(self):
         return self
 
-    def __exit__(self, *exception):
+    def __exit__(self, kind, *_):
         for process in self.survivors():
             with contextlib.suppress(psutil.Error):
                 process.kill()
         self.wait()
         print(self.output())  # pytest shows it if the test fails.
-        self._scratch.cleanup()
+        with self._scratch, self._counters:
+            if kind is None:
+                self.assert_no_card_is_wasted()
 
 
 def run(function, *args, **kwargs):

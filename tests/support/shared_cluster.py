@@ -65,6 +65,7 @@ class _Driver:
         (folder / "ready").touch()
         wait_until(lambda: (folder / "done").exists() or self._process.poll() is not None, TIMEOUT)
         assert (folder / "done").exists(), "the driver has ended"
+        self.job.assert_no_card_is_wasted()
         return worker.read_outcome(folder / "outcome-0")
 
 

@@ -27,10 +27,15 @@ inline Key key(const Stream& stream) { return {stream.device_index(), stream.id(
 // An operator or a copy, at its place in a stream's queue.
 struct Work { Key stream; int64_t number; const char* name; };
 
+// A part of a card that does one thing at a time, in the order in which it was queued. The link
+// has one copy engine for both directions, as under Windows.
+enum Part { kCores, kLink };
+using Unit = std::pair<c10::DeviceIndex, Part>;
+
 // The work that comes before some point, as a vector clock: the last number on each stream.
 struct Clock {
   std::map<Key, int64_t> last;
-  Time::time_point busy_until;  // Only torch.cuda._sleep() takes time.
+  Time::time_point busy_until;
 
   bool covers(const Work& work) const {
     const auto found = last.find(work.stream);
@@ -92,10 +97,16 @@ struct Copy { Work work; Tensor host, data; bool to_host; };
 
 class Queues {
  public:
-  Work enqueue(const Stream& stream, const char* name, Time::duration lasts = {}) {
+  Work enqueue(const Stream& stream, const char* name, Time::duration lasts = {},
+               const std::vector<Unit>& units = {}) {
     std::lock_guard lock(mutex_);
     Clock& clock = queues_[key(stream)];
-    if (lasts.count()) clock.busy_until = std::max(clock.busy_until, Time::now()) + lasts;
+    if (lasts.count()) {
+      auto start = std::max(clock.busy_until, Time::now());
+      for (auto& unit : units) start = std::max(start, busy_until_[unit]);
+      clock.busy_until = start + lasts;
+      for (auto& unit : units) busy_until_[unit] = clock.busy_until;
+    }
     return {key(stream), clock.last[key(stream)] = ++queued_, name};
   }
 
@@ -231,6 +242,7 @@ class Queues {
   std::mutex mutex_, landing_;
   int64_t queued_ = 0;
   std::map<Key, Clock> queues_;
+  std::map<Unit, Time::time_point> busy_until_;
   Clock finished_;
   std::vector<Copy> copies_;
   std::map<Key, std::vector<Work>> freed_in_use_;

@@ -329,3 +329,30 @@ def test_a_refusal_to_pin_is_raised_by_the_next_kernel():
     assert (ones + 1).tolist() == [2, 2]
     assert int(runtime.cudaHostUnregister(host.data_ptr())) == 0
     assert not host.is_pinned()
+
+
+def test_a_full_card_raises_and_works_afterwards():
+    _, total = torch.cuda.mem_get_info(GPU)
+    assert total == torch.cuda.get_device_properties(GPU).total_memory
+    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+        torch.empty(total + 1, dtype=torch.uint8, device=GPU)
+    assert torch.ones(2, device=GPU).sum() == 2
+
+
+def test_freed_memory_stays_reserved_until_the_cache_is_emptied():
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved(GPU)
+    torch.empty(256 << 20, dtype=torch.uint8, device=GPU)
+    assert torch.cuda.memory_reserved(GPU) == before + (256 << 20)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved(GPU) == before
+
+
+def test_a_graph_captures_its_own_stream():
+    tensor = torch.ones(2, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        tensor.add_(1)
+        assert torch.cuda.is_current_stream_capturing()
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            assert not torch.cuda.is_current_stream_capturing()
+    assert not torch.cuda.is_current_stream_capturing()

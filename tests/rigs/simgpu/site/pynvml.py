@@ -38,8 +38,10 @@ def nvmlDeviceGetName(index):
 
 
 def nvmlDeviceGetMemoryInfo(index):
-    used = simgpu.counters()[index]["bytes_allocated"]
-    return types.SimpleNamespace(total=simgpu._MEMORY, used=used, free=simgpu._MEMORY - used)
+    import torch  # noqa: F401 (loads the library in the right order)
+
+    total, free = simgpu._memory(index), simgpu._free_memory(index)
+    return types.SimpleNamespace(total=total, used=total - free, free=free)
 
 
 def nvmlDeviceGetUUID(index):

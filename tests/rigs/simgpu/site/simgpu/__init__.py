@@ -1,14 +1,14 @@
-"""What tests may ask the simulator. Importable only under the simgpu launcher."""
+"""What tests may ask the simulator. Most of it works only under the simgpu launcher."""
 
 import ctypes
 import functools
 import os
 import struct
 
-# The layout of the counter table in device.cpp.
+# The layout of the counter table in cards.h.
 _FIELDS = ("ops", "host_to_device", "device_to_host", "peer_copies", "duplex_copies", "syncs")
-_FIELDS += ("bytes_allocated",)
-_MEMORY = 8 << 30
+_FIELDS += ("bytes_allocated", "bytes_reserved", "bytes_spilled", "bytes_sent", "bytes_received")
+_FIELDS += ("contexts",)
 _ROW = struct.Struct(f"{len(_FIELDS)}q")
 
 
@@ -16,13 +16,22 @@ _ROW = struct.Struct(f"{len(_FIELDS)}q")
 def _library():
     library = ctypes.CDLL(os.environ["SIMGPU_LIBRARY"])
     library.simgpu_counters.restype = ctypes.c_void_p
-    library.simgpu_peak_bytes.restype = ctypes.c_int64
-    library.simgpu_forked_after_use.restype = ctypes.c_bool
+    library.simgpu_peak_bytes.restype = library.simgpu_bytes_in_use.restype = ctypes.c_int64
+    library.simgpu_forked_after_use.restype = library.simgpu_has_context.restype = ctypes.c_bool
+    library.simgpu_is_capturing.restype = ctypes.c_bool
     return library
 
 
 def _installed() -> int:
     return int(os.environ["SIMGPU_COUNT"])
+
+
+def _memory(physical: int) -> int:
+    return int(os.environ["SIMGPU_SPECIFICATIONS"].split()[3 * physical])
+
+
+def _free_memory(physical: int) -> int:
+    return max(_memory(physical) - _library().simgpu_bytes_in_use(physical), 0)
 
 
 def _name(physical: int) -> str:
@@ -36,16 +45,18 @@ def _uuid(physical: int) -> str:
 
 
 def _parse(table: bytes) -> list[dict[str, int]]:
-    rows = _ROW.iter_unpack(table[: _ROW.size * _installed()])
-    return [dict(zip(_FIELDS, row, strict=True)) for row in rows]
+    return [dict(zip(_FIELDS, row, strict=True)) for row in _ROW.iter_unpack(table)]
 
 
 def physical_id(device=None) -> int:
     """Which installed GPU `device` is, once CUDA_VISIBLE_DEVICES has been applied."""
     import torch
 
-    with torch.cuda.device(device):
-        return _library().simgpu_physical_id(torch.cuda.current_device())
+    torch.cuda.init()
+    index = torch.cuda._get_device_index(device, optional=True)
+    if index not in range(_library().simgpu_device_count()):
+        raise RuntimeError("CUDA error: invalid device ordinal")
+    return _library().simgpu_physical_id(index)
 
 
 def counters() -> list[dict[str, int]]:
@@ -55,10 +66,10 @@ def counters() -> list[dict[str, int]]:
     return _parse(ctypes.string_at(_library().simgpu_counters(), _ROW.size * _installed()))
 
 
-def counters_by_process() -> dict[int, list[dict[str, int]]]:
-    """counters() of each process, live or dead, that has used a device. Needs --stats."""
+def counters_by_process(folder=None) -> dict[int, list[dict[str, int]]]:
+    """counters() of each process, live or dead, that has used a device. `folder` is --stats."""
     found = {}
-    for entry in os.scandir(os.environ["SIMGPU_STATS"]):
+    for entry in os.scandir(folder or os.environ["SIMGPU_STATS"]):
         if entry.name.endswith(".counters"):
             with open(entry, "rb") as file:
                 found[int(entry.name.split(".")[0])] = _parse(file.read())
