@@ -55,6 +55,7 @@ class BackendChoice(Hooks):
     def setup_environment(self) -> None:
         # The reverse of stock's order: the probe should come before this process's CUDA context.
         self._make_plan()
+        self._report_progress()
         super().setup_environment()
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
@@ -75,7 +76,7 @@ class BackendChoice(Hooks):
         if not self.cluster_environment.creates_processes_externally:
             os.environ[STARTER_VARIABLE] = str(os.getpid())
             if self.num_nodes == 1:
-                os.environ[TOKEN_VARIABLE] = job_token() or new_token()
+                os.environ[TOKEN_VARIABLE] = job_token(on_one_host=False) or new_token()
 
     def _make_plan(self) -> None:
         if self._is_single_device:

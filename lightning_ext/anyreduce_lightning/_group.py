@@ -18,6 +18,7 @@ from anyreduce._adapter import (
     facts_of,
     lifetime_of,
     make_current,
+    require_consistent_numbers,
 )
 
 _opened: Group | None = None
@@ -77,6 +78,7 @@ def _describe_default_group(device: torch.device) -> Plan:
     own = facts_of(device)
     make_current(device)
     dist.all_gather_object(ranks := [own] * dist.get_world_size(), own)
+    require_consistent_numbers(ranks)
     served = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
     backend = served.get(device.type, str(dist.get_backend())).removeprefix("anyreduce_")
     if backend == "nccl":

@@ -7,6 +7,7 @@ from anyreduce_lightning._strategy import AnyReduce
 from anyreduce_lightning._upstream import patches
 from anyreduce_lightning._upstream.hooks import require_hooks
 from anyreduce_lightning._upstream.launcher import require_launcher_hooks
+from anyreduce_lightning._upstream.logging import pair_logged_values_by_key
 
 
 def register(
@@ -18,11 +19,13 @@ def register(
     patches.check_devices_first(package, check_request)
     patches.allow_default_group_without_distributed(package)
     patches.offer_barrier(package, infinite_barrier)
+    patches.give_ranks_the_same_gpus(package)
     if package.is_fabric:
         patches.let_one_device_skip_launch(package)
     else:
         patches.count_one_device_as_not_distributed(package)
         patches.leave_sigterm_to_the_strategy(package)
+        pair_logged_values_by_key(package)
     package.register("anyreduce", strategy)
     package.register("anyreduce_fsdp", fsdp)
     package.register("anyreduce_model_parallel", model_parallel)

@@ -3,6 +3,7 @@
 from anyreduce._autograd import after_backward
 from anyreduce._backends.base import Backend
 from anyreduce._backends.descriptions import describe_set
+from anyreduce._backends.locations import tell_progress_by
 from anyreduce._backends.objects import broadcast_object, gather_objects
 from anyreduce._ddp import parity
 from anyreduce._ddp.coalesced import average_gradients, broadcast_all
@@ -16,6 +17,7 @@ from anyreduce._devices.placement import (
     locate,
     make_current,
     parse_device,
+    require_consistent_numbers,
     require_on_device,
     resolve,
 )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from anyreduce._backends.arithmetic import OPS
 from anyreduce._backends.base import Backend, SingleRank
+from anyreduce._c10d.async_saves import finish_saves, track_saves
 from anyreduce._compiling import never_compiled
 from anyreduce._ddp.replica import Replica, backends_for_copies
 from anyreduce._devices.placement import require_on_device
@@ -114,6 +115,8 @@ class GroupLifetime:
         self._backend, self._cleanup = backend, cleanup
         self._failure: BaseException | None = None
         self._default_group = weakref.ref(dist.group.WORLD) if is_default else None
+        if is_default:
+            track_saves()
         if backend.world_size > 1 or is_default:
             atexit.register(self._leave_at_exit)
 
@@ -130,8 +133,9 @@ class GroupLifetime:
             self.explain_leaving(cause)
             self._backend.fail(cause)
             self._backend.monitor.report(cause)
-        with self._cleanup:
-            self._backend.close()
+        with self._cleanup, contextlib.closing(self._backend):
+            if self._default_group and self._backend.closes_cleanly():
+                finish_saves()
 
     def explain_leaving(self, cause: BaseException) -> None:
         for backend in (self._backend, *self._backend.subgroups):

@@ -23,7 +23,6 @@ def take(mebibytes, device):
 
 def free_mebibytes(index):
     import pynvml
-
     import simgpu
 
     free, total = torch.cuda.mem_get_info(index)

@@ -4,6 +4,7 @@ These classes are mixed into the strategies of any of Lightning's packages, and 
 """
 
 import contextlib
+import weakref
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -13,7 +14,7 @@ from torch import nn
 from typing_extensions import override
 
 from anyreduce import Plan
-from anyreduce._adapter import Replica, require_attributes
+from anyreduce._adapter import Replica, require_attributes, tell_progress_by
 from anyreduce_lightning._packages import Package
 from anyreduce_lightning._upstream.launcher import make_launcher
 
@@ -35,12 +36,20 @@ def require_hooks(package: Package) -> None:
         )
     else:
         require_attributes(stock, "setup_distributed", "_setup_model")
+        require_attributes(package.module("trainer").Trainer, "_active_loop")
         require_attributes(stock, "_ddp_comm_hook", "_layer_sync")
         require_attributes(package.fabric.module("utilities.data"), "_auto_add_worker_init_fn")
     for name in ("FSDPStrategy", "ModelParallelStrategy"):
         sharded = getattr(package.module("strategies"), name)
         require_attributes(sharded, "_configure_launcher", "_get_process_group_backend")
         require_attributes(sharded, "_set_world_ranks" if package.is_fabric else "set_world_ranks")
+
+
+def _describe_progress(trainer: Any) -> str:
+    if not (loop := trainer and trainer._active_loop):
+        return ""
+    done = getattr(loop, "epoch_loop", loop).batch_progress.current.completed
+    return f"{trainer.state.stage.value}, epoch {trainer.current_epoch}, batches done: {done}"
 
 
 class Hooks(_AnyStrategy):  # type: ignore[misc]
@@ -60,6 +69,19 @@ class Hooks(_AnyStrategy):  # type: ignore[misc]
         else:
             self.set_world_ranks()
 
+    def _launch_scripts(self) -> None:
+        """Take stock's launcher, which runs the script again for each rank."""
+        self._prepare_launch()
+        super()._configure_launcher()
+        if self._launcher:
+            self._launcher.is_for_anyreduce = True
+
+    def _report_progress(self) -> None:
+        """Have ranks that disagree say how far each has come."""
+        if not self._package.is_fabric:
+            trainer = weakref.ref(self.lightning_module.trainer)
+            tell_progress_by(lambda: _describe_progress(trainer()))
+
     def _has_exited(self, rank: int) -> bool:
         """Whether a rank that this process has started has ended without an error."""
         started = getattr(self._launcher, "procs", ())  # Only stock's launcher of scripts has any.
@@ -76,8 +98,7 @@ class ShardingHooks(Hooks):
         """Also check the devices, since this is the first hook that knows them."""
         self._check_devices()
         if self.num_nodes * self.num_processes > 1:  # So that one device works in a notebook.
-            self._prepare_launch()
-            super()._configure_launcher()
+            self._launch_scripts()
 
     def _get_process_group_backend(self) -> str:
         return str(dist.get_backend())
@@ -103,8 +124,7 @@ class DDPHooks(Hooks):
         elif self._start_method != "popen":
             self._launcher = make_launcher(self, self._start_method)
         else:
-            self._prepare_launch()
-            super()._configure_launcher()
+            self._launch_scripts()
 
 
 class TrainerHooks(Hooks, _TrainerDDP):

@@ -23,6 +23,7 @@ from anyreduce._adapter import (
     run_ranks,
 )
 from anyreduce_lightning._packages import Package
+from anyreduce_lightning._upstream import tuner
 
 _MODULE = "strategies.launchers.multiprocessing"
 _Stock: Any = object
@@ -35,6 +36,7 @@ def require_launcher_hooks(package: Package) -> None:
     require_attributes(module._MultiProcessingLauncher, "_wrapping_function")
     if not package.is_fabric:
         require_attributes(module._MultiProcessingLauncher, "_recover_results_in_main_process")
+        tuner.require_tuner_hooks(package)
 
 
 def make_launcher(strategy: Any, start_method: str | None) -> Any:
@@ -76,10 +78,14 @@ class _Launcher(_Stock):  # type: ignore[misc]
                 "This Trainer has fitted in other processes, and lacks their optimizer state and "
                 "progress.\nMake a new Trainer. To carry on, give its fit() a ckpt_path."
             )
-        output = self._run(trainer, function, args, kwargs)
-        self._has_fitted |= fitting
+        in_rank = functools.partial(tuner.call_in_rank, self._package, trainer, function)
+        output = self._run(trainer, in_rank, args, kwargs)
+        outcome: tuner.Outcome = output.trainer_results
+        self._has_fitted |= fitting and not outcome.was_only_a_search
         self._recover_results_in_main_process(output, trainer)
-        return output.trainer_results
+        if fitting:
+            tuner.adopt_searches(self._package, trainer, outcome)
+        return outcome.results
 
     def _run(self, *call: object) -> Any:
         stock, strategy, method = self._package.module(_MODULE), self._strategy, self._method
@@ -97,7 +103,9 @@ class _Launcher(_Stock):  # type: ignore[misc]
         state = None if method == "fork" else stock._GlobalStateSnapshot.capture()
         shared = {
             "MASTER_PORT": str(strategy.cluster_environment.main_port),
-            TOKEN_VARIABLE: new_token() if strategy.num_nodes == 1 else job_token(),
+            TOKEN_VARIABLE: new_token()
+            if strategy.num_nodes == 1
+            else job_token(on_one_host=False),
         }
         variables = [{**shared, "LOCAL_RANK": str(rank)} for rank in range(strategy.num_processes)]
         work = functools.partial(self._run_rank, call, state)

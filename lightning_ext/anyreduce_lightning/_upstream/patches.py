@@ -1,11 +1,21 @@
 """Patches for the parts of Lightning that bypass a strategy. With any other, stock runs."""
 
+import contextlib
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
-from anyreduce._adapter import Stock, named_arguments, patch, replace, require_attributes
+from anyreduce._adapter import (
+    Stock,
+    is_serving,
+    named_arguments,
+    patch,
+    replace,
+    require_attributes,
+    this_machine,
+)
 from anyreduce_lightning._packages import STRATEGY_NAMES, Package
 from anyreduce_lightning._upstream.hooks import Hooks, TrainerHooks
 
@@ -30,6 +40,24 @@ def check_devices_first(package: Package, check: Callable[[object, object], None
             stock(*args, **kwargs)
         finally:  # To stock's value, since another thread may be making a Trainer too.
             replace(module, "ParallelStrategy", refused_on_mps)
+
+
+def give_ranks_the_same_gpus(package: Package) -> None:
+    """An earlier Trainer has set CUDA_DEVICE_ORDER, too late for this process but not for them."""
+    launcher = package.module("strategies.launchers.subprocess_script")._SubprocessScriptLauncher
+
+    @patch(launcher, "_call_children_scripts")
+    def start(stock: Stock, self: Any) -> None:
+        is_ours = hasattr(self, "is_for_anyreduce") or is_serving()
+        in_force = this_machine().variables_in_force() if is_ours else {}
+        with contextlib.ExitStack() as undo:
+            for name, value in in_force.items():
+                if (earlier := os.environ.get(name)) is None:
+                    undo.callback(os.environ.pop, name)
+                else:
+                    undo.callback(os.environ.update, {name: earlier})
+                os.environ[name] = value
+            stock(self)
 
 
 def count_one_device_as_not_distributed(package: Package) -> None:

@@ -22,6 +22,7 @@ def apart_from(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tens
     """Return `inputs`, with a copy for each that could be overwritten before it is read.
 
     One that is exactly an output stays, since a chunk is sent before the same chunk is received.
+    Call this in the collective's turn, since the calls ahead of it may still write to the inputs.
     """
     written = [(_span(output), output.is_contiguous()) for output in outputs if output.numel()]
 

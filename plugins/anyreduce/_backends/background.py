@@ -24,6 +24,7 @@ from anyreduce._rendezvous.deadline import POLL_INTERVAL, Deadline, Stopwatch, t
 _places = itertools.count()  # Numbers the calls and callbacks of all groups, as they are made.
 # While a callback runs: its queue and its place.
 _callback = contextvars.ContextVar["tuple[CallQueue, int] | None"]("callback", default=None)
+_refusal = contextvars.ContextVar("refusal", default="")
 _queues_with_gpu_calls: "weakref.WeakSet[CallQueue]" = weakref.WeakSet()
 
 
@@ -59,6 +60,7 @@ class CallQueue:
         self._latest_place = -1
 
     def put(self, name: str, work: Callable[[], None], tensors: Sequence[Tensor]) -> Call:
+        self._refuse(_refusal.get())
         call = Call(name, work, StreamOrder(tensors, self._side_streams))
         with self._starting:
             self._owner.require_usable()
@@ -89,7 +91,7 @@ class CallQueue:
 
     def admits_at_once(self) -> bool:
         """Give a blocking call its place, and return whether it can do without `turn`."""
-        if _callback.get():
+        if _callback.get() or _refusal.get():
             return False
         self._latest_place = next(_places)
         return self.last is None
@@ -98,6 +100,7 @@ class CallQueue:
     def turn(self) -> Iterator[None]:
         """Run a blocking call in this block, after those that were made before it."""
         last = self.last
+        self._refuse(_refusal.get())
         self._require_no_later_call()
         self._drain(last)
         with self._lock:
@@ -188,14 +191,17 @@ class CallQueue:
         if queue is self:
             return
         if self._latest_place > place:
-            error = CollectiveError(
+            self._refuse(
                 "A callback of one group's Future calls another group, which the program has used "
                 "since it added the callback. Ranks could make these calls in different orders.\n"
                 "Wait for the callback first, or give it a group of its own from new_group()."
             )
-            self._owner.fail(error)
-            raise error
         self._latest_place = place
+
+    def _refuse(self, reason: str) -> None:
+        if reason:
+            self._owner.fail(error := CollectiveError(reason))
+            raise error
 
     def _serve(self) -> None:
         while not self._closed or self._calls:
@@ -261,6 +267,16 @@ class CallQueue:
             f"wait() gave up on {call.name} after {timeout:g} s, since another rank is late.\n"
             "The call goes on. Wait again, or give a longer timeout."
         )
+
+
+@contextlib.contextmanager
+def refusing_calls(reason: str) -> Iterator[None]:
+    """In this block, a collective fails its group."""
+    earlier = _refusal.set(reason)
+    try:
+        yield
+    finally:
+        _refusal.reset(earlier)
 
 
 def finish_gpu_calls() -> None:

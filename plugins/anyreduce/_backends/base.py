@@ -20,13 +20,16 @@ from anyreduce._backends.background import CallQueue
 from anyreduce._backends.call import Call
 from anyreduce._backends.descriptions import describe, describe_dtype, describe_sparse, disagreement
 from anyreduce._backends.library import HOST, empty
+from anyreduce._backends.locations import describe_location
 from anyreduce._backends.premultiplied import Factor, require_scalable, sum_premultiplied
 from anyreduce._backends.sparse import reduce_sparse, require_sparse_op
-from anyreduce._backends.streams import tensors_in
+from anyreduce._backends.streams import refuse_capture, tensors_in
 from anyreduce._backends.timing import Timesheet, is_profiling, span
+from anyreduce._backends.transfers import Transfer, UnwaitedSends
 from anyreduce._compiling import never_compiled
 from anyreduce._errors import BackendError, CollectiveError, OptionError
 from anyreduce._log import count, summarize
+from anyreduce._rendezvous.config import WHOLE_JOB
 from anyreduce._rendezvous.deadline import timeout_of_call
 from anyreduce._rendezvous.monitor import PeerMonitor
 from anyreduce._rendezvous.rendezvous import Rendezvous
@@ -47,13 +50,6 @@ class BackendContext(NamedTuple):
     reduction: str
     store: "Store | None"  # None without torch.distributed.
     hosts: Sequence[Sequence[int]] = ()  # The ranks on each, for a hierarchical reduction.
-
-
-class Transfer(NamedTuple):
-    """A send or receive that is under way. `wait` returns the rank at the other end."""
-
-    done: Callable[[], bool]
-    wait: Callable[[], int]
 
 
 class _Collective(NamedTuple):
@@ -77,6 +73,7 @@ class Backend(abc.ABC):
     Where Gloo leaves autograd's version counter alone, so do we, by writing through `.data`.
 
     Attributes:
+        names: The global rank of each member, by which errors call it.
         at_exit: Whether it is being closed because the program ends.
         timeout: How long a call waits for another rank, unless it has a timeout of its own.
         subgroups: Those that torch.distributed has made from this group.
@@ -89,12 +86,15 @@ class Backend(abc.ABC):
 
     is_default_group: ClassVar[bool] = False  # Whether it calls init_process_group() itself.
 
-    def __init__(self, rank: int, world_size: int, timeout: float) -> None:
-        self.rank, self.world_size = rank, world_size
+    def __init__(
+        self, rank: int, world_size: int, timeout: float, names: Sequence[int] = WHOLE_JOB
+    ) -> None:
+        self.rank, self.world_size, self.names = rank, world_size, names
         self.closed = self.at_exit = False
         self.timeout, self.seconds = timeout, 0.0
         self.subgroups: weakref.WeakSet[Backend] = weakref.WeakSet()
-        self.monitor = PeerMonitor(rank)
+        self.monitor = PeerMonitor(rank, names)
+        self._unwaited_sends = UnwaitedSends()
         self._monitors_calls = False
         self._lock = threading.RLock()
         self.queue = CallQueue(self, self._lock)
@@ -127,14 +127,18 @@ class Backend(abc.ABC):
         self._run(description, reduce_sparse, self._all_gather, self.world_size, tensor, op)
 
     def broadcast(self, tensor: Tensor, source: int, contents: str = "") -> None:
-        description = f"broadcast from rank {source} of {describe(tensor, contents)}"
+        description = f"broadcast from rank {self.names[source]} of {describe(tensor, contents)}"
         tensor = tensor if source == self.rank else self._output(tensor).data
         self._run(description, self._broadcast, tensor, source)
 
     def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
         self._require_one_each(outputs, like=tensor)
-        outputs, inputs = list(map(self._output, outputs)), apart_from(outputs, [tensor])
-        self._run(f"all_gather of {describe(tensor)}", self._all_gather, outputs, *inputs)
+
+        def gather(outputs: Sequence[Tensor], tensor: Tensor) -> None:
+            self._all_gather(outputs, *apart_from(outputs, [tensor]))
+
+        outputs = list(map(self._output, outputs))
+        self._run(f"all_gather of {describe(tensor)}", gather, outputs, tensor)
 
     def barrier(self) -> None:
         self._run("barrier", self._barrier)
@@ -156,7 +160,7 @@ class Backend(abc.ABC):
         self, tensor: Tensor, op: str, destination: int, factor: Factor | None = None
     ) -> None:
         require_reducible(tensor.dtype, op)
-        description = f"reduce ({op}) to rank {destination} of {describe(tensor)}"
+        description = f"reduce ({op}) to rank {self.names[destination]} of {describe(tensor)}"
         keep = destination == self.rank
         tensor = self._output(tensor).data if keep else tensor
         if factor is None:
@@ -176,9 +180,13 @@ class Backend(abc.ABC):
         require_reducible(output.dtype, op)
         self._require_one_each(inputs, like=output)
         description = f"reduce_scatter ({op}) of {describe(output)}"
-        output, inputs = self._output(output), apart_from([output], inputs)
+        output = self._output(output)
+
+        def scatter(output: Tensor, inputs: Sequence[Tensor]) -> None:
+            self._reduce_scatter(output, apart_from([output], inputs), op)
+
         if factor is None:
-            self._run(description, self._reduce_scatter, output, inputs, op)
+            self._run(description, scatter, output, inputs)
         else:
             self._run_premultiplied(
                 description,
@@ -194,7 +202,7 @@ class Backend(abc.ABC):
         dtypes = {describe_dtype(tensor) for tensor in tensors}
         if len(dtypes) != 1 or not len(inputs) == len(outputs) == self.world_size:
             raise OptionError(f"{name} needs one tensor for each rank, and all of one dtype.")
-        outputs, inputs = list(map(self._output, outputs)), apart_from(outputs, inputs)
+        outputs = list(map(self._output, outputs))
 
         def check_and_exchange(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
             sizes = torch.tensor([tensor.numel() for tensor in tensors], device="cpu")
@@ -203,11 +211,11 @@ class Backend(abc.ABC):
             sent, expected = table[:, : self.world_size], table[:, self.world_size :].t()
             for sender, receiver in (sent != expected).nonzero().tolist():
                 raise CollectiveError(
-                    f"The ranks disagree in {name}: rank {sender} sends "
-                    f"{count(int(sent[sender, receiver]), 'element')}, but rank {receiver} "
-                    f"expects {int(expected[sender, receiver])}."
+                    f"The ranks disagree in {name}: rank {self.names[sender]} sends "
+                    f"{count(int(sent[sender, receiver]), 'element')}, but rank "
+                    f"{self.names[receiver]} expects {int(expected[sender, receiver])}."
                 )
-            self._all_to_all(outputs, inputs, longest=int(sent.max()))
+            self._all_to_all(outputs, apart_from(outputs, inputs), longest=int(sent.max()))
 
         self._run(f"{name} of {dtypes.pop()}", check_and_exchange, outputs, inputs)
 
@@ -241,7 +249,9 @@ class Backend(abc.ABC):
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Transfer:
         self._unsupported("recv")
 
-    def new_group(self, store: "Store", rank: int, world_size: int, timeout: float) -> "Backend":
+    def new_group(
+        self, store: "Store", rank: int, names: Sequence[int], timeout: float
+    ) -> "Backend":
         self._unsupported("new_group")
 
     def monitor_calls(self) -> None:
@@ -276,11 +286,16 @@ class Backend(abc.ABC):
         if os.getpid() != self._pid:
             raise CollectiveError("A forked child cannot use its parent's group.")
 
+    def closes_cleanly(self) -> bool:
+        """Whether a close now is to finish what is under way: no exception is making it."""
+        return not self.monitor.cause_of_leaving and self._is_ours_to_close()
+
     def close(self) -> None:
         try:
-            if not self.monitor.cause_of_leaving and self._is_ours_to_close():
+            if self.closes_cleanly():
                 for backend in (self, *self.subgroups):
                     backend.queue.finish_own_calls()
+                    backend._finish_sends()
         finally:
             self.abort()
 
@@ -335,6 +350,10 @@ class Backend(abc.ABC):
     def _leave_callers_streams(self) -> None:  # noqa: B027
         """Called before a background call, which must not wait for the caller's later work."""
 
+    def _finish_sends(self) -> None:
+        if not (self.closed or self._failure):
+            self._unwaited_sends.finish()
+
     def _report(self, error: BaseException) -> None:  # noqa: B027
         """Called once, when the group fails, to tell the other ranks."""
 
@@ -346,6 +365,9 @@ class Backend(abc.ABC):
         """Called once, to free what the backend holds."""
 
     def _run(self, description: str, function: Callable[..., None], *arguments: object) -> None:
+        # One rank needs no host, and NCCL can be captured.
+        if self.world_size > 1 and not self.is_default_group and torch.cuda.is_initialized():
+            refuse_capture(tensors_in(arguments))
         if (gathered := _gathered.get()) is not None:
             gathered.append(_Collective(description, function, arguments))
         elif self.queue.admits_at_once() and not is_profiling():
@@ -408,11 +430,11 @@ class Backend(abc.ABC):
         raise BackendError(f"{type(self).__name__} has no {operation}. Use another backend.")
 
     def _compare_over_monitor(self, description: str) -> None:
-        descriptions = self.monitor.gather(
-            description, f"in {description}", timeout_of_call(self.timeout)
-        )
-        if len(set(descriptions)) > 1:
-            raise disagreement(dict(enumerate(descriptions)))
+        def gather(text: str) -> list[str]:
+            return self.monitor.gather(text, f"in {description}", timeout_of_call(self.timeout))
+
+        if len(set(descriptions := gather(description))) > 1:
+            raise disagreement(self.names, descriptions, gather(describe_location()))
 
     def _require_one_each(self, tensors: Sequence[Tensor], like: Tensor) -> None:
         found = [describe(tensor) for tensor in tensors]
@@ -424,22 +446,33 @@ class Backend(abc.ABC):
 
 
 class SingleRank(Backend):
-    """Backend "none": a group of one."""
+    """A group of one. It is backend "none", and it stands in for shm and for our Gloo."""
 
-    def __init__(self) -> None:
-        super().__init__(rank=0, world_size=1, timeout=math.inf)
+    def __init__(self, names: Sequence[int] = WHOLE_JOB) -> None:
+        super().__init__(rank=0, world_size=1, timeout=math.inf, names=names)
 
     def __reduce__(self) -> tuple[type["SingleRank"], tuple[()]]:
         return SingleRank, ()  # Older Rays pickle a local Learner, and a lock cannot be.
 
+    def untimed_barrier(self) -> Callable[[], object]:
+        return self.barrier
+
     def _all_reduce(self, tensor: Tensor, op: str) -> None:
         pass
+
+    def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
+        self._all_gather([output], *inputs)
+
+    def _all_to_all(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], longest: int
+    ) -> None:
+        self._all_gather(outputs, *inputs)
 
     def _broadcast(self, tensor: Tensor, source: int) -> None:
         pass
 
     def _all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-        outputs[0].copy_(tensor)
+        outputs[0].copy_(tensor.reshape(outputs[0].shape))
 
     def _barrier(self) -> None:
         pass

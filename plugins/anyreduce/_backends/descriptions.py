@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -40,13 +40,21 @@ def describe_set(what: str, members: Sequence[object]) -> str:
     return f"{what} (set {zlib.crc32(repr(members).encode()):08x})"
 
 
-def disagreement(descriptions: Mapping[int, str]) -> CollectiveError:
+def disagreement(
+    names: Sequence[int], descriptions: Sequence[str], locations: Sequence[str]
+) -> CollectiveError:
+    """Each argument has an entry for each rank."""
     ranks_by_call = defaultdict(list)
-    for rank, description in sorted(descriptions.items()):
-        ranks_by_call[description].append(rank)
+    for name, description, location in zip(names, descriptions, locations, strict=False):
+        ranks_by_call[description + (location and f"\n    at {location}")].append(name)
     sides = "".join(f"  {name_ranks(ranks)}: {call}\n" for call, ranks in ranks_by_call.items())
     fix = "Every rank must make the same calls, in the same order, on the same dtype and size."
-    if "backward pass" in sides:
+    if len(set(locations)) > 1:
+        fix += (
+            "\nThe usual causes are ranks with different numbers of batches, and a call that only "
+            "rank 0 makes."
+        )
+    if any("backward pass" in description for description in descriptions):
         fix += (
             "\nThat includes each backward() of a wrapped model, with the same parameters frozen. "
             "For one on a single rank, call the wrapper inside no_sync()."

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from anyreduce._backends.aliasing import apart_from
 from anyreduce._backends.chunks import chunks, copy_of_chunk, write_chunk
 from anyreduce._errors import OptionError
 
@@ -28,6 +29,7 @@ def sum_premultiplied(
     factor: Factor,
 ) -> None:
     """Scale a copy of one chunk at a time, since the inputs must keep their values."""
+    inputs = inputs if output is None or output is inputs[0] else apart_from([output], inputs)
     for start, length in chunks(inputs[0].numel(), _CHUNK_BYTES // inputs[0].element_size()):
         parts = [copy_of_chunk(tensor, start, length, tensor.device) for tensor in inputs]
         for part in parts:

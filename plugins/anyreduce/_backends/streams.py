@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from anyreduce._errors import BackendError
+
 _HIGH_PRIORITY = -1  # Or a short sum would queue behind the blocks of a long kernel.
 
 
@@ -17,6 +19,18 @@ def tensors_in(value: object) -> list[Tensor]:
 
 def gpus_of(tensors: Iterable[Tensor]) -> list[torch.device]:
     return list({tensor.device for tensor in tensors if tensor.is_cuda})
+
+
+def refuse_capture(tensors: Iterable[Tensor]) -> None:
+    """Raise if a CUDA graph is recording. It would hold our copies, and not the host's part."""
+    for gpu in gpus_of(tensors):
+        with torch.cuda.device(gpu):
+            if torch.cuda.is_current_stream_capturing():
+                raise BackendError(
+                    "A CUDA graph is being captured, and only NCCL's collectives can be part of "
+                    "one.\nMake this call outside the graph. For DDP, give the model to "
+                    "torch.cuda.make_graphed_callables() before you wrap it."
+                )
 
 
 class SideStreams(dict[torch.device, torch.cuda.Stream]):

@@ -38,7 +38,7 @@ _graph_will_wait = getattr(
 
 def runs_at_once(backend: Backend, caller: Caller, arguments: Sequence[Any]) -> bool:
     """Whether a call is to block, and run on the calling thread."""
-    if backend.queue.in_a_callback() or _graph_will_wait():
+    if backend.world_size == 1 or backend.queue.in_a_callback() or _graph_will_wait():
         return True
     if caller is Caller.REDUCER:
         bucket = arguments[0][0]
@@ -83,16 +83,21 @@ class _CallFuture(torch.futures.Future[Any]):
         return super().wait()
 
     def _complete(self, results: Results) -> None:
-        if error := self.call.outcome.exception():
-            is_plain = isinstance(error, Exception)
-            self.set_exception(error if is_plain else CollectiveError(summarize(error)))
-            return
+        error = self.call.outcome.exception()
         try:
-            with on_streams(self.call.order.streams):  # Where it records events for its waiters.
-                self.set_result(results)
-        except Exception as error:  # The GPU has failed, and a waiter in C++ must not hang.
+            # Where it records events for its waiters, and runs its callbacks.
+            with on_streams(self.call.order.streams):
+                if error:
+                    self._fail(error)
+                else:
+                    self.set_result(results)
+        except Exception as own:  # The GPU has failed, and a waiter in C++ must not hang.
             if not self.done():
-                self.set_exception(error)
+                self._fail(error or own)
+
+    def _fail(self, error: BaseException) -> None:
+        is_plain = isinstance(error, Exception)
+        self.set_exception(error if is_plain else CollectiveError(summarize(error)))
 
 
 class _WorkMethods:

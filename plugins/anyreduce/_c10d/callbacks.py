@@ -11,16 +11,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyreduce._backends.background import CallQueue
+from anyreduce._backends.background import CallQueue, refusing_calls
+from anyreduce._c10d.work import complete
 from anyreduce._patch import replace
 
 Callback = Callable[[Any], Any]
+_bindings: Any = torch._C
 _Future: Any = torch._C.Future  # Its then() returns this class, and never a subclass.
+_UNORDERED = (
+    "A callback of collect_all() makes a collective, and waits for a Future that is not of this "
+    "group's calls. Ranks could then make their calls in different orders.\n"
+    "Wait for that Future first, or make the collective after wait()."
+)
 
 
 class _Origin(NamedTuple):
-    queue: CallQueue
+    queue: CallQueue | None  # None if it also waits for a Future that is not ours.
     gpus: Sequence[torch.device]
+    parts: Sequence[Any] = ()  # What collect_all() was given.
 
 
 _origins = weakref.WeakKeyDictionary[Any, _Origin]()
@@ -42,21 +50,34 @@ def _add_done_callback(future: Any, callback: Callback) -> None:
     _add(_stock_add_done_callback, future, callback)
 
 
+def _collect_all(futures: list[Any]) -> Any:
+    collected = _stock_collect_all(futures)
+    if ours := [_origins[future] for future in futures if future in _origins]:
+        others_are_done = all(future in _origins or future.done() for future in futures)
+        has_a_place = others_are_done and all(origin.queue for origin in ours)
+        gpus = list({gpu for origin in ours for gpu in origin.gpus})
+        _origins[collected] = _Origin(ours[0].queue if has_a_place else None, gpus, futures)
+    return collected
+
+
 def _add(stock: Callable[[Any, Callback], Any], future: Any, callback: Callback) -> Any:
     origin = _origins.get(future)
-    if origin is None or future.done() or origin.queue.in_a_callback():
+    if origin and origin.queue is None:
+        return stock(future, refusing_calls(_UNORDERED)(callback))
+    if not (origin and origin.queue) or future.done() or origin.queue.in_a_callback():
         return stock(future, callback)
     modes = _modes_of_this_thread()
 
     def call(_: object) -> Any:
-        with contextlib.suppress(Exception):  # An error is the callback's to find.
-            _Future.wait(future)  # It is done, but this orders the callback's streams.
+        for each in (*origin.parts, future):
+            with contextlib.suppress(Exception):  # An error is the callback's to find.
+                _Future.wait(each)  # Though it may be done, this orders the callback's streams.
         with modes:
             return callback(future)
 
     turn = _Future(origin.gpus)
     added = stock(turn, call)
-    origin.queue.put_callback(lambda: turn.set_result(None))
+    origin.queue.put_callback(lambda: complete(turn, None, origin.gpus))
     return added
 
 
@@ -75,7 +96,7 @@ def _modes_of_this_thread() -> contextlib.AbstractContextManager[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(inference))
             stack.enter_context(torch.set_grad_enabled(grad))
-            if gpu >= 0:
+            if gpu >= 0 and _bindings._cuda_hasPrimaryContext(gpu):  # Else nothing has used it.
                 stack.enter_context(torch.cuda.device(gpu))
             for kind, dtype in casts.items():
                 stack.enter_context(torch.autocast(kind, dtype))
@@ -87,3 +108,5 @@ def _modes_of_this_thread() -> contextlib.AbstractContextManager[None]:
 _stock_then, _stock_add_done_callback = _Future.then, _Future.add_done_callback
 replace(_Future, "then", _then)
 replace(_Future, "add_done_callback", _add_done_callback)
+_stock_collect_all = torch._C._collect_all
+replace(torch._C, "_collect_all", _collect_all)

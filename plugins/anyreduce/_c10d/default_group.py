@@ -6,13 +6,16 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
 from anyreduce._backends.base import Backend
-from anyreduce._c10d.comm_hooks import allow_bf16_hooks
+from anyreduce._c10d.async_saves import track_saves
+from anyreduce._c10d.comm_hooks import serve_comm_hooks
 from anyreduce._c10d.fsdp import prefetch_in_background
 from anyreduce._c10d.group_base import GroupBase, Identity, name_in_torch, open_subgroup
+from anyreduce._c10d.operators import serve_operators
 from anyreduce._c10d.process_group import ProcessGroup
 from anyreduce._c10d.stand_ins import serve_subgroups
 from anyreduce._errors import BackendError
@@ -40,7 +43,7 @@ def offering(plan: Plan, backend: Backend, store: dist.TCPStore) -> Iterator[Gro
     _register(name := name_in_torch(plan))
     on_a_gpu = plan.ranks[backend.rank].device.startswith("cuda")
     identity = Identity(name, ("cuda", "cpu") if on_a_gpu else ("cpu", "cuda"))
-    group = ProcessGroup(plan, backend, (store.host, store.port), identity)
+    group = ProcessGroup(plan, backend, store, identity)
     earlier = _next_group.set(group)
     try:
         yield group
@@ -63,14 +66,17 @@ def closer_of_default_group(backend: Backend) -> Callable[[], None]:
 @functools.cache
 def _register(name: str) -> None:
     prefetch_in_background()
-    allow_bf16_hooks()
+    serve_comm_hooks()
     serve_subgroups()
-    dist.Backend.register_backend(name, _create, devices=["cpu", "cuda"])
+    serve_operators()
+    track_saves()
+    dist.Backend.register_backend(name, _create, extended_api=True, devices=["cpu", "cuda"])
 
 
-def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> GroupBase:
+def _create(options: Any, _: object) -> GroupBase:
     if offered := _next_group.get():
         return offered
     if not isinstance(default := dist.group.WORLD, GroupBase):
         raise BackendError("No group of anyreduce's is open. Call anyreduce.init() first.")
-    return default.over(open_subgroup(default._backend, store, rank, size, timeout.total_seconds()))
+    place = options.store, options.group_rank, options.global_ranks_in_group
+    return default.over(open_subgroup(default._backend, *place, options.timeout.total_seconds()))

@@ -1,10 +1,11 @@
 """All that torch asks of a ProcessGroup, other than its collectives."""
 
 import contextlib
+import ctypes
 import dataclasses
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,9 +14,11 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from typing_extensions import Self
 
-from anyreduce._backends.base import Backend
+from anyreduce._backends.background import CallQueue
+from anyreduce._backends.base import Backend, SingleRank
 from anyreduce._backends.call import Call
 from anyreduce._backends.library import errors_from
+from anyreduce._c10d.async_saves import finish_saves
 from anyreduce._c10d.work import completed_work
 from anyreduce._compiling import never_compiled
 from anyreduce._plan import Plan
@@ -40,9 +43,11 @@ def name_in_torch(plan: Plan) -> str:
 
 @errors_from("new_group()")
 def open_subgroup(
-    parent: Backend, store: dist.Store, rank: int, size: int, timeout: float
+    parent: Backend, store: dist.Store, rank: int, names: Sequence[int], timeout: float
 ) -> Backend:
-    parent.subgroups.add(subgroup := parent.new_group(store, rank, size, timeout))
+    is_alone = len(names) == 1
+    subgroup = SingleRank(names) if is_alone else parent.new_group(store, rank, names, timeout)
+    parent.subgroups.add(subgroup)
     subgroup.timesheet = parent.timesheet
     return subgroup
 
@@ -62,11 +67,12 @@ class GroupBase(_Stock):  # type: ignore[misc]
     supports_time_estimate = _supports_time_estimate = False
 
     def __init__(
-        self, plan: Plan, backend: Backend, store_address: tuple[str, int], identity: Identity
+        self, plan: Plan, backend: Backend, store: dist.TCPStore, identity: Identity
     ) -> None:
         super().__init__(backend.rank, backend.world_size)
         self.plan, self.identity = plan, identity
-        self._backend, self._store_address = backend, store_address
+        self._backend = backend
+        self._store: dist.TCPStore | None = store  # Until the group is closed.
         self.at_first_gpu_call: Callable[[torch.device], None] | None = None
         self.at_shutdown = contextlib.ExitStack()
         self.opener = threading.current_thread()
@@ -74,10 +80,19 @@ class GroupBase(_Stock):  # type: ignore[misc]
         self._coalesced_transfers: list[dist.Work] | None = None
         self._before_coalescing: Call | None = None
         self._checkpoints: Self | None = None
+        self._host_calls: Self | None = None
 
     def over(self, backend: Backend) -> Self:
         """Return a group like this one, over a subgroup of its backend."""
-        return type(self)(self.plan, backend, self._store_address, self.identity)
+        assert self._store
+        return type(self)(self.plan, backend, self._store, self.identity)
+
+    def separate_host_calls(self, store: dist.Store) -> None:
+        """Give CPU tensors an order of their own, as stock does when Gloo has them and NCCL not."""
+        self._host_calls = self.over(self._open_twin(dist.PrefixStore("host calls", store)))
+
+    def for_device(self, device: torch.device) -> Self:
+        return self._host_calls if self._host_calls and device.type == "cpu" else self
 
     def for_checkpoints(self) -> Self:
         """Return a second group of the same ranks, for a save that runs beside training.
@@ -85,17 +100,23 @@ class GroupBase(_Stock):  # type: ignore[misc]
         Stock gives such a save Gloo, and training NCCL. In one group, the ranks would interleave
         the calls of the two threads differently.
         """
-        backend = self._backend
+        backend, first = self._backend, self._store
 
         def connect() -> Backend:
+            assert first
             # A connection of its own, since a thread that waits in the store holds that up.
-            store = join_store(*self._store_address, backend.timeout)
-            own = dist.PrefixStore(f"checkpoints of {self._name}", store)
-            return open_subgroup(backend, own, backend.rank, backend.world_size, backend.timeout)
+            store = join_store(first.host, first.port, backend.timeout)
+            return self._open_twin(dist.PrefixStore(f"checkpoints of {self._name}", store))
 
         if self._checkpoints is None:
             with backend.guarded():
-                second = backend.monitor.run(connect, backend.timeout)
+                try:
+                    second = backend.monitor.run(connect, backend.timeout)
+                except BaseException:
+                    # A thread may be left waiting in the store. Were that to close as Python
+                    # exits, the thread would wake, and abort the process.
+                    ctypes.pythonapi.Py_IncRef(ctypes.py_object(first))
+                    raise
             self._checkpoints = self.over(second)
         return self._checkpoints
 
@@ -104,9 +125,9 @@ class GroupBase(_Stock):  # type: ignore[misc]
             backend.timeout = timeout.total_seconds()
 
     def shutdown(self) -> None:
-        for backend in self._own_backends():
-            backend.close()
-        self.at_shutdown.close()
+        if self._backend.closes_cleanly():
+            finish_saves()
+        self._close()
 
     def abort(self) -> None:
         for backend in self._own_backends():
@@ -115,7 +136,7 @@ class GroupBase(_Stock):  # type: ignore[misc]
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """Older torch only lets go of a group that is destroyed."""
         if not is_finalizing():  # By then an exit handler has closed it, and torch is half gone.
-            self.shutdown()
+            self._close()
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -135,16 +156,19 @@ class GroupBase(_Stock):  # type: ignore[misc]
         return False
 
     def _start_coalescing(self, device: torch.device) -> None:
-        self._coalesced_transfers, self._before_coalescing = [], self._backend.queue.last
+        self._coalesced_transfers, self._before_coalescing = [], self._queue_of(device).last
 
     def _end_coalescing(self, device: torch.device) -> dist.Work:
         """Wait for the calls since the start. Their callers hold only the Work that this gives."""
         transfers, self._coalesced_transfers = self._coalesced_transfers or [], None
         for transfer in transfers:
             transfer.wait()
-        if self._backend.queue.last is not self._before_coalescing:
-            self._backend.queue.drain()
+        if (queue := self._queue_of(device)).last is not self._before_coalescing:
+            queue.drain()
         return completed_work()
+
+    def _queue_of(self, device: torch.device) -> CallQueue:
+        return self.for_device(torch.device(device))._backend.queue
 
     def name(self) -> str:
         return self.identity.name
@@ -173,4 +197,14 @@ class GroupBase(_Stock):  # type: ignore[misc]
     _set_group_desc = setGroupDesc
 
     def _own_backends(self) -> list[Backend]:
-        return [self._backend, *([self._checkpoints._backend] if self._checkpoints else [])]
+        return [group._backend for group in (self, self._host_calls, self._checkpoints) if group]
+
+    def _open_twin(self, store: dist.Store) -> Backend:
+        own = self._backend
+        return open_subgroup(own, store, own.rank, own.names[: own.world_size], own.timeout)
+
+    def _close(self) -> None:
+        for backend in self._own_backends():
+            backend.close()
+        self.at_shutdown.close()
+        self._store = None

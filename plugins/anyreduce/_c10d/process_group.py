@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyreduce._backends.aliasing import writable
-from anyreduce._backends.base import Transfer
-from anyreduce._backends.library import gpu_among
+from anyreduce._backends.library import HOST, gpu_among
 from anyreduce._backends.premultiplied import Factor
+from anyreduce._backends.streams import tensors_in
+from anyreduce._backends.transfers import Transfer
 from anyreduce._c10d.background import runs_at_once, started_work
 from anyreduce._c10d.callers import Caller, caller_of, is_for_a_checkpoint
 from anyreduce._c10d.group_base import GroupBase
@@ -43,6 +44,8 @@ def _collective(method: Callable[..., Results]) -> Callable[..., dist.Work]:
         caller = caller_of(sys._getframe(), opts)
         if threading.current_thread() is not group.opener and is_for_a_checkpoint(sys._getframe()):
             group = group.for_checkpoints()
+        elif group._host_calls and (tensors := tensors_in(args)):
+            group = group.for_device(tensors[0].device)
         if timeout is None and caller is Caller.WAITS:  # The common case, by the shortest way.
             return completed_work(method(group, *args, **kwargs), same_stream=True)
         with call_timeout(timeout):
@@ -95,7 +98,7 @@ class ProcessGroup(GroupBase):
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         with call_timeout(seconds_of(timeout)):
-            self._backend.monitored_barrier()
+            self.for_device(HOST)._backend.monitored_barrier()
 
     @_collective
     def allgather(
@@ -145,9 +148,8 @@ class ProcessGroup(GroupBase):
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Results:
         root = self._checked(opts.rootRank)
         sent = inputs[0] if root == self._backend.rank else self._only(outputs[0], None)
-        self._backend.all_to_all(
-            f"scatter from rank {root}", self._only(outputs[0].data, root), sent
-        )
+        name = f"scatter from rank {self._backend.names[root]}"
+        self._backend.all_to_all(name, self._only(outputs[0].data, root), sent)
         return outputs
 
     @_collective
@@ -190,17 +192,17 @@ class ProcessGroup(GroupBase):
 
     def send(self, tensors: list[Tensor], destination: int, tag: int = 0) -> dist.Work:
         finish_gpu_work(tensors)
-        return self._transferring(self._backend.send(tensors[0], self._peer(destination), tag))
+        backend = self.for_device(tensors[0].device)._backend
+        return self._transferring(backend.send(tensors[0], self._peer(destination), tag))
 
-    def recv(self, tensors: list[Tensor], source: int, tag: int = 0) -> dist.Work:
+    def recv(self, tensors: list[Tensor], source: int | None, tag: int = 0) -> dist.Work:
         finish_gpu_work(tensors)
-        return self._transferring(
-            self._backend.receive(writable(tensors[0]).data, self._peer(source), tag)
-        )
+        backend = self.for_device(tensors[0].device)._backend
+        peer = None if source is None else self._peer(source)
+        return self._transferring(backend.receive(writable(tensors[0]).data, peer, tag))
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> dist.Work:
-        finish_gpu_work(tensors)
-        return self._transferring(self._backend.receive(writable(tensors[0]).data, None, tag))
+        return self.recv(tensors, None, tag)
 
     def _transferring(self, transfer: Transfer) -> dist.Work:
         work = TransferWork(transfer)
@@ -225,7 +227,8 @@ class ProcessGroup(GroupBase):
         """Only the root has `outputs`."""
         is_root = self._checked(root) == self._backend.rank
         received = outputs() if is_root else self._only(tensor, None)
-        self._backend.all_to_all(f"gather to rank {root}", received, self._only(tensor, root))
+        name = f"gather to rank {self._backend.names[root]}"
+        self._backend.all_to_all(name, received, self._only(tensor, root))
         return received
 
     def _checked(self, rank: int) -> int:
@@ -235,6 +238,7 @@ class ProcessGroup(GroupBase):
 
     def _peer(self, rank: int) -> int:
         if rank == self._backend.rank:
+            rank = self._backend.names[rank]
             raise OptionError(f"Rank {rank} cannot send to or receive from itself. Use copy_().")
         return self._checked(rank)
 

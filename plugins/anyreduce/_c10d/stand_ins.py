@@ -70,6 +70,8 @@ def open_in_place(stock: Stock, call: Call, plan: Plan) -> Any:
             # By that name, torch's profiler and its log of errors go on to ask for the version.
             replace(torch._C, "_nccl_version", lambda: _NCCL_VERSION, must_exist=False)
             replace(torch._C, "_nccl_version_suffix", bytes, must_exist=False)
+        if len(set(libraries.values())) > 1:
+            group.separate_host_calls(store)
         skip_staging()
         if call.get("device_id"):  # Ours stays unbound, or torch would try to split it.
             warnings.filterwarnings("ignore", r"barrier\(\): using the device under current")

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyreduce._backends.base import Transfer
-from anyreduce._backends.streams import gpus_of
+from anyreduce._backends.streams import gpus_of, refuse_capture
+from anyreduce._backends.transfers import Transfer
 from anyreduce._compiling import never_compiled
 from anyreduce._patch import replace
 from anyreduce._rendezvous.deadline import call_timeout
@@ -24,13 +24,23 @@ work_from: Callable[[object], dist.Work] = _bindings._create_work_from_future
 
 def completed_work(results: Results = (), *, same_stream: bool = False) -> dist.Work:
     """Return a Work that is done. Unless its waiter is on the `same_stream`, it orders that."""
-    future: Any = torch._C.Future([] if same_stream else gpus_of(results))
-    future.set_result(list(results))
+    future: Any = torch._C.Future(gpus := [] if same_stream else gpus_of(results))
+    complete(future, list(results), gpus)
     return work_from(future)
+
+
+def complete(future: Any, value: object, gpus: Sequence[torch.device]) -> None:
+    """A Future's callbacks run on the GPU that is current now, and would open a context there."""
+    if not gpus:
+        future.set_result(value)
+        return
+    with torch.cuda.device(gpus[0]):
+        future.set_result(value)
 
 
 def finish_gpu_work(tensors: Sequence[Tensor]) -> None:
     """Wait for the current streams, since the thread of a send or a receive is on another."""
+    refuse_capture(tensors)
     for gpu in gpus_of(tensors):
         torch.cuda.current_stream(gpu).synchronize()
 

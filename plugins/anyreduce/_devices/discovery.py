@@ -31,6 +31,7 @@ class Machine:
     # Once CUDA has started: nvidia-smi's number for each GPU here, found by its UUID.
     by_uuid: tuple[str, ...] = ()
     mask_is_late: bool = False  # Then `masks` has the one in force, and not the variable's.
+    order_is_late: bool = False  # Lightning asks for the bus's order, after CUDA has started.
 
     def physical_gpu(self, index: int) -> str:
         """Return the driver's own name for the GPU that is `cuda:index` here, as far as known."""
@@ -45,13 +46,17 @@ class Machine:
 
     def variables_in_force(self) -> dict[str, str]:
         """Return what a child process needs beside ours, to see the same GPUs."""
+        if self.order_is_late:
+            return {_ORDER: "FASTEST_FIRST"}
         exact = {CUDA_MASK: ",".join(self.by_uuid), _ORDER: _BY_BUS}
         return exact if self.mask_is_late else {}
 
 
 def this_machine() -> Machine:
     masks, by_uuid = masks_in(os.environ, rocm=bool(torch.version.hip)), _numbers_by_uuid()
-    late = bool(masks and by_uuid) and not _could_show(masks, by_uuid)
+    shown = tuple(map(str, visible_under(masks, installed().uuids))) if by_uuid else ()
+    order_is_late = _is_reordered(shown, by_uuid)
+    late = bool(masks and by_uuid) and not (order_is_late or _could_show(shown, by_uuid))
     return Machine(
         torch_version=str(torch.__version__),
         cuda_build=torch.backends.cuda.is_built(),
@@ -62,6 +67,7 @@ def this_machine() -> Machine:
         rocm=bool(torch.version.hip),
         by_uuid=by_uuid,
         mask_is_late=late,
+        order_is_late=order_is_late,
     )
 
 
@@ -92,8 +98,13 @@ def _numbers_by_uuid() -> tuple[str, ...]:
     return tuple(str(known.index(uuid)) for uuid in uuids) if set(uuids) <= set(known) else ()
 
 
-def _could_show(masks: tuple[Mask, ...], numbers: tuple[str, ...]) -> bool:
-    shown = tuple(map(str, visible_under(masks, installed().uuids)))
+def _is_reordered(shown: tuple[str, ...], numbers: tuple[str, ...]) -> bool:
+    """Whether these are the cards that the variables show, but not in the order of the bus."""
+    same_cards = shown != numbers and sorted(shown) == sorted(numbers)
+    return same_cards and os.environ.get(_ORDER) == _BY_BUS and not installed().known_alike
+
+
+def _could_show(shown: tuple[str, ...], numbers: tuple[str, ...]) -> bool:
     same_order = installed().known_alike or os.environ.get(_ORDER) == _BY_BUS
     # Where the orders may differ, only the count can show a change.
     return shown == numbers if same_order else len(shown) == len(numbers)

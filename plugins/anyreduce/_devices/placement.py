@@ -129,6 +129,20 @@ def require_distinct_gpus(ranks: Sequence[RankFacts]) -> None:
         )
 
 
+def require_consistent_numbers(ranks: Sequence[RankFacts]) -> None:
+    """Raise if ranks that were given different GPUs are on the same one."""
+    first_on: dict[object, int] = {}
+    for rank, facts in enumerate(ranks):
+        other = first_on.setdefault(facts.gpu_identity, rank) if facts.physical_gpu else rank
+        if ranks[other].device != facts.device:
+            raise PlacementError(
+                f"Rank {other} has {ranks[other].device} and rank {rank} has {facts.device}, but "
+                f"both are physical GPU {facts.physical_gpu}: the two count the GPUs differently.\n"
+                f"Give all ranks the same {CUDA_MASK} and CUDA_DEVICE_ORDER, and set them before "
+                "anything uses CUDA."
+            )
+
+
 def require_on_device(module: torch.nn.Module, device: torch.device, owner: str, fix: str) -> None:
     """Raise unless every parameter of `module` is on `device`."""
     for name, parameter in module.named_parameters():

@@ -15,6 +15,7 @@ from anyreduce._devices.placement import (
     make_current,
     parse_device,
     place,
+    require_consistent_numbers,
     require_distinct_gpus,
 )
 from anyreduce._errors import AnyReduceError, BackendError, CollectiveError
@@ -108,6 +109,7 @@ def init_group(
         ranks = [msgspec.convert(report["facts"], RankFacts) for report in reports]
         if any(report["one_gpu_each"] for report in reports):
             require_distinct_gpus(ranks)
+        require_consistent_numbers(ranks)
         rendezvous.keep_open = monitored
         return open_group(options, ranks, rendezvous)
 

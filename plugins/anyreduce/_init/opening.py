@@ -10,8 +10,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from anyreduce._backends.base import Backend, BackendContext
-from anyreduce._backends.registry import BACKENDS
+from anyreduce._backends.base import Backend, BackendContext, SingleRank
+from anyreduce._backends.registry import BACKENDS, NCCL
 from anyreduce._backends.self_test import check_values
 from anyreduce._backends.timing import timesheet_for
 from anyreduce._ddp.metrics import redirect_torchmetrics
@@ -76,8 +76,10 @@ def _try_to_open(
 ) -> OpenBackend | str:
     """Return the open backend, or the reason against it."""
     spec = BACKENDS[plan.backend]
+    is_alone = len(plan.ranks) == 1 and spec is not NCCL  # Then no data leaves its device.
     # Where the self-test may not touch the GPUs, only a probe can check the path to them.
-    if spec.probed or not (start_cuda or all(facts.device == "cpu" for facts in plan.ranks)):
+    untested = not start_cuda and any(facts.device != "cpu" for facts in plan.ranks)
+    if (spec.probed or untested) and not is_alone:
         probe = Probe(spec, plan.ranks, rendezvous)
         failure, conclusive = probe.result()
         # Untried, a backend could hang, so auto passes it over. One that was named gets its chance.
@@ -93,7 +95,8 @@ def _try_to_open(
     with contextlib.ExitStack() as cleanup:
         backend, started = None, time.monotonic()
         try:
-            backend = pkgutil.resolve_name(spec.implementation)(context)
+            open_backend = pkgutil.resolve_name(spec.implementation)
+            backend = SingleRank() if is_alone else open_backend(context)
             cleanup.callback(backend.close)
             # Enough float32s for shm to go through all of its stages, and use a slot again.
             self_test = partial(check_values, backend, device, 3 * backend.chunk_bytes // 4 + 1000)

@@ -30,7 +30,7 @@ from anyreduce._intercept.stores import keep_listening
 from anyreduce._log import announce, keep_lines_whole, summarize
 from anyreduce._options import Options
 from anyreduce._patch import Stock
-from anyreduce._rendezvous.config import RendezvousConfig
+from anyreduce._rendezvous.config import WHOLE_JOB, RendezvousConfig
 from anyreduce._rendezvous.environment import job_token
 from anyreduce._rendezvous.rendezvous import Rendezvous, join_rendezvous
 from anyreduce._rendezvous.sockets import LOOPBACK, outward_address
@@ -54,7 +54,10 @@ def open_nccl_or_ours(request: Request, fault: str | None) -> Any:
         config = RendezvousConfig.listening(1, LOOPBACK)
     else:
         address = LOOPBACK if request.on_one_host else _address_of_rank_0(store, rank)
-        config = RendezvousConfig.through_store(store, rank, size, address, job_token(), timeout)
+        secret, names = job_token(on_one_host=request.on_one_host), call["global_ranks_in_group"]
+        config = RendezvousConfig.through_store(
+            store, rank, size, address, secret, timeout, names or WHOLE_JOB
+        )
     with join_rendezvous(config, timeout) as rendezvous:
         ranks, chosen = _gather_facts(call.get("device_id"), rendezvous)
         outcome = fault or NCCL.objection(ranks) or _try_nccl(request, ranks, chosen, rendezvous)
@@ -115,7 +118,6 @@ def _open_ours(
     assert own_store
     with opened.cleanup as cleanup, offering(plan, backend, own_store):
         group, store = open_in_place(request.stock, call, plan)
-        group.at_shutdown.callback(lambda: own_store)  # Until then, a checkpoint may need it.
         if is_default:
             c10d._update_default_pg(group)  # Stock is about to, and a Group needs it now.
             cleanup.callback(closer_of_default_group(backend))

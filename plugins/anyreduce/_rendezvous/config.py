@@ -3,8 +3,9 @@
 import dataclasses
 import os
 import socket
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from anyreduce._errors import CollectiveError
@@ -14,6 +15,9 @@ from anyreduce._rendezvous.sockets import LOOPBACK, listen
 
 if TYPE_CHECKING:
     from torch.distributed import Store
+
+# A group's `names` are the global ranks of its members, by which errors call them.
+WHOLE_JOB: Sequence[int] = range(sys.maxsize)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +30,7 @@ class RendezvousConfig:
     listener: socket.socket | None = None  # Rank 0's, where it is open already.
     starter: int | None = None  # The process id of rank 0, where that has started the others.
     has_exited: Callable[[int], bool] | None = None  # What the launcher knows of a rank.
+    names: Sequence[int] = WHOLE_JOB
 
     @classmethod
     def listening(cls, world_size: int, address: str) -> "RendezvousConfig":
@@ -35,7 +40,14 @@ class RendezvousConfig:
 
     @classmethod
     def through_store(
-        cls, store: "Store", rank: int, world_size: int, address: str, secret: str, timeout: float
+        cls,
+        store: "Store",
+        rank: int,
+        world_size: int,
+        address: str,
+        secret: str,
+        timeout: float,
+        names: Sequence[int] = WHOLE_JOB,
     ) -> "RendezvousConfig":
         """Share rank 0's config through a store. `secret` is the part of the token not in it."""
         # A store can outlive a group, so each rendezvous has a key of its own.
@@ -43,13 +55,13 @@ class RendezvousConfig:
         if rank == 0:
             own = cls.listening(world_size, address)
             store.set(key, f"{own.port} {own.token}")
-            return dataclasses.replace(own, token=own.token + secret)
+            return dataclasses.replace(own, token=own.token + secret, names=names)
         deadline = Deadline(timeout, "to join")
         while not store.check([key]):
-            deadline.check([0])
+            deadline.check([names[0]])
             time.sleep(POLL_INTERVAL / 10)
         port, token = store.get(key).decode().split()
-        return cls(rank, world_size, address, int(port), token + secret)
+        return cls(rank, world_size, address, int(port), token + secret, names=names)
 
     def for_rank(self, rank: int) -> "RendezvousConfig":
         return dataclasses.replace(self, rank=rank, listener=None)

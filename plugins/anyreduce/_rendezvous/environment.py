@@ -8,6 +8,7 @@ import psutil
 from anyreduce._errors import OptionError
 from anyreduce._process.exits import has_exited
 from anyreduce._rendezvous.config import RendezvousConfig, new_token
+from anyreduce._rendezvous.secret import users_secret
 from anyreduce._rendezvous.sockets import LOOPBACK, reserve_port
 
 TOKEN_VARIABLE = "ANYREDUCE_TOKEN"
@@ -75,9 +76,9 @@ def is_launched_as(rank: int, world_size: int) -> bool:
     return (os.environ.get("RANK"), os.environ.get("WORLD_SIZE")) == (str(rank), str(world_size))
 
 
-def job_token() -> str:
-    """Return the launcher's token. Ranks that were started by hand may have none."""
-    return os.environ.get(TOKEN_VARIABLE, "").strip()
+def job_token(*, on_one_host: bool) -> str:
+    """Return the launcher's token, or else the user's own. Between hosts there may be neither."""
+    return os.environ.get(TOKEN_VARIABLE, "").strip() or (users_secret() if on_one_host else "")
 
 
 def config_from_address(
@@ -88,11 +89,12 @@ def config_from_address(
     `local_world_size` is 0 where the launcher did not say how many ranks are on this host.
     """
     names_loopback = address in (LOOPBACK, "localhost", "::1")
-    host, token = address, job_token()
+    host = address
     if local_world_size == world_size or (names_loopback and not local_world_size):
         host = LOOPBACK
     elif names_loopback:
         host = "localhost"  # The same place, but rank 0 must listen for other hosts too.
+    token = job_token(on_one_host=host == LOOPBACK)
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         starter = read_integer(STARTER_VARIABLE, default=0) or None
         exits = has_exited if is_launched_as(rank, world_size) else None

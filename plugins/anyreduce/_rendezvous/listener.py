@@ -14,9 +14,10 @@ from anyreduce._rendezvous.sockets import Selector, close_on_fork
 
 _HELLO = struct.Struct("!32sII")
 _MOST_UNVERIFIED = 128
+SAME_TOKEN = "Ranks of different users, containers or hosts all need the same ANYREDUCE_TOKEN."
 _REFUSAL = (
-    "The port that this rank was given belongs to another job.\n"
-    "Give each job a MASTER_PORT of its own, and all ranks of one job the same ANYREDUCE_TOKEN."
+    "The port that this rank was given belongs to another job, or rank 0 has another token.\n"
+    f"Give each job a MASTER_PORT of its own. {SAME_TOKEN}"
 )
 
 
@@ -40,7 +41,7 @@ class Listener:
 
     def __init__(self, listener: socket.socket, token: str) -> None:
         listener.setblocking(False)
-        self._listener = listener
+        self._listener, self.has_refused = listener, False
         self._digest = token_digest(token, "client")
         self._hellos: dict[socket.socket, bytes] = {}
         self._selector = Selector()
@@ -86,6 +87,7 @@ class Listener:
             shown, rank, world_size = _HELLO.unpack(hello)
             if hmac.compare_digest(shown, self._digest):
                 return Peer(rank, world_size, sock)
+            self.has_refused = True
             with contextlib.suppress(OSError):
                 sock.send(failure_frame(_REFUSAL))
         sock.close()

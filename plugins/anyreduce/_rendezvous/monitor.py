@@ -4,13 +4,14 @@ import atexit
 import json
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from anyreduce._errors import CollectiveError
 from anyreduce._log import LOOK_IN_ITS_OUTPUT, name_ranks, summarize
 from anyreduce._process.shutdown import exit_after_grace
+from anyreduce._rendezvous.config import WHOLE_JOB
 from anyreduce._rendezvous.connections import Connections
 from anyreduce._rendezvous.deadline import POLL_INTERVAL, REPORT_DELAY, Deadline, Stopwatch
 from anyreduce._rendezvous.frames import MESSAGE, failure_frame, frame
@@ -56,12 +57,16 @@ class PeerMonitor:
         cause_of_leaving: Goes with the goodbye. Only a peer that waits for this rank raises it.
     """
 
-    def __init__(self, rank: int) -> None:
-        self.rank, self.connections = rank, Connections()
+    def __init__(self, rank: int, names: Sequence[int] = WHOLE_JOB) -> None:
+        self.rank, self.names, self.connections = rank, names, Connections()
         self.exit_suspended, self._closed = threading.Event(), threading.Event()
         self.cause_of_leaving = ""
         self._reading = threading.RLock()
         self._watchdog: threading.Thread | None = None
+
+    def named(self, ranks: Iterable[int]) -> list[int]:
+        """Return the global ranks of these members."""
+        return [self.names[rank] for rank in ranks]
 
     def send(self, message: bytes, peers: Collection[int] = ()) -> None:
         with self._reading:
@@ -75,7 +80,7 @@ class PeerMonitor:
             while waiting := [peer for peer, inbox in inboxes.items() if not inbox]:
                 self._require_open()
                 self._raise_if_lost(waiting)
-                deadline.check(late or waiting)
+                deadline.check(self.named(late or waiting))
                 self.connections.read(POLL_INTERVAL)
             return {peer: inbox.popleft() for peer, inbox in inboxes.items()}
 
@@ -90,7 +95,7 @@ class PeerMonitor:
             message = self.receive(Deadline(timeout + REPORT_DELAY, doing))[0]
         return list(json.loads(message))
 
-    def exchange(self, text: str, timeout: float, spin: float) -> dict[int, str] | None:
+    def exchange(self, text: str, timeout: float, spin: float) -> list[str] | None:
         """Swap `text` with every peer, busy-waiting first. Return all the texts if they differ."""
         message = text.encode()
         with self._reading:
@@ -101,7 +106,7 @@ class PeerMonitor:
             heard = self.receive(Deadline(timeout, f"in {text}"))
         if all(other == message for other in heard.values()):
             return None
-        return {self.rank: text} | {peer: other.decode() for peer, other in heard.items()}
+        return [other.decode() for _, other in sorted((heard | {self.rank: message}).items())]
 
     def check(self, *, deaths: bool = True, goodbyes: bool = False) -> None:
         """Raise if a peer has failed or, if so asked, has died or left. Does not wait."""
@@ -182,7 +187,7 @@ class PeerMonitor:
 
     def report(self, error: BaseException) -> None:
         """Tell the peers the first cause, or they would blame this rank when it exits."""
-        self.connections.send(failure_frame(describe_failure(self.rank, error)))
+        self.connections.send(failure_frame(describe_failure(self.names[self.rank], error)))
 
     def close(self) -> None:
         """Say goodbye. A thread that is waiting for a peer raises."""
@@ -216,14 +221,15 @@ class PeerMonitor:
         dead, now = peers.closed_at.keys() - peers.said_goodbye.keys(), time.monotonic()
         if any(peer in waiting or now - peers.closed_at[peer] > _EXIT_GRACE for peer in dead):
             raise CollectiveError(
-                f"Lost {name_ranks(dead)}: the process has died or was killed.\n"
+                f"Lost {name_ranks(self.named(dead))}: the process has died or was killed.\n"
                 + LOOK_IN_ITS_OUTPUT
             )
         if left := peers.said_goodbye.keys() & waiting:
             if cause := self._cause_among(left):
                 raise CollectiveError(cause)
             raise CollectiveError(
-                f"Lost {name_ranks(left)}: it left the group while others still needed it.\n"
+                f"Lost {name_ranks(self.named(left))}: it left the group while others still "
+                "needed it.\n"
                 "Look for an error in its own output, or for a step that only some ranks take."
             )
 

@@ -14,10 +14,10 @@ from anyreduce._errors import AnyReduceError, CollectiveError, error_named
 from anyreduce._log import descriptor_advice, name_ranks, summarize
 from anyreduce._process.child import is_alive
 from anyreduce._process.exits import note_joining
-from anyreduce._rendezvous.config import RendezvousConfig
+from anyreduce._rendezvous.config import RendezvousConfig, new_token
 from anyreduce._rendezvous.deadline import POLL_INTERVAL, REPORT_DELAY, Deadline
 from anyreduce._rendezvous.frames import failure_frame, not_anyreduce
-from anyreduce._rendezvous.listener import Listener, Peer, send_hello, token_digest
+from anyreduce._rendezvous.listener import SAME_TOKEN, Listener, Peer, send_hello, token_digest
 from anyreduce._rendezvous.monitor import PeerMonitor
 from anyreduce._rendezvous.sockets import LOOPBACK, close_on_fork, enable_keepalive, outward_address
 
@@ -42,6 +42,16 @@ class Rendezvous:
     def gather(self, value: object = None) -> list[Any]:
         """Return every rank's JSON value, in rank order."""
         return self.monitor.gather(value, "at start-up", self.timeout)
+
+    def renew_token(self) -> None:
+        """Have each rank prove that it has the token, and go on with one for this job alone.
+
+        A token can outlast a job, and whoever once held the port has seen a greeting to repeat.
+        """
+        self.token += json.dumps(self.gather(new_token()))
+        due = [token_digest(self.token, f"rank {rank}").hex() for rank in range(self.world_size)]
+        if self.gather(due[self.rank]) != due:
+            raise CollectiveError(f"A process has joined without this job's token.\n{SAME_TOKEN}")
 
     def agree_on_own_address(self) -> str:
         """Return the address at which the other ranks can reach this one. All must call this.
@@ -73,7 +83,7 @@ class Rendezvous:
 @contextlib.contextmanager
 def join_rendezvous(config: RendezvousConfig, timeout: float) -> Iterator[Rendezvous]:
     """Wait for every rank to join. An error inside the block is reported to the others."""
-    monitor, keep_open = PeerMonitor(config.rank), False
+    monitor, keep_open = PeerMonitor(config.rank, config.names), False
     if config.world_size > 1:
         note_joining()
     try:
@@ -83,6 +93,7 @@ def join_rendezvous(config: RendezvousConfig, timeout: float) -> Iterator[Rendez
         for sock in outward:
             enable_keepalive(sock, timeout)
         rendezvous = Rendezvous(config, monitor, timeout, next(iter(outward.values()), None))
+        rendezvous.renew_token()
         yield rendezvous
         keep_open = rendezvous.keep_open
     except BaseException as error:
@@ -105,7 +116,12 @@ def _accept_peers(
         while missing:
             monitor.check()
             require_not_exited(missing, config.has_exited)
-            deadline.check(missing)
+            try:
+                deadline.check(monitor.named(missing))
+            except CollectiveError as error:
+                if listener.has_refused:
+                    raise CollectiveError(f"{error}\nA process was refused. {SAME_TOKEN}") from None
+                raise
             for peer in listener.accept(POLL_INTERVAL):
                 _require_expected(peer, missing, config)
                 missing.remove(peer.rank)
@@ -150,13 +166,13 @@ def _connect_to_rank_0(
         if config.starter and not is_alive(config.starter):
             raise CollectiveError("Lost rank 0 before it had joined: look in its own output.")
         require_not_exited(range(config.world_size), config.has_exited)
-        deadline.check([0], blocked=_CONNECT_TIMEOUT)
+        deadline.check(monitor.named([0]), blocked=_CONNECT_TIMEOUT)
         time.sleep(POLL_INTERVAL / 4)
     monitor.connections.add(0, sock)
     if not hmac.compare_digest(monitor.receive(deadline)[0], token_digest(config.token, "server")):
         raise CollectiveError(
             f"What answers on port {config.port} does not know this job's token.\n"
-            "Give this job a MASTER_PORT that no other program uses."
+            f"Give this job a MASTER_PORT that no other program uses. {SAME_TOKEN}"
         )
     missing = [0]
     while missing:

@@ -10,7 +10,7 @@ from anyreduce._rendezvous.deadline import let_threads_see_ctrl_c
 def open_gloo(context: BackendContext) -> Backend:
     rendezvous, store, timeout = context.rendezvous, context.store, context.rendezvous.timeout
     assert store
-    place = store, rendezvous.rank, rendezvous.world_size, timeout
+    place = store, rendezvous.rank, rendezvous.monitor.names[: rendezvous.world_size], timeout
     address = rendezvous.agree_on_own_address()
     rendezvous.keep_open = True  # For a rank that fails to say why.
     let_threads_see_ctrl_c()

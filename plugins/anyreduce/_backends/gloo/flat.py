@@ -1,9 +1,11 @@
 """Collectives over Gloo, through host memory: some builds of it crash on a GPU tensor."""
 
+import concurrent.futures
 import functools
+import hashlib
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -13,7 +15,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from anyreduce._backends.arithmetic import combine
-from anyreduce._backends.base import Backend, Transfer
+from anyreduce._backends.base import Backend
 from anyreduce._backends.chunks import chunks, read_chunk, write_chunk
 from anyreduce._backends.descriptions import disagreement
 from anyreduce._backends.gloo.waiting import (
@@ -32,20 +34,22 @@ from anyreduce._backends.library import (
     reduced,
     to_bytes,
 )
+from anyreduce._backends.locations import describe_location
+from anyreduce._backends.transfers import Transfer
 from anyreduce._errors import CollectiveError
-from anyreduce._rendezvous.deadline import Deadline, timeout_of_call
+from anyreduce._rendezvous.deadline import POLL_INTERVAL, Deadline, timeout_of_call
 from anyreduce._rendezvous.monitor import PeerMonitor
 
-_DESCRIPTION_BYTES = 160
+_LONGEST_TEXT = 2000
 _CHUNK_BYTES = 4 << 20  # Of a shard. A sharded model has no room for a copy of a whole one.
 
 
 class Gloo(Backend):
     def __init__(
-        self, store: "dist.Store", rank: int, world_size: int, timeout: float, address: str
+        self, store: "dist.Store", rank: int, names: Sequence[int], timeout: float, address: str
     ) -> None:
         """`address` is where this rank listens, unless the user has named an interface."""
-        super().__init__(rank, world_size, timeout)
+        super().__init__(rank, world_size := len(names), timeout, names)
         self._address = address
         gloo: Any = dist.ProcessGroupGloo
         gloos_timeout = timedelta(seconds=timeout) + SPARE_TIME
@@ -69,8 +73,10 @@ class Gloo(Backend):
             transfer.wait()
 
     @override
-    def new_group(self, store: "dist.Store", rank: int, world_size: int, timeout: float) -> Backend:
-        place = store, rank, world_size, timeout, self._address
+    def new_group(
+        self, store: "dist.Store", rank: int, names: Sequence[int], timeout: float
+    ) -> Backend:
+        place = store, rank, names, timeout, self._address
         # For the timeout alone: a rank outside the new group may have left already.
         return PeerMonitor(self.rank).run(lambda: Gloo(*place), timeout)
 
@@ -78,7 +84,13 @@ class Gloo(Backend):
     def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:
         with self.guarded(), errors_from("Gloo"):
             work = self._gloo.send([to_bytes(tensor.detach(), HOST)], destination, tag)
-        return self._transfer(work, destination)
+        sent = OnAThread(work)  # At once, since Gloo drops a send whose Work is freed.
+
+        def wait() -> int:
+            self._finish(sent, destination)
+            return destination
+
+        return self._unwaited_sends.add(sent.outcome, wait)
 
     @override
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Transfer:
@@ -88,22 +100,20 @@ class Gloo(Backend):
                 work = self._gloo.recv_anysource([data], tag)
             else:
                 work = self._gloo.recv([data], source, tag)
-        return self._transfer(work, source, lambda: from_bytes(tensor, data))
 
-    def _transfer(
-        self, work: "dist.Work", peer: int | None, then: Callable[[], object] = bool
-    ) -> Transfer:
         @functools.cache
         def wait() -> int:
-            with self.guarded(), errors_from("Gloo"):
-                self._wait(OnAThread(work), [] if peer is None else [peer])
-                other = work._source_rank() if peer is None else peer
+            self._finish(OnAThread(work), source)
             with torch.inference_mode():
-                then()
-            return other
+                from_bytes(tensor, data)
+            return int(work._source_rank()) if source is None else source
 
-        # Gloo cannot say that a transfer is done before it has been waited for.
+        # Gloo cannot say that a receive is done before it has been waited for.
         return Transfer(lambda: wait.cache_info().currsize > 0, wait)
+
+    def _finish(self, transfer: OnAThread, peer: int | None) -> None:
+        with self.guarded(), errors_from("Gloo"):
+            self._wait(transfer, [] if peer is None else [self.names[peer]])
 
     def _wait(self, work: "dist.Work | OnAThread", peers: Sequence[int] = ()) -> None:
         timeout = timeout_of_call(self.timeout)
@@ -143,13 +153,17 @@ class Gloo(Backend):
     @override
     def _compare_calls(self, description: str) -> None:
         # Gloo itself returns wrong numbers, with no error, to ranks that disagree.
-        text = bytearray(description.encode().ljust(_DESCRIPTION_BYTES))
         self._comparing = True  # Later in a call, a rank that has left may have done its part.
-        parts = self._gather_bytes(torch.frombuffer(text, dtype=torch.uint8))
+        digests = self._gather_texts(hashlib.sha256(description.encode()).hexdigest(), 16)
         self._comparing = False
-        if not all(torch.equal(part, parts[0]) for part in parts):
-            texts = (bytes(part.tolist()).decode().rstrip() for part in parts)
-            raise disagreement(dict(enumerate(texts)))
+        if len(set(digests)) > 1:
+            texts = map(self._gather_texts, (description, describe_location()))
+            raise disagreement(self.names, *texts)
+
+    def _gather_texts(self, text: str, size: int = _LONGEST_TEXT) -> list[str]:
+        data = bytearray(text.encode()[:size].ljust(size))
+        parts = self._gather_bytes(torch.frombuffer(data, dtype=torch.uint8))
+        return [bytes(part.tolist()).decode(errors="ignore").rstrip() for part in parts]
 
     @override
     def _all_reduce(self, tensor: Tensor, op: str) -> None:
@@ -205,8 +219,11 @@ class Gloo(Backend):
     @override
     def _close(self) -> None:
         self.monitor.close()  # First, so that the cause is there when Gloo hangs up.
-        if self._failure:  # Its traceback keeps Gloo alive, and the others would go on waiting.
+        # A failure's traceback keeps Gloo alive, and the others would go on waiting.
+        if self._failure or self._unwaited_sends:
             disconnect(self._gloo)
+            # A thread that leaves Gloo while Python exits would abort the process.
+            concurrent.futures.wait(list(self._unwaited_sends), POLL_INTERVAL)
         del self._gloo
 
     @errors_from("Gloo")

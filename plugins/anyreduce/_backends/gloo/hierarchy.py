@@ -23,7 +23,7 @@ class Hierarchy(Gloo):
         rendezvous, store, self._hosts = context.rendezvous, context.store, context.hosts
         assert store
         rank, timeout = rendezvous.rank, rendezvous.timeout
-        super().__init__(store, rank, rendezvous.world_size, timeout, address)
+        super().__init__(store, rank, range(rendezvous.world_size), timeout, address)
         host = self._host_of(rank)
         self._neighbours = self._hosts[host]
         self._local = self._leaders = None
@@ -31,16 +31,17 @@ class Hierarchy(Gloo):
             parts.callback(super()._close)
             if rank == self._neighbours[0]:
                 leaders = dist.PrefixStore("leaders", store)
-                self._leaders = Gloo(leaders, host, len(self._hosts), timeout, address)
+                self._leaders = Gloo(
+                    leaders, host, [ranks[0] for ranks in self._hosts], timeout, address
+                )
                 parts.callback(self._leaders.close)
             if len(self._neighbours) > 1:
                 self._local = Shm.through_store(
                     dist.PrefixStore(f"host {host}", store),
                     self._neighbours.index(rank),
-                    len(self._neighbours),
+                    self._neighbours,
                     timeout + REPORT_DELAY,  # Only a leader knows of a cut link.
                     secret=rendezvous.token,
-                    names=self._neighbours,
                 )
                 parts.callback(self._local.close)
             self._parts = parts.pop_all()

@@ -1,8 +1,8 @@
 """Waits for Gloo in short turns, so that a timeout, Ctrl-C or close() can end the wait."""
 
+import concurrent.futures
 import contextlib
 import ctypes
-import threading
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from anyreduce._backends.library import HOST, empty
 from anyreduce._rendezvous.deadline import POLL_INTERVAL
+from anyreduce._rendezvous.monitor import start_thread
 
 BARRIER_TAG, _UNANSWERED_TAG = 2**31 - 2, 2**31 - 3
 # Gloo's own limit must never end a wait, since its clock runs on while the job is paused.
@@ -23,23 +24,14 @@ class OnAThread:
     """A send or a receive that can be waited for in turns. Gloo fails one at its first timeout."""
 
     def __init__(self, work: "dist.Work") -> None:
-        self._error: RuntimeError | None = None
-        self._thread = threading.Thread(target=self._run, args=(work,), daemon=True)
-        self._thread.start()
+        _, self.outcome = start_thread(lambda: work.wait(SPARE_TIME), "anyreduce-transfer")
 
     def is_completed(self) -> bool:
-        return not self._thread.is_alive()
+        return self.outcome.done()
 
     def wait(self, timeout: timedelta = _TURN) -> None:
-        self._thread.join(timeout.total_seconds())
-        if self._error:
-            raise self._error
-
-    def _run(self, work: "dist.Work") -> None:
-        try:
-            work.wait(SPARE_TIME)
-        except RuntimeError as error:
-            self._error = error
+        if concurrent.futures.wait([self.outcome], timeout.total_seconds()).done:
+            self.outcome.result()
 
 
 def wait_for(gloo: Any, work: "dist.Work | OnAThread", check: Callable[[], None]) -> None:

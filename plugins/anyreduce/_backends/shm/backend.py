@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from typing_extensions import override
 
-from anyreduce._backends.base import Backend, BackendContext, Transfer
+from anyreduce._backends.base import Backend, BackendContext
 from anyreduce._backends.chunks import chunks
 from anyreduce._backends.shm.buffer import CURRENT, SharedBuffer, buffer_bytes
 from anyreduce._backends.shm.mesh import connect_mesh
@@ -20,6 +20,7 @@ from anyreduce._backends.shm.reducing import lanes_for, reduce, slot_bytes_for
 from anyreduce._backends.shm.schedules import schedule
 from anyreduce._backends.shm.shards import all_gather, reduce_scatter
 from anyreduce._backends.shm.system import share_memory
+from anyreduce._backends.transfers import Transfer
 from anyreduce._errors import CollectiveError
 from anyreduce._log import descriptor_advice, summarize
 from anyreduce._rendezvous.config import RendezvousConfig
@@ -64,42 +65,41 @@ class Shm(Backend):
         cls,
         store: "Store",
         rank: int,
-        world_size: int,
+        names: Sequence[int],
         timeout: float,
         *,
         secret: str,
         reduction: str = "cpu",
-        names: Sequence[int] = (),
     ) -> "Shm":
-        config = RendezvousConfig.through_store(store, rank, world_size, LOOPBACK, secret, timeout)
+        config = RendezvousConfig.through_store(
+            store, rank, len(names), LOOPBACK, secret, timeout, names
+        )
         with join_rendezvous(config, timeout) as rendezvous:
-            return cls(rendezvous, reduction, names)
+            return cls(rendezvous, reduction)
 
-    def __init__(self, rendezvous: Rendezvous, reduction: str, names: Sequence[int] = ()) -> None:
-        """Connect the ranks. In a subgroup, `names` are their global ranks, for error messages."""
-        rank, world_size = rendezvous.rank, rendezvous.world_size
-        super().__init__(rank, world_size, rendezvous.timeout)
+    def __init__(self, rendezvous: Rendezvous, reduction: str) -> None:
+        rank, world_size, names = rendezvous.rank, rendezvous.world_size, rendezvous.monitor.names
+        super().__init__(rank, world_size, rendezvous.timeout, names)
         self._token, self._reduction = rendezvous.token, reduction
         self._schedule = schedule(reduction, world_size)
         self.chunk_bytes = slot_bytes_for(self._schedule)
         with contextlib.ExitStack() as on_failure:
             signals = connect_mesh(rendezvous, on_failure)
-            self._p2p = PointToPoint(rank, connect_mesh(rendezvous, on_failure))
+            self._p2p = PointToPoint(rank, names, connect_mesh(rendezvous, on_failure))
             size = buffer_bytes(world_size, lanes_for(self._schedule), self.chunk_bytes)
             memory = share_memory(rendezvous, signals, size)
             rendezvous.gather()  # On Windows the memory goes when the last rank that has it exits.
             on_failure.pop_all()
-        names = names or range(world_size)
-        self._mesh = PeerMonitor(names[rank])
+        self._mesh = PeerMonitor(rank, names)
         for peer, sock in signals.items():
-            self._mesh.connections.add(names[peer], sock)
+            self._mesh.connections.add(peer, sock)
         self._buffer = SharedBuffer(
             rank, world_size, self._mesh, self.queue, memory, self.chunk_bytes
         )
 
     @override
-    def new_group(self, store: "Store", rank: int, world_size: int, timeout: float) -> Backend:
-        connect = functools.partial(self.through_store, store, rank, world_size, timeout)
+    def new_group(self, store: "Store", rank: int, names: Sequence[int], timeout: float) -> Backend:
+        connect = functools.partial(self.through_store, store, rank, names, timeout)
         return self._mesh.run(
             lambda: connect(secret=self._token, reduction=self._reduction), timeout
         )
@@ -115,27 +115,30 @@ class Shm(Backend):
     @override
     def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:
         with self.guarded():
-            return self._transfer(self._p2p.send(tensor, destination, tag), [destination])
+            sent = self._p2p.send(tensor, destination, tag)
+            return self._unwaited_sends.add(sent, self._waiter(sent, [destination]))
 
     @override
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Transfer:
         with self.guarded():
-            peers = list(self._mesh.connections.inbox) if source is None else [source]
-            return self._transfer(self._p2p.receive(tensor, peers, tag), peers)
+            received = self._p2p.receive(tensor, source, tag)
+            return Transfer(received.done, self._waiter(received, self._p2p.senders(source)))
 
-    def _transfer(self, future: "concurrent.futures.Future[int]", peers: Sequence[int]) -> Transfer:
+    def _waiter(
+        self, future: "concurrent.futures.Future[int]", peers: Sequence[int]
+    ) -> Callable[[], int]:
         @self.guarded()
         def wait() -> int:
             deadline = Deadline(timeout_of_call(self.timeout), "in send or recv")
             while not concurrent.futures.wait([future], POLL_INTERVAL).done:
                 self._mesh.check()
-                deadline.check(peers)
+                deadline.check(self._mesh.named(peers))
             if error := future.exception():
                 self._mesh.check()  # The peer may have left because of a third rank.
                 raise self._mesh.cause_of_loss(peers) or error
             return future.result()
 
-        return Transfer(future.done, wait)
+        return wait
 
     @override
     def _all_reduce(self, tensor: Tensor, op: str) -> None:
@@ -194,6 +197,12 @@ class Shm(Backend):
     def _leave_callers_streams(self) -> None:
         if not self.closed:
             self._buffer.leave_streams()
+
+    @override
+    def _finish_sends(self) -> None:
+        if self._unwaited_sends:  # A peer that is closing too may be waiting to send to this rank.
+            self._p2p.read_everything()
+        super()._finish_sends()
 
     @override
     def _report(self, error: BaseException) -> None:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from anyreduce._backends.background import CallQueue
 from anyreduce._backends.descriptions import disagreement
+from anyreduce._backends.locations import describe_location
 from anyreduce._backends.shm.pinning import PinnedMemory
 from anyreduce._rendezvous.monitor import PeerMonitor
 
@@ -108,7 +109,8 @@ class SharedBuffer:
         spin = 0.0 if self._queue.runs_unattended() else _SPIN
         started = 0.0 if self.first_wait else time.perf_counter()
         if differing := self._mesh.exchange(self._description, self._timeout, spin):
-            raise disagreement(differing)
+            locations = self._mesh.exchange(here := describe_location(), self._timeout, spin)
+            raise disagreement(self._mesh.names, differing, locations or [here] * self.world_size)
         if started:
             self.first_wait = time.perf_counter() - started
         self._steps += 1

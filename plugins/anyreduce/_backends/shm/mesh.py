@@ -24,7 +24,7 @@ def connect_mesh(rendezvous: Rendezvous, cleanup: contextlib.ExitStack) -> dict[
         rendezvous.gather()
         deadline = Deadline(rendezvous.timeout, "to connect")
         while missing := set(range(rank + 1, world_size)) - mesh.keys():
-            deadline.check(missing)
+            deadline.check(rendezvous.monitor.named(missing))
             for accepted in listener.accept(POLL_INTERVAL):
                 accepted.sock.setblocking(True)
                 mesh[accepted.rank] = cleanup.enter_context(accepted.sock)

@@ -1,0 +1,73 @@
+"""Makes ranks combine each logged value with the same key's.
+
+Stock pairs the values by the order in which each rank first logged them. Here, those of an epoch go
+in the order of their keys, and the ranks compare each key first.
+"""
+
+import zlib
+from typing import Any
+
+import torch
+
+from anyreduce import CollectiveError
+from anyreduce._adapter import Stock, backend_of, current_group, patch, require_attributes
+from anyreduce_lightning._packages import Package
+from anyreduce_lightning._upstream.hooks import Hooks
+
+
+def pair_logged_values_by_key(package: Package) -> None:
+    results = package.module("trainer.connectors.logger_connector.result")._ResultCollection
+    require_attributes(results, "valid_items", "_get_cache")
+
+    @patch(results, "update_metrics")
+    def update(stock: Stock, self: Any, key: str, *args: Any) -> None:
+        if (logged := self[key]).meta.on_step and logged.is_tensor and _strategy_of(logged):
+            _compare_keys(logged)
+        stock(self, key, *args)
+
+    @patch(results, "metrics")
+    def compute(stock: Stock, self: Any, on_step: bool) -> Any:
+        valid = () if on_step else (logged for _, logged in self.valid_items())
+        due = [each for each in valid if each.meta.on_epoch and each._computed is None]
+        for logged in sorted(filter(_strategy_of, due), key=_key_of):
+            _compare_keys(logged)
+            self._get_cache(logged, on_step)
+        return stock(self, on_step)
+
+
+def _strategy_of(logged: Any) -> Any:
+    """Return None unless it has several ranks, and is ours or runs over a group of ours."""
+    strategy: Any = getattr(logged.meta.sync.fn, "__self__", None)
+    is_ours = isinstance(strategy, Hooks) or (strategy and current_group())
+    return strategy if is_ours and strategy.world_size > 1 else None
+
+
+def _key_of(logged: Any) -> str:
+    loader = logged.meta.dataloader_idx
+    return f"self.log({logged.meta.name!r}){'' if loader is None else f' of loader {loader}'}"
+
+
+def _syncs_with_all_ranks(logged: Any) -> bool:
+    sync, metric = logged.meta.sync, logged.value
+    if logged.is_tensor:
+        return bool(sync.should and not sync.rank_zero_only and sync.group is None)
+    return bool(metric._to_sync and metric._computed is None and metric.process_group is None)
+
+
+def _compare_keys(logged: Any) -> None:
+    if not _syncs_with_all_ranks(logged):
+        return
+    strategy, key = _strategy_of(logged), _key_of(logged)
+    digest = zlib.crc32(key.encode())
+    extremes = torch.tensor([digest, -digest], device="cpu")
+    if group := current_group():  # Over shm and Gloo, this raises by itself.
+        backend_of(group).all_reduce(extremes, "max", contents=key)
+    else:
+        extremes = strategy.reduce(extremes.to(strategy.root_device), reduce_op="max")
+    if extremes.sum():
+        keys = [strategy.broadcast(key, rank) for rank in range(strategy.world_size)]
+        sides = "".join(f"  rank {rank}: {each}\n" for rank, each in enumerate(keys))
+        raise CollectiveError(
+            f"The ranks disagree on which logged value to combine next.\n{sides}"
+            "Every rank must log the same keys, and with on_step=True in the same order."
+        )

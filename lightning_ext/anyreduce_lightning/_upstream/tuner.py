@@ -1,0 +1,53 @@
+"""Brings a learning rate that spawned or forked ranks have found back to their parent."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from anyreduce._adapter import require_attributes
+from anyreduce_lightning._packages import Package
+
+
+class Outcome(NamedTuple):
+    """What a rank's fit(), or another entry point, has come to."""
+
+    results: object
+    searches: list[Any]  # Of each LearningRateFinder.
+    was_only_a_search: bool
+
+
+def require_tuner_hooks(package: Package) -> None:
+    finder = package.module("callbacks").LearningRateFinder()
+    require_attributes(finder, "optimal_lr", "_update_attr", "_attr_name")
+    require_attributes(package.module("tuner.lr_finder"), "_determine_lr_attr_name")
+    require_attributes(package.module("trainer.call"), "_TunerExitException", "_call_teardown_hook")
+
+
+def call_in_rank(
+    package: Package, trainer: Any, function: Callable[..., object], /, *args: Any, **kwargs: Any
+) -> Outcome:
+    call, finders = package.module("trainer.call"), _finders(package, trainer)
+    try:
+        results, was_only_a_search = function(*args, **kwargs), False
+    except call._TunerExitException:  # Stock catches it above its launcher, and does the same.
+        call._call_teardown_hook(trainer)
+        trainer._teardown()
+        trainer.state.status = package.module("trainer.states").TrainerStatus.FINISHED
+        trainer.state.stage = None
+        results, was_only_a_search = None, True
+    return Outcome(results, [finder.optimal_lr for finder in finders], was_only_a_search)
+
+
+def adopt_searches(package: Package, trainer: Any, outcome: Outcome) -> None:
+    model = trainer.lightning_module
+    for finder, search in zip(_finders(package, trainer), outcome.searches, strict=True):
+        finder.optimal_lr = search
+        if search and finder._update_attr and (rate := search.suggestion()) is not None:
+            name = package.module("tuner.lr_finder")._determine_lr_attr_name(
+                model, finder._attr_name
+            )
+            package.module("utilities.parsing").lightning_setattr(model, name, rate)
+
+
+def _finders(package: Package, trainer: Any) -> list[Any]:
+    kind = package.module("callbacks").LearningRateFinder
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
