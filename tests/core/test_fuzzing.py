@@ -208,6 +208,9 @@ def join_a_host_that_says(reply, *, hangs_up=True):
 
 WELCOME = frames.frame(frames.MESSAGE, token_digest(TOKEN, "server"))
 STILL_MISSING, ALL_HAVE_JOINED = (frames.frame(frames.MESSAGE, ranks) for ranks in (b"[2]", b"[]"))
+NONCES = json.dumps(["of an", "earlier job"])
+PROOFS = json.dumps([token_digest(TOKEN + NONCES, f"rank {rank}").hex() for rank in range(2)])
+EARLIER_PROOFS = b"".join(frames.frame(frames.MESSAGE, text.encode()) for text in (NONCES, PROOFS))
 payloads = st.binary() | json_values.map(lambda value: json.dumps(value).encode())
 replies = st.lists(st.binary() | st.builds(frames.frame, kinds, payloads), max_size=3).map(b"".join)
 
@@ -218,12 +221,12 @@ replies = st.lists(st.binary() | st.builds(frames.frame, kinds, payloads), max_s
 @example(WELCOME, ALL_HAVE_JOINED)
 @example(WELCOME, STILL_MISSING + ALL_HAVE_JOINED)
 @example(b"", ALL_HAVE_JOINED)
-def test_a_rank_joins_only_a_host_that_keeps_to_the_handshake(greeting, reply):
+@example(WELCOME, ALL_HAVE_JOINED + frames.frame(frames.MESSAGE, b"7"))
+@example(WELCOME, ALL_HAVE_JOINED + frames.frame(frames.MESSAGE, b"[" * 100_000))
+@example(WELCOME, ALL_HAVE_JOINED + EARLIER_PROOFS)
+def test_no_host_can_prove_itself_by_what_it_has_recorded(greeting, reply):
     error = outcome_of(join_a_host_that_says, greeting + reply)
-    if greeting == WELCOME and reply.removeprefix(STILL_MISSING) == ALL_HAVE_JOINED:
-        assert error is None
-    elif greeting != WELCOME or ALL_HAVE_JOINED not in reply:
-        assert isinstance(error, anyreduce.CollectiveError)
+    assert isinstance(error, anyreduce.CollectiveError)
 
 
 @pytest.mark.parametrize("length", [frames.LARGEST_PAYLOAD + 1, 2**32 - 1])

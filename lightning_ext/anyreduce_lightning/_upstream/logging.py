@@ -4,10 +4,9 @@ Stock pairs the values by the order in which each rank first logged them. Here, 
 in the order of their keys, and the ranks compare each key first.
 """
 
-import zlib
 from typing import Any
 
-import torch
+import torch.distributed as dist
 
 from anyreduce import CollectiveError
 from anyreduce._adapter import Stock, backend_of, current_group, patch, require_attributes
@@ -57,15 +56,11 @@ def _syncs_with_all_ranks(logged: Any) -> bool:
 def _compare_keys(logged: Any) -> None:
     if not _syncs_with_all_ranks(logged):
         return
-    strategy, key = _strategy_of(logged), _key_of(logged)
-    digest = zlib.crc32(key.encode())
-    extremes = torch.tensor([digest, -digest], device="cpu")
-    if group := current_group():  # Over shm and Gloo, this raises by itself.
-        backend_of(group).all_reduce(extremes, "max", contents=key)
-    else:
-        extremes = strategy.reduce(extremes.to(strategy.root_device), reduce_op="max")
-    if extremes.sum():
-        keys = [strategy.broadcast(key, rank) for rank in range(strategy.world_size)]
+    key, group = _key_of(logged), current_group()
+    if group and backend_of(group).compare(key):
+        return
+    dist.all_gather_object(keys := [key] * dist.get_world_size(), key)
+    if len(set(keys)) > 1:
         sides = "".join(f"  rank {rank}: {each}\n" for rank, each in enumerate(keys))
         raise CollectiveError(
             f"The ranks disagree on which logged value to combine next.\n{sides}"

@@ -143,6 +143,11 @@ class Backend(abc.ABC):
     def barrier(self) -> None:
         self._run("barrier", self._barrier)
 
+    def compare(self, description: str) -> bool:
+        """Raise unless all ranks give the same description. Return whether it could be checked."""
+        self._run(description, self._barrier)
+        return True
+
     def monitored_barrier(self) -> None:
         """Wait as a barrier does, and at the timeout name a rank that is late."""
         self.barrier()

@@ -54,6 +54,13 @@ class Nccl(Backend):
             )
 
     @override
+    def compare(self, description: str) -> bool:
+        if has_monitor := bool(self.monitor.connections.inbox):  # It needs no wait for the GPU.
+            with self.guarded():
+                self._compare_over_monitor(description)
+        return has_monitor
+
+    @override
     @errors_from("NCCL")
     def _all_reduce(self, tensor: Tensor, op: str) -> None:
         tensor.copy_(reduced(tensor, op, self._device, self.world_size, dist.all_reduce))

@@ -1,6 +1,6 @@
-"""Serves the collectives that torch's C++ does not forward to a Python group.
+"""Serves the operators for which torch's C++ would look for a group's C++ backend.
 
-For those it calls an operator, which would look for the group's C++ backend.
+It forwards most collectives to a Python group, but not these.
 """
 
 import functools
@@ -9,29 +9,56 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d
 
 from anyreduce._c10d.process_group import ProcessGroup
 
-# Each takes outputs, inputs and the group, and returns the outputs and a Work.
-_METHODS = {"_allgather_base_": "all_gather_single", "alltoall_": "alltoall"}
 _Stock: Any = dist.ProcessGroup
+_Serve = Callable[..., object]  # Takes an operator's arguments. For any other group, it gives None.
 
 
-def _kernel(name: str) -> Callable[..., Any]:
-    operator = getattr(torch.ops.c10d, name).default
+def _by_method(name: str) -> _Serve:
+    def serve(outputs: object, inputs: object, boxed: object, *_: object) -> object:
+        if isinstance(group := _Stock.unbox(boxed), ProcessGroup):
+            return outputs, getattr(group, name)(outputs, inputs, None).boxed()
+        return None
+
+    return serve
+
+
+def _one_by_one(
+    kinds: list[str], peers: list[int], tags: list[int], tensors: list[Tensor], group: Any
+) -> object:
+    if isinstance(distributed_c10d._resolve_process_group(group), ProcessGroup):
+        calls = zip(kinds, zip(tensors, peers, tags, strict=True), strict=True)
+        return [getattr(torch.ops._c10d_functional, kind)(*call, group) for kind, call in calls]
+    return None
+
+
+_OPERATORS: dict[tuple[str, str], _Serve] = {
+    ("c10d", "_allgather_base_"): _by_method("all_gather_single"),
+    ("c10d", "alltoall_"): _by_method("alltoall"),
+    ("_c10d_functional", "batch_p2p_ops"): _one_by_one,
+}
+
+
+def _kernel(operator: Any, serve: _Serve) -> Callable[..., object]:
     later_keys = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-    def kernel(keys: Any, outputs: Any, inputs: Any, boxed: Any, *rest: Any) -> Any:
-        if isinstance(group := _Stock.unbox(boxed), ProcessGroup):
-            return outputs, getattr(group, _METHODS[name])(outputs, inputs, None).boxed()
-        return operator.redispatch(keys & later_keys, outputs, inputs, boxed, *rest)
+    def kernel(keys: Any, *arguments: object) -> object:
+        result = None if keys.has(torch._C.DispatchKey.Meta) else serve(*arguments)
+        return operator.redispatch(keys & later_keys, *arguments) if result is None else result
 
     return kernel
 
 
-@functools.cache  # It also keeps the result, with which the kernels would go.
-def serve_operators() -> object:
-    library: Any = torch.library.Library("c10d", "IMPL")
-    for name in _METHODS:
-        library.impl(name, _kernel(name), "BackendSelect", with_keyset=True)
-    return library
+@functools.cache  # It also keeps the libraries, with which the kernels would go.
+def serve_operators() -> list[Any]:
+    libraries: list[Any] = []
+    for (namespace, name), serve in _OPERATORS.items():
+        if operator := getattr(getattr(torch.ops, namespace), name, None):  # Not in older torch.
+            libraries.append(torch.library.Library(namespace, "IMPL"))
+            kernel = _kernel(operator.default, serve)
+            libraries[-1].impl(name, kernel, "BackendSelect", with_keyset=True)
+    return libraries

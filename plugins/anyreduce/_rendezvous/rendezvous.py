@@ -48,10 +48,13 @@ class Rendezvous:
 
         A token can outlast a job, and whoever once held the port has seen a greeting to repeat.
         """
-        self.token += json.dumps(self.gather(new_token()))
-        due = [token_digest(self.token, f"rank {rank}").hex() for rank in range(self.world_size)]
-        if self.gather(due[self.rank]) != due:
-            raise CollectiveError(f"A process has joined without this job's token.\n{SAME_TOKEN}")
+        with contextlib.suppress(ValueError, TypeError, RecursionError):  # It need not be JSON.
+            nonces = self.gather(own := new_token())
+            self.token += json.dumps(nonces)
+            due = [token_digest(self.token, f"rank {n}").hex() for n in range(self.world_size)]
+            if own in nonces and self.gather(due[self.rank]) == due:
+                return
+        raise CollectiveError(f"A process has joined without this job's token.\n{SAME_TOKEN}")
 
     def agree_on_own_address(self) -> str:
         """Return the address at which the other ranks can reach this one. All must call this.
