@@ -185,7 +185,10 @@ class Job:
     def assert_no_card_is_wasted(self):
         for pid, cards in counters_by_process(self._counters.name).items():
             opened = [number for number, card in enumerate(cards) if card["contexts"]]
-            assert len(opened) <= self._cards_each, f"process {pid} has contexts on GPUs {opened}"
+            assert len(opened) <= self._cards_each, (
+                f"process {pid} has contexts on GPUs {opened}\n"
+                + Path(self._counters.name, f"{pid}.contexts").read_text()
+            )
 
     def results(self, world_size):
         self.wait()

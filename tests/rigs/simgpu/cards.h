@@ -5,6 +5,7 @@
 #include <c10/core/Device.h>
 #include <c10/util/Exception.h>
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/file.h>
@@ -115,8 +116,24 @@ inline void count(DeviceIndex index, Counter which, int64_t amount = 1) {
 
 inline std::atomic<bool> has_context[kMaxDevices];
 
+// Adds this thread's Python stack to PID.contexts, in the folder of the counters. It needs no GIL.
+inline void note_who_opens(DeviceIndex index) {
+  const auto dump = reinterpret_cast<void (*)(int, void*)>(dlsym(RTLD_DEFAULT, "_Py_DumpTraceback"));
+  const auto this_thread =
+      reinterpret_cast<void* (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_GetThisThreadState"));
+  const char* folder = std::getenv("SIMGPU_STATS");
+  if (!folder || !dump) return;
+  const auto path = c10::str(folder, "/", getpid(), ".contexts");
+  const int fd = open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND, 0644);
+  dprintf(fd, "GPU %d was opened by:\n", visible()[index]);
+  if (void* thread = this_thread()) dump(fd, thread);
+  close(fd);
+}
+
 inline void open_context(DeviceIndex index) {
-  if (!has_context[index].exchange(true)) count(index, kContexts);
+  if (has_context[index].exchange(true)) return;
+  count(index, kContexts);
+  note_who_opens(index);
 }
 
 // ---- Memory ----
