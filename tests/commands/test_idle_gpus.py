@@ -65,7 +65,8 @@ def test_a_script_with_no_optimizer_fails_at_its_end():
     ],
 )
 def test_other_jobs_run(before, gpus, ranks):
-    with running(before + TRAINS, f"-n{ranks}", "script.py", host=Host(gpus, nccl="absent")) as run:
+    options = {"host": Host(gpus, nccl="absent"), "cards_each": 1 + ("cuda(0)" in before)}
+    with running(before + TRAINS, f"-n{ranks}", "script.py", **options) as run:
         assert (run.finish(), len(run.notes("saved"))) == (0, ranks)
         assert "idle" not in run.job.output()
 
@@ -79,5 +80,5 @@ def test_served_ranks_hear_of_it_once(device, notes):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda({device}))
         model(torch.ones(1).cuda({device})).backward()
     """
-    with running(code, host=WINDOWS_PC) as run:
+    with running(code, host=WINDOWS_PC, cards_each=2) as run:
         assert (run.finish(), run.job.output().count(SHARE)) == (0, notes)

@@ -42,7 +42,7 @@ def launch_and_compare(device, **options):
 
 
 def test_a_script_needs_no_main_guard_and_no_torch_distributed():
-    with Job(host=Host(2, distributed=False)) as job:
+    with Job(host=Host(2, distributed=False), cards_each=2) as job:  # For the ranks' results.
         (job.folder / "registers.py").write_text("print('registered')")
         script = f"import registers\n{TRAINING}\nlaunch_and_compare('cuda')"
         (job.folder / "script.py").write_text(script)

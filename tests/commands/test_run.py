@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from tests.support.machines import CPU, Host
+from tests.support.machines import Host
 from tests.support.processes import Job, wait_until
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
@@ -63,8 +63,8 @@ class Run:
 
 
 @contextlib.contextmanager
-def running(code, *arguments, host=CPU, env=None):
-    with Job(host=host, env=env) as job:
+def running(code, *arguments, **options):
+    with Job(**options) as job:
         run = Run(job, code, arguments or ("-n", "2", "script.py"))
         try:
             yield run

@@ -1,6 +1,5 @@
 """Calls pair with the right calls of other ranks, and see what those ahead of them have written."""
 
-import os
 import threading
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from torch.futures import collect_all
 import anyreduce
 from tests.core.test_background import first_rank_0, on_each_backend
 from tests.support.machines import Host
-from tests.support.processes import caught, run_ranks, wait_until
+from tests.support.processes import caught, run_ranks, serve, wait_until
 
 pytestmark = pytest.mark.exhaustive
 
@@ -88,13 +87,6 @@ def test_a_callback_that_has_no_place_may_make_no_collective():
     for harmless, refusal in run_ranks(collect_with_a_future_of_the_programs, 2):
         assert harmless == 7
         assert "A callback of collect_all() makes a collective" in refusal
-
-
-def serve():
-    from anyreduce._intercept import hooks
-
-    hooks.install()
-    torch.cuda.set_device(int(os.environ["RANK"]) % torch.cuda.device_count())
 
 
 def sum_on_the_host_and_the_gpu_in_two_orders(in_a_subgroup):

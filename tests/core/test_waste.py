@@ -10,9 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import anyreduce
 from tests.core.test_background import first_rank_0
-from tests.core.test_order import serve
 from tests.support.machines import Host
-from tests.support.processes import caught, run_ranks
+from tests.support.processes import caught, run_ranks, serve
 
 pytestmark = pytest.mark.exhaustive
 

@@ -44,7 +44,7 @@ def loop(fabric, download_seconds=0.0):
             optimizer.zero_grad()
 
     fabric.save("saved.ckpt", {"model": model})
-    assert torch.load("saved.ckpt")["model"].keys() == net.state_dict().keys()
+    assert torch.load("saved.ckpt", "cpu")["model"].keys() == net.state_dict().keys()
     trained = weights(net)
     nn.init.zeros_(net[0].weight)
     fabric.load("saved.ckpt", {"model": model})
@@ -80,7 +80,10 @@ def assert_matches_one_process(outcomes, backend):
 @pytest.mark.parametrize(
     "host",
     [
-        pytest.param(Host(3, nccl="absent", gloo="no-transport"), marks=pytest.mark.exhaustive),
+        pytest.param(
+            Host(3, nccl="absent", gloo="no-transport", cards="unlike"),
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param(Host(3, distributed=False), marks=pytest.mark.old_releases),
     ],
     ids=str,

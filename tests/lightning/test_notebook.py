@@ -114,7 +114,7 @@ def test_where_there_is_no_fork_stock_refuses_and_ours_trains():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sends SIGINT, and forks")
 def test_a_kernel_forks_while_it_can_and_outlives_errors_and_interrupts():
-    with notebook(Host(2, nccl="absent"), DEFINITIONS) as kernel:
+    with notebook(Host(2, nccl="absent", cards="unlike"), DEFINITIONS) as kernel:
         unsendable = "fit(forked := Model(fault=threading.Lock()), 2)"
         assert "fresh processes" not in kernel.succeed(unsendable)
         kernel.succeed(USE_ONE_DEVICE)

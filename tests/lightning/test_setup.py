@@ -148,7 +148,7 @@ def fit_on_a_list_of_devices():
 
 def test_the_log_names_physical_gpus_and_a_variable_that_does_nothing():
     host, dead = Host(4, nccl="absent", mask="1,2,3"), {"PL_TORCH_DISTRIBUTED_BACKEND": "gloo"}
-    with Job(fit_on_a_list_of_devices, host=host, env=dead) as job:
+    with Job(fit_on_a_list_of_devices, host=host, env=dead, cards_each=2) as job:
         job.start()
         assert job.results(2) == [{"GPU 3"}, {"GPU 1", "GPU 2"}]
         assert re.search(r"rank 0: cuda:2 on .* \(physical GPU 3", job.output())

@@ -24,7 +24,7 @@ from tests.sharding import plain
 from tests.support.machines import CPU, Host
 from tests.support.processes import Job, caught, run, run_ranks, run_script
 
-WINDOWS_PC = Host(2, nccl="absent", gloo="no-transport")
+WINDOWS_PC = Host(2, nccl="absent", gloo="no-transport", cards="unlike")
 KINDS = ["fsdp-full", "fsdp-sharded", "fsdp2-full", "fsdp2-sharded", "tensor-sharded"]
 ON_CPUS = KINDS[2:] if plain.FSDP2_RUNS_ON_CPUS else KINDS[-1:]
 HALF = plain.STEPS // 2

@@ -10,7 +10,8 @@ from tests.lightning.scenarios import EVERYWHERE, WITH_TORCH_DISTRIBUTED, refusa
 from tests.support.machines import Host
 from tests.support.processes import run, run_ranks
 
-WITH, WITHOUT = Host(3, nccl="absent", gloo="no-transport"), Host(3, distributed=False)
+WITH = Host(3, nccl="absent", gloo="no-transport", cards="unlike")
+WITHOUT = Host(3, distributed=False)
 TOLERANCES = EVERYWHERE | WITH_TORCH_DISTRIBUTED
 
 pytestmark = [pytest.mark.old_releases, pytest.mark.xdist_group("trainer")]

@@ -64,6 +64,14 @@ def file_barrier(ranks):
     wait_until(lambda: len(list(Path().glob("at-barrier-*"))) == ranks)
 
 
+def serve():
+    """Put this rank on its GPU, and serve it as `anyreduce run` would."""
+    from anyreduce._intercept import hooks
+
+    hooks.install()
+    torch.cuda.set_device(int(os.environ["RANK"]) % torch.cuda.device_count())
+
+
 def shared_bytes():
     """How much shared memory this process has mapped. Linux only."""
     lines = (line.split() for line in Path("/proc/self/maps").read_text().splitlines())
@@ -185,10 +193,10 @@ class Job:
     def assert_no_card_is_wasted(self):
         for pid, cards in counters_by_process(self._counters.name).items():
             opened = [number for number, card in enumerate(cards) if card["contexts"]]
-            assert len(opened) <= self._cards_each, (
-                f"process {pid} has contexts on GPUs {opened}\n"
-                + Path(self._counters.name, f"{pid}.contexts").read_text()
-            )
+            if len(opened) > self._cards_each:
+                stacks = Path(self._counters.name, f"{pid}.contexts").read_text()
+                is_doctors = "doctor/torch_child.py" in stacks  # It tries every card, and ends.
+                assert is_doctors, f"process {pid} has contexts on GPUs {opened}\n{stacks}"
 
     def results(self, world_size):
         self.wait()

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,13 @@ def tensors_in(value: object) -> list[Tensor]:
 
 def gpus_of(tensors: Iterable[Tensor]) -> list[torch.device]:
     return list({tensor.device for tensor in tensors if tensor.is_cuda})
+
+
+def on_this_threads_gpu() -> contextlib.AbstractContextManager[object]:
+    """Return what makes it current on another thread. A new one would open a context on GPU 0."""
+    bindings: Any = torch._C
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+    return torch.cuda.device(gpu if gpu >= 0 and bindings._cuda_hasPrimaryContext(gpu) else -1)
 
 
 def refuse_capture(tensors: Iterable[Tensor]) -> None:

@@ -1,14 +1,16 @@
-"""Keeps a clean close from cutting off torch.distributed.checkpoint's async_save()."""
+"""Tracks the threads of torch.distributed.checkpoint's async_save(), for a close to wait for."""
 
 import concurrent.futures
 import functools
 import sys
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
+from anyreduce._backends.streams import on_this_threads_gpu
 from anyreduce._log import log, summarize
 from anyreduce._patch import replace
 from anyreduce._rendezvous.deadline import POLL_INTERVAL
@@ -21,8 +23,14 @@ _saves: set[Future[Any]] = set()
 
 
 class _Executor(ThreadPoolExecutor):
-    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        _saves.add(save := super().submit(*args, **kwargs))
+    def submit(self, write: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        gpu = on_this_threads_gpu()  # torch's writer synchronizes the current one.
+
+        def run() -> Any:
+            with gpu:
+                return write(*args, **kwargs)
+
+        _saves.add(save := super().submit(run))
         save.add_done_callback(_saves.discard)
         return save
 

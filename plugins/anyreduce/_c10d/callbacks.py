@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from anyreduce._backends.background import CallQueue, refusing_calls
+from anyreduce._backends.streams import on_this_threads_gpu
 from anyreduce._c10d.work import complete
 from anyreduce._patch import replace
 
 Callback = Callable[[Any], Any]
-_bindings: Any = torch._C
 _Future: Any = torch._C.Future  # Its then() returns this class, and never a subclass.
 _UNORDERED = (
     "A callback of collect_all() makes a collective, and waits for a Future that is not of this "
@@ -84,7 +84,7 @@ def _add(stock: Callable[[Any, Callback], Any], future: Any, callback: Callback)
 def _modes_of_this_thread() -> contextlib.AbstractContextManager[None]:
     """Return what gives another thread this one's autograd mode, autocast and current GPU."""
     grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+    gpu = on_this_threads_gpu()
     casts = {
         kind: torch.get_autocast_dtype(kind)
         for kind in ("cpu", "cuda")
@@ -96,8 +96,7 @@ def _modes_of_this_thread() -> contextlib.AbstractContextManager[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(inference))
             stack.enter_context(torch.set_grad_enabled(grad))
-            if gpu >= 0 and _bindings._cuda_hasPrimaryContext(gpu):  # Else nothing has used it.
-                stack.enter_context(torch.cuda.device(gpu))
+            stack.enter_context(gpu)
             for kind, dtype in casts.items():
                 stack.enter_context(torch.autocast(kind, dtype))
             yield
