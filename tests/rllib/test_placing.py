@@ -52,7 +52,7 @@ def place_everything():
 @pytest.mark.gpu
 @pytest.mark.old_releases
 def test_env_runners_local_gpu_idx_and_the_option_of_the_old_stack():
-    with Job(place_everything, host=Host(2)) as job:
+    with Job(place_everything, host=Host(2), cards_each=2) as job:
         job.start()
         (found,) = job.results(1)
         assert job.output().count("ignores resources(num_gpus=1)") == 1
@@ -91,7 +91,7 @@ def place_the_driver_and_its_actors():
 @pytest.mark.gpu
 @pytest.mark.old_releases
 def test_actors_leave_the_drivers_gpu_alone_if_there_is_another():
-    assert run(place_the_driver_and_its_actors, host=Host(2)) == {
+    assert run(place_the_driver_and_its_actors, host=Host(2), cards_each=2) == {
         "local learner": ({"GPU 0"}, {"GPU 1"}),
         "on GPU 1": ({"GPU 1"}, {"GPU 0"}),
         "no room": ({"GPU 0"}, {"GPU 0", "GPU 1"}),
