@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import sys
 import weakref
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,7 @@ from anyreduce._devices.placement import require_on_device
 from anyreduce._errors import CollectiveError, OptionError
 from anyreduce._options import parse_choice
 from anyreduce._plan import Plan, uses_torch_distributed
-from anyreduce._process.shutdown import uncaught_error
+from anyreduce._process.shutdown import is_failure, uncaught_error
 from anyreduce._rendezvous.monitor import describe_failure
 from anyreduce._versions import TORCH, warn_if_untested
 
@@ -98,8 +98,8 @@ class Group:
 
     def __exit__(self, *exception: object) -> None:
         error = exception[1] if exception else None
-        if _is_failure(error):  # The program may catch it, so only ranks that wait are told.
-            self._lifetime.explain_leaving(error)
+        if is_failure(error):  # The program may catch it, so only ranks that wait are told.
+            self._backend.explain_leaving(error)
         self._lifetime.leave()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -130,16 +130,12 @@ class GroupLifetime:
         """Close the group. The other ranks are told the `cause`, or would only see this one go."""
         atexit.unregister(self._leave_at_exit)
         if cause is not None:
-            self.explain_leaving(cause)
+            self._backend.explain_leaving(cause)
             self._backend.fail(cause)
             self._backend.monitor.report(cause)
         with self._cleanup, contextlib.closing(self._backend):
             if self._default_group and self._backend.closes_cleanly():
                 finish_saves()
-
-    def explain_leaving(self, cause: BaseException) -> None:
-        for backend in (self._backend, *self._backend.subgroups):
-            backend.monitor.cause_of_leaving = describe_failure(self._backend.rank, cause)
 
     def leave_with(self, exit_stack: contextlib.ExitStack) -> None:
         """Leave when `exit_stack` closes, and not in an exit handler of our own."""
@@ -173,12 +169,6 @@ def lifetime_of(group: Group) -> GroupLifetime:
 
 def backend_of(group: Group) -> Backend:
     return group._backend
-
-
-def _is_failure(error: object) -> TypeGuard[BaseException]:
-    if isinstance(error, SystemExit):
-        return bool(error.code)
-    return isinstance(error, Exception | KeyboardInterrupt) and not isinstance(error, StopIteration)
 
 
 def _checked(tensor: object) -> Tensor:

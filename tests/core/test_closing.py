@@ -1,5 +1,6 @@
 """A clean close finishes what the program has started, and no close aborts the process."""
 
+import contextlib
 import os
 import signal
 import time
@@ -12,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 
 import anyreduce
 from tests.core.test_background import on_each_backend
-from tests.support.processes import Job, run_ranks, wait_until
+from tests.support.processes import Job, caught, run_ranks, wait_until
 
 pytestmark = pytest.mark.exhaustive
 
@@ -57,8 +58,37 @@ def test_a_send_that_is_never_received_ends_with_a_warning(backend, host):
         assert job.output().count("a send that nothing waited for has failed") == 1
 
 
-def test_ranks_that_both_send_in_vain_do_not_wait_for_each_other():
-    assert run_ranks(send_in_vain, 2, "shm", 2) == [None] * 2
+def send_in_vain_in_a_ring(backend):
+    with anyreduce.init(backend, "cpu") as world:
+        groups = [None, dist.new_group(), dist.new_group()]
+        dist.isend(torch.ones(LARGE), (world.rank + 1) % 3, groups[world.rank])
+
+
+@on_each_backend
+def test_ranks_that_all_send_in_vain_do_not_wait_for_each_other(backend, host):
+    assert run_ranks(send_in_vain, 2, backend, 2, host=host) == [None] * 2
+    assert run_ranks(send_in_vain_in_a_ring, 3, backend, host=host) == [None] * 3
+
+
+def leave_with_a_send_under_way(backend, how):
+    if anyreduce.init(backend, "cpu", timeout=60).rank:
+        return str(caught(dist.barrier))
+    dist.isend(torch.ones(LARGE), 1)
+    if how == "in a finally block":
+        with contextlib.suppress(ValueError):
+            try:
+                raise ValueError("a bug")
+            finally:
+                dist.destroy_process_group()
+
+
+@on_each_backend
+@pytest.mark.parametrize("how", ["at exit", "in a finally block"])
+def test_a_peer_in_a_collective_hears_at_once_that_the_sender_is_leaving(backend, host, how):
+    _, error = run_ranks(leave_with_a_send_under_way, 2, backend, how, host=host)
+    tells_why = how != "at exit" and hasattr(dist.ProcessGroup, "shutdown")
+    assert ("ValueError: a bug" if tells_why else "") in error
+    assert "Gave up" not in error
 
 
 class SlowWriter(dcp.FileSystemWriter):
@@ -84,6 +114,17 @@ def test_a_save_that_nothing_waited_for_is_whole(backend, host, close):
     if close == "destroy" and not hasattr(dist.ProcessGroup, "shutdown"):
         pytest.skip("this torch does not tell a group that it is destroyed")
     assert run_ranks(save_and_close, 2, backend, close, "saved", host=host) == [36, 36]
+
+
+def save_alone():
+    with anyreduce.init(device="cpu") as world:
+        group = [dist.new_group([rank]) for rank in range(2)][world.rank]
+        options = {"checkpoint_id": f"of {world.rank}", "process_group": group}
+        return list(dcp.async_save({"w": torch.ones(1)}, **options).result().state_dict_metadata)
+
+
+def test_a_group_of_one_can_save():
+    assert run_ranks(save_alone, 2) == [["w"]] * 2
 
 
 def test_a_save_that_fails_during_the_close_is_reported():

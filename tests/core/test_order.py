@@ -1,6 +1,7 @@
 """Calls pair with the right calls of other ranks, and see what those ahead of them have written."""
 
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -49,18 +50,15 @@ def test_an_input_that_overlaps_its_outputs_is_read_in_its_turn(backend, host):
 
 def sum_in_a_callback_of_collect_all(backend):
     with anyreduce.init(backend, "cpu") as group:
-        other = dist.new_group()
         parts, inside, after = torch.ones(2, 1), torch.tensor([1.0]), torch.tensor([100.0])
 
         def start():
-            works = [
-                dist.all_reduce(part, group=each, async_op=True)
-                for part, each in zip(parts, (None, other), strict=True)
-            ]
-            collected = collect_all([work.get_future() for work in works])
+            works = [dist.all_reduce(part, async_op=True) for part in parts]
+            collected = collect_all(futures := [work.get_future() for work in works])
             if group.rank == 1:  # So its callback runs at once, and that of rank 0 later.
                 collected.wait()
             chained = collected.then(lambda _: dist.all_reduce(inside.mul_(parts.sum())))
+            futures.append(chained)  # The callback must not come to wait for itself.
             return chained, dist.all_reduce(after, async_op=True)
 
         for each in first_rank_0(group, "started", start):
@@ -73,18 +71,25 @@ def test_a_callback_of_collect_all_keeps_its_place(backend, host):
     assert run_ranks(sum_in_a_callback_of_collect_all, 2, backend, host=host) == [(8, 200)] * 2
 
 
-def collect_with_a_future_of_the_programs():
-    with anyreduce.init(device="cpu"):
-        work = dist.all_reduce(torch.ones(1), async_op=True)
-        collected = collect_all([work.get_future(), own := torch.futures.Future()])
-        harmless, summing = collected.then(lambda _: 7), collected.then(lambda _: dist.barrier())
-        dist.barrier()  # It must not wait for `own`.
+def collect_with(other):
+    with anyreduce.init(device="cpu", timeout=20) as world:
+        group, own = dist.new_group(), torch.futures.Future()
+        first = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        if world.rank:
+            dist.barrier()
+        second = dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+        collected = collect_all([first, second if other == "another group's" else own])
+        harmless = collected.then(lambda _: 7)
+        if not world.rank:
+            dist.barrier()  # It must not wait for the callback.
+        summing = collected.then(lambda _: dist.barrier())
         own.set_result(None)
         return harmless.wait(), str(caught(summing.wait))
 
 
-def test_a_callback_that_has_no_place_may_make_no_collective():
-    for harmless, refusal in run_ranks(collect_with_a_future_of_the_programs, 2):
+@pytest.mark.parametrize("other", ["another group's", "the program's"])
+def test_a_callback_that_has_no_place_may_make_no_collective(other):
+    for harmless, refusal in run_ranks(collect_with, 2, other):
         assert harmless == 7
         assert "A callback of collect_all() makes a collective" in refusal
 
@@ -107,6 +112,11 @@ def sum_on_the_host_and_the_gpu_in_two_orders(in_a_subgroup):
     Path(f"begun-{rank}").touch()
     dist.all_reduce(first, group=group)
     thread.join()
+    if rank:
+        time.sleep(0.2)
+    dist.all_reduce(count := torch.tensor(1), group=group, async_op=True)
+    dist.barrier(group)  # Gloo has it, and first finishes its own calls.
+    assert count == 2
     if rank:
         dist.recv(tensors[0], 0, group), dist.recv(tensors[1], 0, group)
     else:

@@ -1,6 +1,5 @@
 """Ranks that are started by hand share a secret that only their user can read."""
 
-import os
 import socket
 import sys
 import tempfile
@@ -13,31 +12,40 @@ from anyreduce._rendezvous.listener import send_hello
 from anyreduce._rendezvous.secret import users_secret
 from tests.core.test_shm_failures import posix_only
 from tests.core.test_startup import connect, total
-from tests.support.processes import Job, caught, run, run_ranks, wait_until
+from tests.support.processes import Job, caught, run_ranks, wait_until
 
 pytestmark = pytest.mark.exhaustive
 
 
-def with_tmpdir(function, folder, *args, **kwargs):
-    tempfile.tempdir = str(folder)
-    return function(*args, **kwargs)
+def at_home(home):
+    return {"HOME": home, "XDG_STATE_HOME": None, "TMPDIR": home.parent}
 
 
-def total_in(folders):
-    return caught(with_tmpdir, total, folders[int(os.environ["RANK"])], timeout=5)
-
-
-def test_ranks_that_start_together_make_one_private_secret(tmp_path):
-    assert run_ranks(with_tmpdir, 3, total, tmp_path) == [3] * 3
-    (secret,) = tmp_path.glob("anyreduce-token*")
+@posix_only
+@pytest.mark.parametrize("has_a_home", [True, False])
+def test_ranks_that_start_together_make_one_private_secret(tmp_path, has_a_home):
+    if has_a_home:
+        (tmp_path / "home").mkdir()
+    assert run_ranks(in_a_new_tmpdir, 3, total, env=at_home(tmp_path / "home")) == [3] * 3
+    (secret,) = tmp_path.rglob("secret")
+    assert secret.is_relative_to(tmp_path / "home") == has_a_home
     assert len(secret.read_text()) == 32
-    assert sys.platform == "win32" or secret.stat().st_mode & 0o777 == 0o600
+    assert secret.parent.stat().st_mode & 0o777 == 0o700
 
 
+def in_a_new_tmpdir(function):
+    tempfile.tempdir = None  # The fork server has looked it up.
+    return function()
+
+
+@posix_only
 def test_a_rank_with_another_secret_is_refused_and_both_name_the_variable(tmp_path_factory):
-    for error in run_ranks(total_in, 2, [tmp_path_factory.mktemp("user") for _ in range(2)]):
-        assert isinstance(error, anyreduce.CollectiveError)
-        assert "the same ANYREDUCE_TOKEN" in str(error)
+    with Job(caught, total, timeout=5) as job:
+        for rank in range(2):
+            job.start_rank(rank, 2, **at_home(tmp_path_factory.mktemp("user")))
+        for error in job.results(2):
+            assert isinstance(error, anyreduce.CollectiveError)
+            assert "the same ANYREDUCE_TOKEN" in str(error)
 
 
 def test_a_process_with_no_token_cannot_join():
@@ -65,18 +73,17 @@ def test_a_greeting_that_was_overheard_on_the_port_is_not_enough():
         assert "joined without this job's token" in str(job.result(0))
 
 
-@posix_only
-@pytest.mark.parametrize("fault", ["others can read it", "it is a link", "there is no folder"])
-def test_a_secret_that_is_not_private_is_not_used(tmp_path, fault):
-    path = tmp_path / f"anyreduce-token-{os.geteuid()}"
+@pytest.mark.skipif(sys.platform != "linux", reason="the folder is elsewhere")
+@pytest.mark.parametrize("fault", ["others can read it", "it is a link", "it is empty"])
+def test_a_secret_that_is_not_private_is_not_used(tmp_path, monkeypatch, fault):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    users_secret()
+    folder = tmp_path / "anyreduce" / "token"
     if fault == "others can read it":
-        path.touch()
-        path.chmod(0o644)
+        folder.chmod(0o755)
     elif fault == "it is a link":
-        path.symlink_to(__file__)
+        folder.symlink_to(folder.rename(tmp_path / "elsewhere"))
     else:
-        tmp_path.rmdir()
-    error = run(caught, with_tmpdir, users_secret, tmp_path)
-    assert isinstance(error, anyreduce.OptionError)
-    assert str(path) in str(error)
-    assert "ANYREDUCE_TOKEN" in str(error)
+        (folder / "secret").unlink()
+    with pytest.raises(anyreduce.OptionError, match=r"(?s)anyreduce/token.*ANYREDUCE_TOKEN"):
+        users_secret()

@@ -23,6 +23,7 @@ class PerClass(L.LightningModule):
         super().__init__()
         self.orders, self.options, self.layer = orders, options, torch.nn.Linear(1, 1)
         self.means = torch.nn.ModuleDict({name: torchmetrics.MeanMetric() for name in SCORES})
+        self.twice = torchmetrics.MeanMetric(sync_on_compute=False) * 2
 
     def validation_step(self, _):
         for name in self.orders[self.global_rank]:
@@ -31,6 +32,8 @@ class PerClass(L.LightningModule):
             self.log(f"mean of {name}", self.means[name])
         if self.global_rank == 0:
             self.log("own", 5.0, rank_zero_only=True, sync_dist=True, batch_size=1)
+            self.twice.update(1.0)
+            self.log("twice", self.twice, rank_zero_only=True)
 
 
 def validate(model, strategy):
@@ -65,8 +68,8 @@ OTHER_STEPS = [["cats", "dogs"], ["dogs", "cats"]], {"on_step": True}
 )
 def test_keys_keep_their_own_values_or_are_named(host, opens, mistake):
     (logged, error), (_, others) = run_ranks(log_apart, 2, opens, *mistake, host=host)
-    in_the_order_of_logging = ["dogs", "mean of dogs", "cats", "mean of cats", "own"]
-    assert logged == list(zip(in_the_order_of_logging, [100, 100, 1, 1, 5], strict=True))
+    in_the_order_of_logging = ["dogs", "mean of dogs", "cats", "mean of cats", "own", "twice"]
+    assert logged == list(zip(in_the_order_of_logging, [100, 100, 1, 1, 5, 2], strict=True))
     for each in (error, others):
         assert isinstance(each, anyreduce.CollectiveError)
         assert re.search(r"(?s)rank 0: self.log\('cats'\).*rank 1: self.log\('dogs'\)", str(each))
@@ -102,6 +105,7 @@ class OutOfStep(L.LightningModule):
 
 def fit(mistake):
     trainer = L.Trainer(devices=2, strategy="anyreduce", max_epochs=1, **QUIET)
+    trainer.strategy.setup_environment()  # As some libraries do, before it has a model.
     return str(caught(trainer.fit, OutOfStep(mistake)))
 
 

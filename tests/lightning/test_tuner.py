@@ -65,3 +65,19 @@ def fit_with_the_callback(update_attr):
 def test_so_does_that_of_the_callback(update_attr):
     rate, suggestion = run(fit_with_the_callback, update_attr)
     assert rate == (suggestion if update_attr else PLACEHOLDER)
+
+
+class BringsItsFinder(Classifier):
+    def configure_callbacks(self):
+        return L.pytorch.callbacks.LearningRateFinder(num_training_steps=20, **SEARCH)
+
+
+def fit_with_the_rate_on_the_data():
+    (data := Data()).lr = PLACEHOLDER
+    make_trainer("fork").fit(BringsItsFinder(0).double(), data)
+    return data.lr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="no fork")
+def test_so_does_a_datamodules_from_the_models_own_callback():
+    assert run(fit_with_the_rate_on_the_data) >= SEARCH["min_lr"]

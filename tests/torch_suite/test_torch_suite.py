@@ -27,7 +27,8 @@ def test_all_pass(backend):
     served = backend != "stock"
     # With a stock Gloo that works, `anyreduce run` would leave it to that.
     host = Host(3, "absent", "crashes-on-gpu") if served else Host(3, "working", "working")
-    with Job(host=host, env={"ANYREDUCE_BACKEND": backend if served else None}) as job:
+    env = {"ANYREDUCE_BACKEND": backend if served else None}
+    with Job(host=host, env=env, cards_each=3) as job:  # Many of them make no GPU current.
         process = job.start(
             *(["-m", "anyreduce", "run"] if served else []),
             Path(__file__).with_name("runner.py"),

@@ -45,7 +45,8 @@ def require_hooks(package: Package) -> None:
         require_attributes(sharded, "_set_world_ranks" if package.is_fabric else "set_world_ranks")
 
 
-def _describe_progress(trainer: Any) -> str:
+def _describe_progress(strategy: Any) -> str:
+    trainer: Any = getattr(getattr(strategy, "lightning_module", None), "_trainer", None)
     if not (loop := trainer and trainer._active_loop):
         return ""
     done = getattr(loop, "epoch_loop", loop).batch_progress.current.completed
@@ -79,8 +80,8 @@ class Hooks(_AnyStrategy):  # type: ignore[misc]
     def _report_progress(self) -> None:
         """Have ranks that disagree say how far each has come."""
         if not self._package.is_fabric:
-            trainer = weakref.ref(self.lightning_module.trainer)
-            tell_progress_by(lambda: _describe_progress(trainer()))
+            strategy = weakref.ref(self)
+            tell_progress_by(lambda: _describe_progress(strategy()))
 
     def _has_exited(self, rank: int) -> bool:
         """Whether a rank that this process has started has ended without an error."""

@@ -84,7 +84,7 @@ class _Launcher(_Stock):  # type: ignore[misc]
         self._has_fitted |= fitting and not outcome.was_only_a_search
         self._recover_results_in_main_process(output, trainer)
         if fitting:
-            tuner.adopt_searches(self._package, trainer, outcome)
+            tuner.adopt_searches(self._package, trainer, args, outcome)
         return outcome.results
 
     def _run(self, *call: object) -> Any:

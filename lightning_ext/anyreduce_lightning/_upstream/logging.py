@@ -48,9 +48,14 @@ def _key_of(logged: Any) -> str:
 
 def _syncs_with_all_ranks(logged: Any) -> bool:
     sync, metric = logged.meta.sync, logged.value
+    if sync.rank_zero_only:
+        return False
     if logged.is_tensor:
-        return bool(sync.should and not sync.rank_zero_only and sync.group is None)
-    return bool(metric._to_sync and metric._computed is None and metric.process_group is None)
+        return bool(sync.should and sync.group is None)
+    # Without torch.distributed we answer for it. A metric made of others has no state to sync.
+    is_able = metric._defaults and (metric.distributed_available_fn() or not dist.is_available())
+    is_due = metric._to_sync and metric._computed is None
+    return bool(is_able and is_due and metric.process_group is None)
 
 
 def _compare_keys(logged: Any) -> None:

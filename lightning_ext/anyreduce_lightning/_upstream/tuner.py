@@ -1,6 +1,6 @@
 """Brings a learning rate that spawned or forked ranks have found back to their parent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from anyreduce._adapter import require_attributes
@@ -11,7 +11,8 @@ class Outcome(NamedTuple):
     """What a rank's fit(), or another entry point, has come to."""
 
     results: object
-    searches: list[Any]  # Of each LearningRateFinder.
+    searches: list[Any]  # Of each LearningRateFinder that the Trainer was given.
+    rates: dict[str, float]  # The attributes that any has set.
     was_only_a_search: bool
 
 
@@ -34,18 +35,24 @@ def call_in_rank(
         trainer.state.status = package.module("trainer.states").TrainerStatus.FINISHED
         trainer.state.stage = None
         results, was_only_a_search = None, True
-    return Outcome(results, [finder.optimal_lr for finder in finders], was_only_a_search)
+    name_of = package.module("tuner.lr_finder")._determine_lr_attr_name
+    rates = {
+        name_of(trainer.lightning_module, finder._attr_name): rate
+        for finder in _finders(package, trainer)  # By now, also the model's own.
+        if finder._update_attr and (rate := finder.optimal_lr and finder.optimal_lr.suggestion())
+    }
+    return Outcome(results, [finder.optimal_lr for finder in finders], rates, was_only_a_search)
 
 
-def adopt_searches(package: Package, trainer: Any, outcome: Outcome) -> None:
-    model = trainer.lightning_module
+def adopt_searches(package: Package, trainer: Any, args: Sequence[Any], outcome: Outcome) -> None:
+    """`args` are those of fit()."""
     for finder, search in zip(_finders(package, trainer), outcome.searches, strict=True):
         finder.optimal_lr = search
-        if search and finder._update_attr and (rate := search.suggestion()) is not None:
-            name = package.module("tuner.lr_finder")._determine_lr_attr_name(
-                model, finder._attr_name
-            )
-            package.module("utilities.parsing").lightning_setattr(model, name, rate)
+    for name, rate in outcome.rates.items():
+        for each in args:  # It may hold the rate, and only the ranks have attached it.
+            if isinstance(each, package.module("core").LightningDataModule):
+                trainer.datamodule, trainer.lightning_module.trainer = each, trainer
+        package.module("utilities.parsing").lightning_setattr(trainer.lightning_module, name, rate)
 
 
 def _finders(package: Package, trainer: Any) -> list[Any]:

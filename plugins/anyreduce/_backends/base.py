@@ -31,7 +31,7 @@ from anyreduce._errors import BackendError, CollectiveError, OptionError
 from anyreduce._log import count, summarize
 from anyreduce._rendezvous.config import WHOLE_JOB
 from anyreduce._rendezvous.deadline import timeout_of_call
-from anyreduce._rendezvous.monitor import PeerMonitor
+from anyreduce._rendezvous.monitor import PeerMonitor, describe_failure
 from anyreduce._rendezvous.rendezvous import Rendezvous
 
 if TYPE_CHECKING:
@@ -291,6 +291,15 @@ class Backend(abc.ABC):
         if os.getpid() != self._pid:
             raise CollectiveError("A forked child cannot use its parent's group.")
 
+    def family(self) -> list["Backend"]:
+        """Return this group, its subgroups, and theirs."""
+        return [self, *(each for subgroup in self.subgroups for each in subgroup.family())]
+
+    def explain_leaving(self, cause: BaseException) -> None:
+        """Have the ranks that wait for this one raise `cause`, once it has closed the group."""
+        for backend in self.family():
+            backend.monitor.cause_of_leaving = describe_failure(self.names[self.rank], cause)
+
     def closes_cleanly(self) -> bool:
         """Whether a close now is to finish what is under way: no exception is making it."""
         return not self.monitor.cause_of_leaving and self._is_ours_to_close()
@@ -298,9 +307,14 @@ class Backend(abc.ABC):
     def close(self) -> None:
         try:
             if self.closes_cleanly():
-                for backend in (self, *self.subgroups):
+                family = [each for each in self.family() if not each.closed]
+                for backend in family:
                     backend.queue.finish_own_calls()
-                    backend._finish_sends()
+                if senders := [each for each in family if each._has_sends_to_finish()]:
+                    for backend in family:
+                        backend._announce_closing()
+                    for backend in senders:
+                        backend._unwaited_sends.finish()
         finally:
             self.abort()
 
@@ -355,9 +369,12 @@ class Backend(abc.ABC):
     def _leave_callers_streams(self) -> None:  # noqa: B027
         """Called before a background call, which must not wait for the caller's later work."""
 
-    def _finish_sends(self) -> None:
-        if not (self.closed or self._failure):
-            self._unwaited_sends.finish()
+    def _has_sends_to_finish(self) -> bool:
+        return bool(self._unwaited_sends) and self._failure is None
+
+    def _announce_closing(self) -> None:
+        """Called before a close waits for sends, so that no peer waits for more than those."""
+        self.monitor.close()
 
     def _report(self, error: BaseException) -> None:  # noqa: B027
         """Called once, when the group fails, to tell the other ranks."""
@@ -453,8 +470,8 @@ class Backend(abc.ABC):
 class SingleRank(Backend):
     """A group of one. It is backend "none", and it stands in for shm and for our Gloo."""
 
-    def __init__(self, names: Sequence[int] = WHOLE_JOB) -> None:
-        super().__init__(rank=0, world_size=1, timeout=math.inf, names=names)
+    def __init__(self, timeout: float = math.inf, names: Sequence[int] = WHOLE_JOB) -> None:
+        super().__init__(0, 1, timeout, names)
 
     def __reduce__(self) -> tuple[type["SingleRank"], tuple[()]]:
         return SingleRank, ()  # Older Rays pickle a local Learner, and a lock cannot be.

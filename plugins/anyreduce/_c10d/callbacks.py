@@ -19,14 +19,14 @@ from anyreduce._patch import replace
 Callback = Callable[[Any], Any]
 _Future: Any = torch._C.Future  # Its then() returns this class, and never a subclass.
 _UNORDERED = (
-    "A callback of collect_all() makes a collective, and waits for a Future that is not of this "
-    "group's calls. Ranks could then make their calls in different orders.\n"
-    "Wait for that Future first, or make the collective after wait()."
+    "A callback of collect_all() makes a collective, and its Futures are not all of one group's "
+    "calls. Ranks could then make their calls in different orders.\n"
+    "Make the collective outside the callback, after wait()."
 )
 
 
 class _Origin(NamedTuple):
-    queue: CallQueue | None  # None if it also waits for a Future that is not ours.
+    queue: CallQueue | None  # None if it also waits for a Future from elsewhere.
     gpus: Sequence[torch.device]
     parts: Sequence[Any] = ()  # What collect_all() was given.
 
@@ -54,9 +54,9 @@ def _collect_all(futures: list[Any]) -> Any:
     collected = _stock_collect_all(futures)
     if ours := [_origins[future] for future in futures if future in _origins]:
         others_are_done = all(future in _origins or future.done() for future in futures)
-        has_a_place = others_are_done and all(origin.queue for origin in ours)
+        has_a_place = others_are_done and all(origin.queue is ours[0].queue for origin in ours)
         gpus = list({gpu for origin in ours for gpu in origin.gpus})
-        _origins[collected] = _Origin(ours[0].queue if has_a_place else None, gpus, futures)
+        _origins[collected] = _Origin(ours[0].queue if has_a_place else None, gpus, tuple(futures))
     return collected
 
 

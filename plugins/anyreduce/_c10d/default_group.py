@@ -55,7 +55,7 @@ def closer_of_default_group(backend: Backend) -> Callable[[], None]:
     opened = weakref.ref(dist.group.WORLD)
 
     def destroy() -> None:
-        for subgroup in list(backend.subgroups):  # Older torch closes none.
+        for subgroup in backend.family()[1:]:  # Older torch closes none.
             subgroup.close()
         if dist.is_initialized() and dist.group.WORLD is opened():
             dist.destroy_process_group()
@@ -78,5 +78,6 @@ def _create(options: Any, _: object) -> GroupBase:
         return offered
     if not isinstance(default := dist.group.WORLD, GroupBase):
         raise BackendError("No group of anyreduce's is open. Call anyreduce.init() first.")
-    place = options.store, options.group_rank, options.global_ranks_in_group
+    names = options.global_ranks_in_group or range(options.group_size)
+    place = options.store, options.group_rank, names
     return default.over(open_subgroup(default._backend, *place, options.timeout.total_seconds()))

@@ -22,6 +22,7 @@ from anyreduce._c10d.async_saves import finish_saves
 from anyreduce._c10d.work import completed_work
 from anyreduce._compiling import never_compiled
 from anyreduce._plan import Plan
+from anyreduce._process.shutdown import is_failure
 from anyreduce._rendezvous.store import join_store
 
 # torch's stubs give the methods overloads that a Python group is never called with.
@@ -46,7 +47,9 @@ def open_subgroup(
     parent: Backend, store: dist.Store, rank: int, names: Sequence[int], timeout: float
 ) -> Backend:
     is_alone = len(names) == 1
-    subgroup = SingleRank(names) if is_alone else parent.new_group(store, rank, names, timeout)
+    subgroup = (
+        SingleRank(timeout, names) if is_alone else parent.new_group(store, rank, names, timeout)
+    )
     parent.subgroups.add(subgroup)
     subgroup.timesheet = parent.timesheet
     return subgroup
@@ -81,15 +84,17 @@ class GroupBase(_Stock):  # type: ignore[misc]
         self._before_coalescing: Call | None = None
         self._checkpoints: Self | None = None
         self._host_calls: Self | None = None
+        self._is_bound = False  # To a GPU, by device_id=. Stock then gives barriers to NCCL.
 
     def over(self, backend: Backend) -> Self:
         """Return a group like this one, over a subgroup of its backend."""
         assert self._store
         return type(self)(self.plan, backend, self._store, self.identity)
 
-    def separate_host_calls(self, store: dist.Store) -> None:
+    def separate_host_calls(self, store: dist.Store, *, is_bound: bool) -> None:
         """Give CPU tensors an order of their own, as stock does when Gloo has them and NCCL not."""
         self._host_calls = self.over(self._open_twin(dist.PrefixStore("host calls", store)))
+        self._is_bound = is_bound
 
     def for_device(self, device: torch.device) -> Self:
         return self._host_calls if self._host_calls and device.type == "cpu" else self
@@ -125,6 +130,8 @@ class GroupBase(_Stock):  # type: ignore[misc]
             backend.timeout = timeout.total_seconds()
 
     def shutdown(self) -> None:
+        if is_failure(error := sys.exc_info()[1]):  # In a `finally` block.
+            self._backend.explain_leaving(error)
         if self._backend.closes_cleanly():
             finish_saves()
         self._close()

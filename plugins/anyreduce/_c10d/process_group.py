@@ -46,6 +46,8 @@ def _collective(method: Callable[..., Results]) -> Callable[..., dist.Work]:
             group = group.for_checkpoints()
         elif group._host_calls and (tensors := tensors_in(args)):
             group = group.for_device(tensors[0].device)
+        elif group._host_calls and not group._is_bound:  # A barrier.
+            group = group.for_device(getattr(opts, "device", HOST))
         if timeout is None and caller is Caller.WAITS:  # The common case, by the shortest way.
             return completed_work(method(group, *args, **kwargs), same_stream=True)
         with call_timeout(timeout):

@@ -71,7 +71,7 @@ def open_in_place(stock: Stock, call: Call, plan: Plan) -> Any:
             replace(torch._C, "_nccl_version", lambda: _NCCL_VERSION, must_exist=False)
             replace(torch._C, "_nccl_version_suffix", bytes, must_exist=False)
         if len(set(libraries.values())) > 1:
-            group.separate_host_calls(store)
+            group.separate_host_calls(store, is_bound=bool(call.get("device_id")))
         skip_staging()
         if call.get("device_id"):  # Ours stays unbound, or torch would try to split it.
             warnings.filterwarnings("ignore", r"barrier\(\): using the device under current")

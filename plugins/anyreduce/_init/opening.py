@@ -96,7 +96,7 @@ def _try_to_open(
         backend, started = None, time.monotonic()
         try:
             open_backend = pkgutil.resolve_name(spec.implementation)
-            backend = SingleRank() if is_alone else open_backend(context)
+            backend = SingleRank(rendezvous.timeout) if is_alone else open_backend(context)
             cleanup.callback(backend.close)
             # Enough float32s for shm to go through all of its stages, and use a slot again.
             self_test = partial(check_values, backend, device, 3 * backend.chunk_bytes // 4 + 1000)

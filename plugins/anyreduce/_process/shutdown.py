@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from typing import TypeGuard
 
 from anyreduce._log import print_to_stderr
 
@@ -33,6 +34,12 @@ def handling_an_error() -> bool:
     """Whether the main thread is in an `except` block, or in a `finally` on its way to one."""
     handled: object = sys._current_exceptions().get(threading.main_thread().ident or 0)
     return (handled[1] if isinstance(handled, tuple) else handled) is not None
+
+
+def is_failure(error: object) -> TypeGuard[BaseException]:
+    if isinstance(error, SystemExit):
+        return bool(error.code)
+    return isinstance(error, Exception | KeyboardInterrupt) and not isinstance(error, StopIteration)
 
 
 def uncaught_error() -> BaseException | None:

@@ -14,7 +14,7 @@ from anyreduce._rendezvous.sockets import Selector, close_on_fork
 
 _HELLO = struct.Struct("!32sII")
 _MOST_UNVERIFIED = 128
-SAME_TOKEN = "Ranks of different users, containers or hosts all need the same ANYREDUCE_TOKEN."
+SAME_TOKEN = "Ranks that differ in user, home folder or host all need the same ANYREDUCE_TOKEN."
 _REFUSAL = (
     "The port that this rank was given belongs to another job, or rank 0 has another token.\n"
     f"Give each job a MASTER_PORT of its own. {SAME_TOKEN}"

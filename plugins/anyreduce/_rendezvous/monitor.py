@@ -123,6 +123,8 @@ class PeerMonitor:
         """Return the cause that one of them has given, for a transport that only saw it hang up."""
         deadline, peers = time.monotonic() + _EXIT_GRACE, self.connections
         with self._reading:
+            if self._closed.is_set():
+                return None
             peers.read(0)
             # A goodbye comes on another socket, or by way of rank 0.
             while not (cause := self._cause_among(lost)) and time.monotonic() < deadline:

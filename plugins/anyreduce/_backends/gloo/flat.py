@@ -1,6 +1,7 @@
 """Collectives over Gloo, through host memory: some builds of it crash on a GPU tensor."""
 
 import concurrent.futures
+import contextlib
 import functools
 import hashlib
 import math
@@ -20,6 +21,7 @@ from anyreduce._backends.chunks import chunks, read_chunk, write_chunk
 from anyreduce._backends.descriptions import disagreement
 from anyreduce._backends.gloo.waiting import (
     BARRIER_TAG,
+    CLOSING_TAG,
     SPARE_TIME,
     OnAThread,
     disconnect,
@@ -37,6 +39,7 @@ from anyreduce._backends.library import (
 from anyreduce._backends.locations import describe_location
 from anyreduce._backends.transfers import Transfer
 from anyreduce._errors import CollectiveError
+from anyreduce._log import name_ranks
 from anyreduce._rendezvous.deadline import POLL_INTERVAL, Deadline, timeout_of_call
 from anyreduce._rendezvous.monitor import PeerMonitor
 
@@ -62,6 +65,9 @@ class Gloo(Backend):
         else:
             self._gloo = gloo(store, rank, world_size, gloos_timeout)
         self._interrupted = self._comparing = False
+        # Once this rank is closing: its notices of that, and by global rank those of its peers.
+        self._own_notices: list[dist.Work] = []
+        self._notices: dict[int, OnAThread] = {}
 
     @override
     def monitored_barrier(self) -> None:
@@ -125,6 +131,8 @@ class Gloo(Backend):
                 raise CollectiveError("This group is closed.")
             self.require_usable()  # Another thread may have failed it.
             deadline.check(peers)
+            if any(self._notices[peer].is_completed() for peer in self._notices.keys() & peers):
+                raise CollectiveError(f"It is never received, since {name_ranks(peers)} has left.")
             if self._comparing:
                 self._require_all_ranks()
 
@@ -144,6 +152,16 @@ class Gloo(Backend):
         if from_gloo and (cause := self.monitor.cause_of_loss(self.monitor.connections.inbox)):
             self.monitor.report(error := cause)
         super()._raise(error)
+
+    @override
+    def _announce_closing(self) -> None:
+        super()._announce_closing()
+        for peer in set(range(self.world_size)) - {self.rank}:
+            with contextlib.suppress(RuntimeError):  # It has gone already.
+                sent, received = ([empty([1], torch.uint8, HOST)] for _ in range(2))
+                self._own_notices.append(self._gloo.send(sent, peer, CLOSING_TAG))
+                notice = self._gloo.recv(received, peer, CLOSING_TAG)
+                self._notices[self.names[peer]] = OnAThread(notice)
 
     @override
     def _interrupt(self) -> None:
@@ -220,10 +238,11 @@ class Gloo(Backend):
     def _close(self) -> None:
         self.monitor.close()  # First, so that the cause is there when Gloo hangs up.
         # A failure's traceback keeps Gloo alive, and the others would go on waiting.
-        if self._failure or self._unwaited_sends:
+        waits = [*self._unwaited_sends.copy(), *(each.outcome for each in self._notices.values())]
+        if self._failure or waits:
             disconnect(self._gloo)
             # A thread that leaves Gloo while Python exits would abort the process.
-            concurrent.futures.wait(list(self._unwaited_sends), POLL_INTERVAL)
+            concurrent.futures.wait(waits, 10 * POLL_INTERVAL)
         del self._gloo
 
     @errors_from("Gloo")

@@ -14,7 +14,7 @@ from anyreduce._backends.library import HOST, empty
 from anyreduce._rendezvous.deadline import POLL_INTERVAL
 from anyreduce._rendezvous.monitor import start_thread
 
-BARRIER_TAG, _UNANSWERED_TAG = 2**31 - 2, 2**31 - 3
+BARRIER_TAG, _UNANSWERED_TAG, CLOSING_TAG = 2**31 - 2, 2**31 - 3, 2**31 - 4
 # Gloo's own limit must never end a wait, since its clock runs on while the job is paused.
 SPARE_TIME = timedelta(days=7)
 _TURN = timedelta(seconds=POLL_INTERVAL)

@@ -199,10 +199,9 @@ class Shm(Backend):
             self._buffer.leave_streams()
 
     @override
-    def _finish_sends(self) -> None:
-        if self._unwaited_sends:  # A peer that is closing too may be waiting to send to this rank.
-            self._p2p.read_everything()
-        super()._finish_sends()
+    def _announce_closing(self) -> None:
+        self._close_mesh()
+        self._p2p.read_everything()
 
     @override
     def _report(self, error: BaseException) -> None:
