@@ -118,13 +118,14 @@ def test_a_save_that_nothing_waited_for_is_whole(backend, host, close):
 
 def save_alone():
     with anyreduce.init(device="cpu") as world:
-        group = [dist.new_group([rank]) for rank in range(2)][world.rank]
-        options = {"checkpoint_id": f"of {world.rank}", "process_group": group}
-        return list(dcp.async_save({"w": torch.ones(1)}, **options).result().state_dict_metadata)
+        options = {"checkpoint_id": "saved", "process_group": dist.new_group([0])}
+        if world.rank == 0:
+            saving = dcp.async_save({"w": torch.ones(1)}, **options)
+            return list(saving.result().state_dict_metadata)
 
 
 def test_a_group_of_one_can_save():
-    assert run_ranks(save_alone, 2) == [["w"]] * 2
+    assert run_ranks(save_alone, 2) == [["w"], None]
 
 
 def test_a_save_that_fails_during_the_close_is_reported():

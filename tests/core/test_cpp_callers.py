@@ -37,6 +37,9 @@ def every_operator(device, library):
             "reduce_scatter_tensor": ([whole, "sum", 2], 2 * rows),
             "reduce_scatter_tensor_out": ([whole, "sum", 2], 2 * rows),
             "reduce_scatter_tensor_coalesced": ([[whole], "sum", 2], 2 * rows),
+            "reduce": ([new(), 0, "sum"], None if rank else rows + others),
+            "gather": ([new(), 0], None if rank else whole),
+            "scatter": ([whole.view(2, 2, 4), 0], rows),
             "all_to_all_single": ([new(), [1, 1], [1, 1]], swapped),
             "shard_dim_alltoall": ([new(), 0, 1], whole.chunk(2, 1)[rank]),
         }
@@ -53,7 +56,8 @@ def every_operator(device, library):
             out = {"out": torch.empty_like(expected)} if operator.endswith("_out") else {}
             result = getattr(getattr(torch.ops, found[operator]), operator)(*arguments, name, **out)
             result = result[0] if isinstance(result, list) else result
-            assert ops.wait_tensor(result).equal(expected), operator
+            values = ops.wait_tensor(result).flatten()
+            assert expected is None or values.equal(expected.flatten()), operator
         if "isend" in found and not library:
             sent, received = ops.isend(new(), peer, 0, name), ops.irecv(new(), peer, 0, name)
             assert ops.wait_tensor(received).equal(others)

@@ -18,7 +18,7 @@ class Outcome(NamedTuple):
 
 def require_tuner_hooks(package: Package) -> None:
     finder = package.module("callbacks").LearningRateFinder()
-    require_attributes(finder, "optimal_lr", "_update_attr", "_attr_name")
+    require_attributes(finder, "_update_attr", "_attr_name")
     require_attributes(package.module("tuner.lr_finder"), "_determine_lr_attr_name")
     require_attributes(package.module("trainer.call"), "_TunerExitException", "_call_teardown_hook")
 
@@ -39,9 +39,9 @@ def call_in_rank(
     rates = {
         name_of(trainer.lightning_module, finder._attr_name): rate
         for finder in _finders(package, trainer)  # By now, also the model's own.
-        if finder._update_attr and (rate := finder.optimal_lr and finder.optimal_lr.suggestion())
+        if finder._update_attr and (rate := (search := _search(finder)) and search.suggestion())
     }
-    return Outcome(results, [finder.optimal_lr for finder in finders], rates, was_only_a_search)
+    return Outcome(results, list(map(_search, finders)), rates, was_only_a_search)
 
 
 def adopt_searches(package: Package, trainer: Any, args: Sequence[Any], outcome: Outcome) -> None:
@@ -53,6 +53,10 @@ def adopt_searches(package: Package, trainer: Any, args: Sequence[Any], outcome:
             if isinstance(each, package.module("core").LightningDataModule):
                 trainer.datamodule, trainer.lightning_module.trainer = each, trainer
         package.module("utilities.parsing").lightning_setattr(trainer.lightning_module, name, rate)
+
+
+def _search(finder: Any) -> Any:
+    return getattr(finder, "optimal_lr", None)  # In older releases, only a search sets it.
 
 
 def _finders(package: Package, trainer: Any) -> list[Any]:
