@@ -49,7 +49,7 @@ VARY_WITH_TORCH = [
     f"tests/core/test_{name}.py"
     for name in (
         *("background", "conformance", "like_gloo", "overlap", "probe", "shards"),
-        *("torch_distributed", "waits", "wrap"),
+        *("cpp_callers", "torch_distributed", "waits", "wrap"),
     )
 ]
 TRAINING_ON_CPUS = (
