@@ -76,7 +76,7 @@ class BackendChoice(Hooks):
         if not self.cluster_environment.creates_processes_externally:
             os.environ[STARTER_VARIABLE] = str(os.getpid())
             if self.num_nodes == 1:
-                os.environ[TOKEN_VARIABLE] = job_token(on_one_host=False) or new_token()
+                os.environ[TOKEN_VARIABLE] = job_token() or new_token()
 
     def _make_plan(self) -> None:
         if self._is_single_device:

@@ -103,9 +103,7 @@ class _Launcher(_Stock):  # type: ignore[misc]
         state = None if method == "fork" else stock._GlobalStateSnapshot.capture()
         shared = {
             "MASTER_PORT": str(strategy.cluster_environment.main_port),
-            TOKEN_VARIABLE: new_token()
-            if strategy.num_nodes == 1
-            else job_token(on_one_host=False),
+            TOKEN_VARIABLE: new_token() if strategy.num_nodes == 1 else job_token(),
         }
         variables = [{**shared, "LOCAL_RANK": str(rank)} for rank in range(strategy.num_processes)]
         work = functools.partial(self._run_rank, call, state)

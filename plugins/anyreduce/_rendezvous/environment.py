@@ -76,8 +76,8 @@ def is_launched_as(rank: int, world_size: int) -> bool:
     return (os.environ.get("RANK"), os.environ.get("WORLD_SIZE")) == (str(rank), str(world_size))
 
 
-def job_token(*, on_one_host: bool) -> str:
-    """Return the launcher's token, or else the user's own. Between hosts there may be neither."""
+def job_token(*, on_one_host: bool = False) -> str:
+    """Return the launcher's token, if any. With none, ranks `on_one_host` use their user's."""
     return os.environ.get(TOKEN_VARIABLE, "").strip() or (users_secret() if on_one_host else "")
 
 
