@@ -40,6 +40,7 @@ def assert_the_shared_names(package, connector, leading):
 
     scripts = find(package, "strategies.launchers", "_SubprocessScriptLauncher")
     assert scripts(None, 2, 1).procs == []
+    assert "self._call_children_scripts()" in inspect.getsource(scripts.launch)
     launcher = find(package, LAUNCHERS, "_MultiProcessingLauncher")
     call = ["process_idx", *leading, "function", "args", "kwargs", "return_queue", "global_states"]
     assert parameters(launcher._wrapping_function) == call
@@ -85,3 +86,27 @@ def test_fabric(package):
     assert "with _InfiniteBarrier() as barrier:" in inspect.getsource(fabric.rank_zero_first)
     with pytest.raises(RuntimeError, match="must call"):
         fabric(accelerator="cpu", strategy="ddp")._validate_launched()
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_logging_and_the_tuner(package):
+    results = find(package, f"{CONNECTORS}.logger_connector.result", "_ResultCollection")
+    assert "self.update_metrics(key, value, batch_size)" in inspect.getsource(results.log)
+    assert "self._get_cache(result_metric, on_step)" in inspect.getsource(results.metrics)
+    log = inspect.getsource(find(package, "core", "LightningModule.log"))
+    assert "sync_dist_fn=trainer.strategy.reduce" in log
+
+    caller = inspect.getsource(find(package, "trainer.call", "_call_and_handle_interrupt"))
+    handler = caller.split("except _TunerExitException:")[1].split("except ")[0]
+    assert handler.split("\n\n")[0].split() == [
+        *("_call_teardown_hook(trainer)", "trainer._teardown()"),
+        *(
+            "trainer.state.status",
+            "=",
+            "TrainerStatus.FINISHED",
+            "trainer.state.stage",
+            "=",
+            "None",
+        ),
+    ]
+    assert "self.optimal_lr = " in inspect.getsource(find(package, "callbacks.lr_finder"))
