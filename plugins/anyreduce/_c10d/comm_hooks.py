@@ -28,5 +28,6 @@ def serve_comm_hooks() -> None:
             from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
             self.register_comm_hook(self.process_group, default_hooks.fp16_compress_hook)
+            self.logger._set_comm_hook_name(str(comm_hook_type))
         else:
             stock(self, comm_hook_type)
