@@ -87,6 +87,7 @@ def train_with_builtin_hooks(device):
         for kind in dist.BuiltinCommHookType.__members__.values():
             model = group.wrap(torch.nn.Linear(1, 1).to(group.device))
             model._register_builtin_comm_hook(kind)
+            assert model._get_ddp_logging_data()["comm_hook"] == str(kind)
             model(torch.tensor([group.rank + 1 + 2**-14], device=group.device)).backward()
             gradients.append(model.module.weight.grad.item())
     return gradients
