@@ -3,6 +3,7 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from anyreduce import _legacy  # noqa: F401 (before pickle asks for an old module)
 from anyreduce._errors import (
     AnyReduceError,
     BackendError,

@@ -21,12 +21,13 @@ from anyreduce._devices.placement import (
     require_on_device,
     resolve,
 )
-from anyreduce._errors import DependencyError
+from anyreduce._errors import DependencyError, is_timeout, timeout_error
 from anyreduce._facts import RankFacts
 from anyreduce._group import backend_of, current_group, lifetime_of
 from anyreduce._init.api import init_group, init_single_rank
 from anyreduce._intercept.hooks import is_serving
 from anyreduce._launch.function import run_ranks
+from anyreduce._legacy import OldModule
 from anyreduce._log import announce, count, log, summarize
 from anyreduce._options import (
     BACKEND_VARIABLE,
@@ -48,4 +49,5 @@ from anyreduce._rendezvous.environment import (
     job_token,
 )
 from anyreduce._rendezvous.sockets import LOOPBACK
+from anyreduce._table import Name, Patch, Table, install
 from anyreduce._versions import LIGHTNING, RAY, Dependency, warn_if_untested

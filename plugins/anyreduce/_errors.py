@@ -1,4 +1,4 @@
-"""The exceptions. Each holds only its message, so that it survives pickling."""
+"""The exceptions. Each takes only its message, so that it survives pickling."""
 
 
 class AnyReduceError(RuntimeError):
@@ -20,9 +20,22 @@ class BackendError(AnyReduceError):
 class CollectiveError(AnyReduceError):
     """A rank is gone, late, or doing something other than the rest. The group is unusable."""
 
+    _timed_out = False
+
 
 class DependencyError(AnyReduceError, ImportError):
     """An adapter's framework is missing, too old, or has changed in a way that breaks it."""
+
+
+def timeout_error(message: str) -> CollectiveError:
+    error = CollectiveError(message)
+    error._timed_out = True
+    return error
+
+
+def is_timeout(error: BaseException) -> bool:
+    """Whether a rank has given up waiting: this one, or the one whose error this repeats."""
+    return isinstance(error, CollectiveError) and error._timed_out
 
 
 def error_named(name: str) -> type[AnyReduceError]:

@@ -20,10 +20,10 @@ class Dependency:
 
     @property
     def version(self) -> str:
-        return str(getattr(importlib.import_module(self.package), "__version__", "unversioned"))
+        return _version(self.package)
 
     def is_at_least(self, release: str) -> bool:
-        return _release(self.version) >= _release(release)
+        return is_at_least(self.package, release)
 
     @contextlib.contextmanager
     def adapting(self, extra: str) -> Iterator[None]:
@@ -66,6 +66,14 @@ def warn_if_untested(dependency: Dependency) -> None:
             f"{dependency.version}. If something fails, update anyreduce or go back to that.",
             stacklevel=3,
         )
+
+
+def is_at_least(package: str, release: str) -> bool:
+    return _release(_version(package)) >= _release(release)
+
+
+def _version(package: str) -> str:
+    return str(getattr(importlib.import_module(package), "__version__", "unversioned"))
 
 
 def _release(version: str) -> tuple[int, ...]:

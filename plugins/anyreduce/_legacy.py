@@ -1,0 +1,31 @@
+"""The old names that stored pickles hold. Nothing else may use them."""
+
+import pkgutil
+import sys
+from types import ModuleType
+
+
+class OldModule(ModuleType):
+    """Stands under the name of a module that has gone, so that pickle finds what it held.
+
+    Each keyword is one of its names, with today's object or its path as "module:name". A path is
+    imported only when a pickle asks for it.
+    """
+
+    def __init__(self, name: str, /, **members: object) -> None:
+        super().__init__(name)
+        self._members, self.__path__ = members, []
+        sys.modules[name] = self
+
+    def __getattr__(self, name: str) -> object:
+        if (found := self._members.get(name)) is None:
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        return pkgutil.resolve_name(found) if isinstance(found, str) else found
+
+
+class Membership:
+    """A Group of one held this in release 0.1.0. Group.__setstate__ discards it."""
+
+
+OldModule("anyreduce._startup", init="anyreduce:init")
+OldModule("anyreduce._membership", Membership=Membership)
