@@ -38,6 +38,11 @@ def is_timeout(error: BaseException) -> bool:
     return isinstance(error, CollectiveError) and error._timed_out
 
 
+def restated(error: BaseException, message: str) -> CollectiveError:
+    """Return `error` in other words, and without its traceback. A timeout stays one."""
+    return timeout_error(message) if is_timeout(error) else CollectiveError(message)
+
+
 def error_named(name: str) -> type[AnyReduceError]:
     """Return the class of an error that another rank has reported by name."""
     kinds = (OptionError, PlacementError, BackendError, CollectiveError)

@@ -16,7 +16,7 @@ from anyreduce._c10d.async_saves import finish_saves, track_saves
 from anyreduce._compiling import never_compiled
 from anyreduce._ddp.replica import Replica, backends_for_copies
 from anyreduce._devices.placement import require_on_device
-from anyreduce._errors import CollectiveError, OptionError
+from anyreduce._errors import OptionError
 from anyreduce._options import parse_choice
 from anyreduce._plan import Plan, uses_torch_distributed
 from anyreduce._process.shutdown import is_failure, uncaught_error
@@ -149,7 +149,7 @@ class GroupLifetime:
         rank that has failed is not stuck, so its watchdog leaves it to the program.
         """
         # Without the traceback, whose frames would keep a model's memory after running out of it.
-        self._failure = cause and CollectiveError(describe_failure(self._backend.rank, cause))
+        self._failure = cause and describe_failure(self._backend.rank, cause)
         suspended = self._backend.monitor.exit_suspended
         (suspended.clear if cause is None else suspended.set)()
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from anyreduce._backends.call import Call
 from anyreduce._backends.gil import short_switch_interval
 from anyreduce._backends.streams import SideStreams, StreamOrder
-from anyreduce._errors import CollectiveError
+from anyreduce._errors import CollectiveError, timeout_error
 from anyreduce._log import log
 from anyreduce._rendezvous.deadline import POLL_INTERVAL, Deadline, Stopwatch, timeout_of_call
 
@@ -263,7 +263,7 @@ class CallQueue:
         while (left := timeout - stopwatch.read()) > 0:
             if concurrent.futures.wait([call.outcome], min(left, POLL_INTERVAL)).done:
                 return
-        raise CollectiveError(
+        raise timeout_error(
             f"wait() gave up on {call.name} after {timeout:g} s, since another rank is late.\n"
             "The call goes on. Wait again, or give a longer timeout."
         )

@@ -27,7 +27,7 @@ from anyreduce._backends.streams import refuse_capture, tensors_in
 from anyreduce._backends.timing import Timesheet, is_profiling, span
 from anyreduce._backends.transfers import Transfer, UnwaitedSends
 from anyreduce._compiling import never_compiled
-from anyreduce._errors import BackendError, CollectiveError, OptionError
+from anyreduce._errors import BackendError, CollectiveError, OptionError, restated
 from anyreduce._log import count, summarize
 from anyreduce._rendezvous.config import WHOLE_JOB
 from anyreduce._rendezvous.deadline import timeout_of_call
@@ -100,7 +100,7 @@ class Backend(abc.ABC):
         self.queue = CallQueue(self, self._lock)
         self.timesheet: Timesheet | None = None
         self.chunk_bytes = 1 << 20
-        self._failure: str | None = None
+        self._failure: CollectiveError | None = None
         self._pid = os.getpid()
 
     def all_reduce(
@@ -278,14 +278,15 @@ class Backend(abc.ABC):
     def fail(self, error: BaseException) -> None:
         """Mark the group as failed, and tell the other ranks why."""
         if self._failure is None and not self.closed and os.getpid() == self._pid:
-            self._failure = str(error) if isinstance(error, CollectiveError) else summarize(error)
+            is_ours = isinstance(error, CollectiveError)
+            self._failure = restated(error, str(error) if is_ours else summarize(error))
             self._report(error)
             if self._monitors_calls:
                 self.monitor.report(error)
 
     def require_usable(self) -> None:
-        if self._failure is not None:
-            raise CollectiveError(f"This group failed earlier, and stays failed. {self._failure}")
+        if failure := self._failure:
+            raise restated(failure, f"This group failed earlier, and stays failed. {failure}")
         if self.closed:
             raise CollectiveError("This group is closed. Open another with anyreduce.init().")
         if os.getpid() != self._pid:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Collection
 
 from anyreduce._errors import CollectiveError
-from anyreduce._rendezvous.frames import GOODBYE, MESSAGE, frame, take_frames
+from anyreduce._rendezvous.frames import GOODBYE, MESSAGE, failure_frame, failure_in, take_frames
 from anyreduce._rendezvous.sockets import UNREACHABLE, Selector
 
 # Where ranks outnumber cores, the one that is waited for may need this very core.
@@ -35,8 +35,8 @@ class Connections:
     def __init__(self) -> None:
         self.inbox: dict[int, collections.deque[bytes]] = {}
         self.closed_at: dict[int, float] = {}
-        self.said_goodbye: dict[int, str] = {}
-        self.failure: str | None = None
+        self.said_goodbye: dict[int, CollectiveError | None] = {}
+        self.failure: CollectiveError | None = None
         self._over_tcp = False
         self._sockets: dict[int, socket.socket] = {}
         self._is_readable: dict[int, Callable[[int], object]] = {}
@@ -76,7 +76,7 @@ class Connections:
             except OSError as error:
                 data = b""
                 if error.errno in UNREACHABLE and self.failure is None:
-                    self.failure = (
+                    self.failure = CollectiveError(
                         f"Lost rank {peer}: its host has stopped answering.\n"
                         "Check that host, and the network between it and rank 0's."
                     )
@@ -111,9 +111,9 @@ class Connections:
             self.inbox[peer].appendleft(message)
         return False
 
-    def close(self, cause: str) -> None:
+    def close(self, cause: CollectiveError | None) -> None:
         """Shut down and drain first: with unread data, closing would reset the connection."""
-        self.send(frame(GOODBYE, cause.encode(errors="replace")))
+        self.send(failure_frame(cause, GOODBYE))
         if self._over_tcp:
             for sock in self._sockets.values():
                 with contextlib.suppress(OSError):
@@ -132,9 +132,9 @@ class Connections:
             if kind == MESSAGE:
                 self.inbox[peer].append(payload)
             elif kind == GOODBYE:
-                self.said_goodbye[peer] = payload.decode(errors="replace")
+                self.said_goodbye[peer] = failure_in(payload) if payload else None
             elif self.failure is None:
-                self.failure = payload.decode(errors="replace")
+                self.failure = failure_in(payload)
 
 
 def _readiness_test(sock: socket.socket) -> Callable[[int], object]:

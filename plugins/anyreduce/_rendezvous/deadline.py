@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 
-from anyreduce._errors import CollectiveError
+from anyreduce._errors import timeout_error
 from anyreduce._log import log, name_ranks
 from anyreduce._rendezvous.sockets import close_on_fork
 
@@ -83,7 +83,7 @@ class Deadline:
             raise KeyboardInterrupt
         late = name_ranks(waiting_for) if waiting_for else "another rank"
         if waited >= self._timeout:
-            raise CollectiveError(
+            raise timeout_error(
                 f"Gave up on {late} after {self._timeout:g} s, waiting {self._doing}.\n"
                 "See what that process is doing. If it is only slow, give a longer timeout."
             )

@@ -3,19 +3,26 @@
 import struct
 from collections.abc import Iterator
 
-from anyreduce._errors import CollectiveError
+from anyreduce._errors import CollectiveError, is_timeout, timeout_error
 
 MESSAGE, FAILURE, GOODBYE = 1, 2, 3
 LARGEST_PAYLOAD = 16 << 20
 _HEADER = struct.Struct("!BI")
+_TIMEOUT = b"\0"  # Before the text of a failure that is one.
 
 
 def frame(kind: int, payload: bytes = b"") -> bytes:
     return _HEADER.pack(kind, len(payload)) + payload
 
 
-def failure_frame(reason: str) -> bytes:
-    return frame(FAILURE, reason.encode(errors="replace"))
+def failure_frame(cause: CollectiveError | None, kind: int = FAILURE) -> bytes:
+    text = str(cause or "").encode(errors="replace")
+    return frame(kind, _TIMEOUT + text if cause and is_timeout(cause) else text)
+
+
+def failure_in(payload: bytes) -> CollectiveError:
+    text = payload.removeprefix(_TIMEOUT).decode(errors="replace")
+    return timeout_error(text) if payload.startswith(_TIMEOUT) else CollectiveError(text)
 
 
 def not_anyreduce(peer: int) -> CollectiveError:

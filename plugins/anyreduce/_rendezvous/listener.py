@@ -8,6 +8,7 @@ import socket
 import struct
 from typing import NamedTuple
 
+from anyreduce._errors import CollectiveError
 from anyreduce._log import descriptor_advice
 from anyreduce._rendezvous.frames import failure_frame
 from anyreduce._rendezvous.sockets import Selector, close_on_fork
@@ -89,7 +90,7 @@ class Listener:
                 return Peer(rank, world_size, sock)
             self.has_refused = True
             with contextlib.suppress(OSError):
-                sock.send(failure_frame(_REFUSAL))
+                sock.send(failure_frame(CollectiveError(_REFUSAL)))
         sock.close()
         return None
 

@@ -1,6 +1,7 @@
 """Detects a dead, late or failed rank over our own sockets, which NCCL and Gloo report late."""
 
 import atexit
+import copy
 import json
 import threading
 import time
@@ -8,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from anyreduce._errors import CollectiveError
+from anyreduce._errors import CollectiveError, restated, timeout_error
 from anyreduce._log import LOOK_IN_ITS_OUTPUT, name_ranks, summarize
 from anyreduce._process.shutdown import exit_after_grace
 from anyreduce._rendezvous.config import WHOLE_JOB
@@ -26,10 +27,11 @@ _DETECTION_DELAY = 1.0
 _WAIT_FOR_PEERS, _WAIT_FOR_RANK_0 = 2.0, 5.0
 
 
-def describe_failure(rank: int, error: BaseException) -> str:
+def describe_failure(rank: int, error: BaseException) -> CollectiveError:
+    """Return what the other ranks are to raise."""
     if isinstance(error, CollectiveError):  # It names the rank at fault, which may be another.
-        return str(error)
-    return f"The group failed on rank {rank}, with {summarize(error)}"
+        return restated(error, str(error))
+    return CollectiveError(f"The group failed on rank {rank}, with {summarize(error)}")
 
 
 def start_thread(call: Callable[[], T], name: str) -> tuple[threading.Thread, Future[T]]:
@@ -60,7 +62,7 @@ class PeerMonitor:
     def __init__(self, rank: int, names: Sequence[int] = WHOLE_JOB) -> None:
         self.rank, self.names, self.connections = rank, names, Connections()
         self.exit_suspended, self._closed = threading.Event(), threading.Event()
-        self.cause_of_leaving = ""
+        self.cause_of_leaving: CollectiveError | None = None
         self._reading = threading.RLock()
         self._watchdog: threading.Thread | None = None
 
@@ -131,7 +133,7 @@ class PeerMonitor:
                 if not lost or peers.closed_at.keys() & lost:
                     break
                 peers.read(POLL_INTERVAL / 4)
-        return CollectiveError(cause) if cause else None
+        return cause
 
     def run(self, call: Callable[[], T], timeout: float) -> T:
         """Make an uninterruptible call on a thread, and abandon it if a peer is lost or late.
@@ -146,7 +148,7 @@ class PeerMonitor:
                 self._require_open()
                 # A rank that has left without an error may have no part in this group.
                 if cause := self._cause_among(self._long_gone()):
-                    raise CollectiveError(cause)
+                    raise cause
                 self.check()
                 # Later than any wait inside the call, since those can name the rank.
                 if stopwatch.read() > timeout + REPORT_DELAY + 1:
@@ -206,9 +208,9 @@ class PeerMonitor:
         ended, now = list(self.connections.closed_at.items()), time.monotonic()
         return [peer for peer, when in ended if now - when > _DETECTION_DELAY]
 
-    def _cause_among(self, peers: Collection[int]) -> str | None:
+    def _cause_among(self, peers: Collection[int]) -> CollectiveError | None:
         causes = (self.connections.said_goodbye.get(peer) for peer in sorted(peers))
-        return self.connections.failure or next(filter(None, causes), None)
+        return copy.copy(self.connections.failure or next(filter(None, causes), None))
 
     def _require_open(self) -> None:
         if self._closed.is_set():
@@ -217,7 +219,7 @@ class PeerMonitor:
     def _raise_if_lost(self, waiting: Collection[int]) -> None:
         peers = self.connections
         if peers.failure is not None:
-            raise CollectiveError(peers.failure)
+            raise copy.copy(peers.failure)  # Each raise has a traceback of its own.
         if not peers.closed_at:
             return
         dead, now = peers.closed_at.keys() - peers.said_goodbye.keys(), time.monotonic()
@@ -228,7 +230,7 @@ class PeerMonitor:
             )
         if left := peers.said_goodbye.keys() & waiting:
             if cause := self._cause_among(left):
-                raise CollectiveError(cause)
+                raise cause
             raise CollectiveError(
                 f"Lost {name_ranks(self.named(left))}: it left the group while others still "
                 "needed it.\n"
@@ -237,7 +239,7 @@ class PeerMonitor:
 
 
 def _opening_timed_out(timeout: float) -> CollectiveError:
-    return CollectiveError(
+    return timeout_error(
         f"Gave up on opening a group after {timeout:g} s.\nSee what rank 0 is doing, since it "
         "keeps torch's store, and then the others. If one is only slow, give a longer timeout."
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from anyreduce._errors import AnyReduceError, CollectiveError, error_named
+from anyreduce._errors import AnyReduceError, CollectiveError, error_named, restated
 from anyreduce._log import descriptor_advice, name_ranks, summarize
 from anyreduce._process.child import is_alive
 from anyreduce._process.exits import note_joining
@@ -123,7 +123,7 @@ def _accept_peers(
                 deadline.check(monitor.named(missing))
             except CollectiveError as error:
                 if listener.has_refused:
-                    raise CollectiveError(f"{error}\nA process was refused. {SAME_TOKEN}") from None
+                    raise restated(error, f"{error}\nA process was refused. {SAME_TOKEN}") from None
                 raise
             for peer in listener.accept(POLL_INTERVAL):
                 _require_expected(peer, missing, config)
@@ -156,10 +156,11 @@ def _require_expected(peer: Peer, missing: set[int], config: RendezvousConfig) -
         problem = f"Two processes claim to be rank {peer.rank}."
     else:
         return
-    reason = f"{problem}\nCheck RANK and WORLD_SIZE, and give each job a MASTER_PORT of its own."
+    fix = "Check RANK and WORLD_SIZE, and give each job a MASTER_PORT of its own."
+    error = CollectiveError(f"{problem}\n{fix}")
     with peer.sock, contextlib.suppress(OSError):
-        peer.sock.send(failure_frame(reason))
-    raise CollectiveError(reason)
+        peer.sock.send(failure_frame(error))
+    raise error
 
 
 def _connect_to_rank_0(
