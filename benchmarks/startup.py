@@ -15,7 +15,7 @@ import torch.distributed as dist
 import anyreduce
 from anyreduce._cli.bench.measuring import SMALL, SMALL_SHARE
 from anyreduce._cli.bench.workloads import StepWorkload, Training
-from anyreduce._launch.function import run_ranks
+from anyreduce._launch.api import run_ranks
 from anyreduce._rendezvous.environment import variables_for_ranks
 from benchmarks.comparison import checked, interleave, require, show
 from tests.commands.pythons import virtual_environment

@@ -1,14 +1,16 @@
 """All that the adapters may import from the core, beside its public API. It is not public."""
 
-from anyreduce._autograd import after_backward
-from anyreduce._backends.base import Backend
-from anyreduce._backends.descriptions import describe_set
-from anyreduce._backends.locations import tell_progress_by
-from anyreduce._backends.objects import broadcast_object, gather_objects
+from anyreduce._backends.failures import tell_progress_by
+from anyreduce._backends.interface import Backend, broadcast_object, gather_objects
 from anyreduce._ddp import parity
-from anyreduce._ddp.coalesced import average_gradients, broadcast_all
 from anyreduce._ddp.replica import DDP_OPTIONS, Replica
-from anyreduce._ddp.state import refuse_sync_batch_norm, shared_buffers, synchronize_state
+from anyreduce._ddp.state import (
+    average_gradients,
+    broadcast_all,
+    refuse_sync_batch_norm,
+    shared_buffers,
+    synchronize_state,
+)
 from anyreduce._devices.discovery import Machine, host_id, this_machine
 from anyreduce._devices.placement import (
     DeviceLike,
@@ -25,8 +27,7 @@ from anyreduce._errors import DependencyError, is_timeout, timeout_error
 from anyreduce._facts import RankFacts
 from anyreduce._group import backend_of, current_group, lifetime_of
 from anyreduce._init.api import init_group, init_single_rank
-from anyreduce._intercept.hooks import is_serving
-from anyreduce._launch.function import run_ranks
+from anyreduce._launch.api import run_ranks
 from anyreduce._legacy import OldModule
 from anyreduce._log import announce, count, log, summarize
 from anyreduce._options import (
@@ -39,9 +40,11 @@ from anyreduce._options import (
 )
 from anyreduce._patch import Stock, named_arguments, patch, replace, require_attributes
 from anyreduce._plan import announce_once, uses_torch_distributed
-from anyreduce._process.first_cause import Failure, first_cause, is_secondary
+from anyreduce._process.serving import is_serving
+from anyreduce._process.supervisor import Failure, first_cause, is_secondary
+from anyreduce._process.timeouts import POLL_INTERVAL, Stopwatch
 from anyreduce._rendezvous.config import RendezvousConfig, new_token
-from anyreduce._rendezvous.deadline import POLL_INTERVAL, Stopwatch, call_timeout
+from anyreduce._rendezvous.deadline import call_timeout
 from anyreduce._rendezvous.environment import (
     STARTER_VARIABLE,
     TOKEN_VARIABLE,
@@ -50,4 +53,6 @@ from anyreduce._rendezvous.environment import (
 )
 from anyreduce._rendezvous.sockets import LOOPBACK
 from anyreduce._table import Name, Patch, Table, install
+from anyreduce._tensors.descriptions import describe_set
+from anyreduce._torch.autograd import after_backward
 from anyreduce._versions import LIGHTNING, RAY, Dependency, warn_if_untested

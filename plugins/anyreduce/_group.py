@@ -10,10 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from anyreduce._backends.arithmetic import OPS
-from anyreduce._backends.base import Backend, SingleRank
+from anyreduce._backends.interface import Backend
+from anyreduce._backends.single_rank import SingleRank
 from anyreduce._c10d.async_saves import finish_saves, track_saves
-from anyreduce._compiling import never_compiled
 from anyreduce._ddp.replica import Replica, backends_for_copies
 from anyreduce._devices.placement import require_on_device
 from anyreduce._errors import OptionError
@@ -21,6 +20,8 @@ from anyreduce._options import parse_choice
 from anyreduce._plan import Plan, uses_torch_distributed
 from anyreduce._process.shutdown import is_failure, uncaught_error
 from anyreduce._rendezvous.monitor import describe_failure
+from anyreduce._tensors.arithmetic import OPS
+from anyreduce._torch.compiling import never_compiled
 from anyreduce._versions import TORCH, warn_if_untested
 
 _groups: list["Group"] = []
@@ -103,7 +104,7 @@ class Group:
         self._lifetime.leave()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_membership" in state:  # From release 0.1.0. Only a group of one can be pickled.
+        if "_lifetime" not in state:  # From release 0.1.0. Only a group of one can be pickled.
             state = vars(Group(state["plan"], SingleRank(), contextlib.ExitStack()))
         vars(self).update(state)
 
@@ -134,8 +135,8 @@ class GroupLifetime:
             self._backend.fail(cause)
             self._backend.monitor.report(cause)
         with self._cleanup, contextlib.closing(self._backend):
-            if self._default_group and self._backend.closes_cleanly():
-                finish_saves()
+            if self._default_group:
+                finish_saves(self._backend)
 
     def leave_with(self, exit_stack: contextlib.ExitStack) -> None:
         """Leave when `exit_stack` closes, and not in an exit handler of our own."""

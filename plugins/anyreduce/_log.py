@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import io
 import logging
 import sys
@@ -25,6 +26,11 @@ def announce(message: object) -> None:
         log.info("%s", message)
     elif log.isEnabledFor(logging.INFO):
         print_to_stderr(message)
+
+
+@functools.cache
+def note_once(message: str) -> None:
+    announce(f"anyreduce: {message}")
 
 
 def print_to_stderr(message: object) -> None:

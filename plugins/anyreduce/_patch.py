@@ -1,15 +1,13 @@
-"""Replaces attributes of other people's code. docs/architecture.md lists every use.
-
-A target that is not what we expect raises AttributeError, which an adapter's import turns into a
-DependencyError.
-"""
+"""Replaces attributes of other people's code. Each use has a row in its package's table."""
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
+T = TypeVar("T")
 Stock = Callable[..., Any]
 Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
 
@@ -33,6 +31,16 @@ def replace(
         undo.callback(delattr, owner, name)
     setattr(owner, name, value)
     return undo
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Replace the value of a context variable, for a block."""
+    earlier = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(earlier)
 
 
 def patch(owner: object, name: str) -> Callable[[Wrapper], Wrapper]:
@@ -69,6 +77,8 @@ def _wrap(stock: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
         positional = [each for each in required if each.kind <= each.POSITIONAL_OR_KEYWORD]
         keywords = {each.name: each for each in required if each.kind is each.KEYWORD_ONLY}
         inspect.signature(wrapper).bind_partial(stock, *positional, **keywords)
+    except ValueError:  # A function from C++ has no signature.
+        pass
     except TypeError as error:
         raise AttributeError(f"{stock!r} cannot be called as it once was: {error}") from error
 

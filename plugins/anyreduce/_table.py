@@ -1,18 +1,26 @@
 """The form of a package's table: all that it patches in other packages, and their private names.
 
-A row that does not fit the installed release raises AttributeError, which `Dependency.adapting`
-turns into an error that says what to install.
+A row that does not fit the installed release raises AttributeError. `Dependency.adapting` and
+`install_on_import` turn that into an error that says what to install.
 """
 
+import contextlib
 import dataclasses
+import functools
 import inspect
+import itertools
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
+import wrapt
+
+from anyreduce._errors import DependencyError
 from anyreduce._patch import patch, replace
-from anyreduce._versions import is_at_least
+from anyreduce._versions import is_at_least, is_preview_of, version_of
+
+Handler = Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +51,18 @@ class Name:
         return self.owner.__name__ if inspect.ismodule(self.owner) else str(self.owner)
 
     @property
+    def package(self) -> str:
+        return self.path.partition(":")[0].partition(".")[0]
+
+    @property
     def applies(self) -> bool:
         """Whether this row is for the installed release."""
-        package = self.path.partition(":")[0].partition(".")[0]
+        package = self.package
+        if any(edge and is_preview_of(package, edge) for edge in (self.since, self.before)):
+            with contextlib.suppress(ImportError, AttributeError):  # The change may be yet to come.
+                self.check()
+                return True
+            return False
         is_too_old = self.since and not is_at_least(package, self.since)
         return not (is_too_old or (self.before and is_at_least(package, self.before)))
 
@@ -78,7 +95,7 @@ class Patch(Name):
         adds: Whether stock may lack them.
     """
 
-    handler: Callable[..., Any] | None = None
+    handler: Handler | None = None
     _: dataclasses.KW_ONLY
     value: object = None
     adds: bool = False
@@ -106,6 +123,32 @@ def install(*sections: Sequence[Name]) -> None:
         for row in rows:
             if row.applies:
                 row.install()
+
+
+def install_on_import(rows: Sequence[Name], handlers: Mapping[str, Handler] = {}) -> None:
+    """Install each row once the program has imported the public package that it belongs to.
+
+    The core's table lies beneath its handlers, so they are given here, by "Class.name" or "name".
+    """
+
+    def install_row(row: Name, _: object) -> None:
+        prefix = f"{row.path.partition(':')[2]}." if ":" in row.path else ""
+        try:
+            for name in row.names.split() if row.applies else ():
+                row.check()
+                if handler := handlers.get(prefix + name):
+                    patch(row.resolve(), name)(handler)
+        except (ImportError, AttributeError) as error:
+            raise DependencyError(
+                f"{row.package} {version_of(row.package)} lacks something that anyreduce relies "
+                f"on: {error}\nUpdate anyreduce, or go back to an earlier {row.package}."
+            ) from error
+
+    for row in rows:
+        # Not the row's own module, whose renaming would pass in silence.
+        parts = row.path.partition(":")[0].split(".")
+        public = ".".join(itertools.takewhile(lambda part: part[0] != "_", parts))
+        wrapt.register_post_import_hook(functools.partial(install_row, row), public)
 
 
 def _is_set_on_instances(owner: object, name: str) -> bool:

@@ -20,7 +20,7 @@ class Dependency:
 
     @property
     def version(self) -> str:
-        return _version(self.package)
+        return version_of(self.package)
 
     def is_at_least(self, release: str) -> bool:
         return is_at_least(self.package, release)
@@ -55,6 +55,9 @@ class Dependency:
 TORCH = Dependency("torch", "torch", "2.4", "2.16")
 RAY = Dependency("ray", "ray[rllib]", "2.41", "2.61")
 LIGHTNING = Dependency("lightning", "lightning", "2.4", "2.6")
+LIGHTNING_PACKAGES = "lightning", "pytorch_lightning", "lightning_fabric"
+# By name, since they import the core. Only the start-up hook and `anyreduce test` import them.
+ADAPTERS = {"lightning": "anyreduce_lightning", "rllib": "anyreduce_rllib"}
 
 
 @functools.cache
@@ -69,10 +72,15 @@ def warn_if_untested(dependency: Dependency) -> None:
 
 
 def is_at_least(package: str, release: str) -> bool:
-    return _release(_version(package)) >= _release(release)
+    return _release(version_of(package)) >= _release(release)
 
 
-def _version(package: str) -> str:
+def is_preview_of(package: str, release: str) -> bool:
+    """Whether it is a nightly on the way to `release`, as a Jetson's or a container's torch is."""
+    return bool(re.match(rf"{re.escape(release)}(\.0)?\.?(a|dev)", version_of(package)))
+
+
+def version_of(package: str) -> str:
     return str(getattr(importlib.import_module(package), "__version__", "unversioned"))
 
 

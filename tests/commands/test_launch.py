@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import anyreduce
-from anyreduce._process.shutdown import GRACE
+from anyreduce._process.timeouts import GRACE
 from tests.commands.scripts import regression
 from tests.support.machines import CPU, Host, weights
 from tests.support.notebook import notebook

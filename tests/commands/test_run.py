@@ -205,7 +205,7 @@ SAVES_SLOWLY = """
     worker.kill()
 """
 # The limit that holds after a failure, made so short that a signal would meet it too.
-IMPATIENT = "from anyreduce._launch import script; script._STOP_TIMEOUT = script.GRACE = 0"
+IMPATIENT = "from anyreduce._launch import script; script.STOP_TIMEOUT = script.GRACE = 0"
 
 
 @posix_only

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from anyreduce._cli.stats import render
-from anyreduce._stats import RankStats
+from anyreduce._cli.run import render_stats
+from anyreduce._process.job import RankStats
 from tests.support.machines import Host
 from tests.support.processes import Job, run_command
 
@@ -54,7 +54,7 @@ def test_a_job_that_made_no_collective_says_so():
 
 
 def waiting(*seconds, ranks=range(9)):
-    return render(
+    return render_stats(
         [RankStats(r, "cpu", 1200, 10, 0.5, s) for r, s in zip(ranks, seconds, strict=False)]
     )
 

@@ -23,10 +23,10 @@ import wrapt
 def _(module):
     module.check_values = lambda *args, **kwargs: None
 
-@wrapt.when_imported("anyreduce._backends.base")
+@wrapt.when_imported("anyreduce._backends.interface")
 def _(module):
     stock = module.Backend.all_reduce
-    module.Backend.all_reduce = lambda self, tensor, op, contents="", factor=None: {}
+    module.Backend.all_reduce = lambda self, tensor, op, contents="": {}
 """
 NO_AVERAGING = FAULTS.format("None if tensor.is_floating_point() else stock(self, tensor, op)")
 SUM_FOR_MEAN = FAULTS.format("stock(self, tensor, 'sum' if op == 'mean' else op)")

@@ -111,8 +111,6 @@ def save_and_close(backend, close, folder):
 @on_each_backend
 @pytest.mark.parametrize("close", CLOSES)
 def test_a_save_that_nothing_waited_for_is_whole(backend, host, close):
-    if close == "destroy" and not hasattr(dist.ProcessGroup, "shutdown"):
-        pytest.skip("this torch does not tell a group that it is destroyed")
     assert run_ranks(save_and_close, 2, backend, close, "saved", host=host) == [36, 36]
 
 

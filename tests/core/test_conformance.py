@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import anyreduce
-from anyreduce._backends.arithmetic import combine
 from anyreduce._backends.registry import BACKENDS
 from anyreduce._backends.shm import backend as shm
+from anyreduce._tensors.arithmetic import combine
 from tests.support.machines import CPU, ONE_GPU, Host
 from tests.support.processes import caught, run_ranks
 

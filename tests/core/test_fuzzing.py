@@ -21,7 +21,7 @@ from anyreduce._devices.discovery import Machine
 from anyreduce._devices.masks import Mask
 from anyreduce._devices.placement import parse_device, resolve
 from anyreduce._init.probe import cache
-from anyreduce._rendezvous import frames
+from anyreduce._rendezvous import connections
 from anyreduce._rendezvous.config import RendezvousConfig
 from anyreduce._rendezvous.environment import read_ranks
 from anyreduce._rendezvous.listener import Listener, token_digest
@@ -160,15 +160,15 @@ def test_a_launchers_variable_that_is_no_number_is_refused_by_name(corrupted, te
     assert str(error).startswith(f"{corrupted}={text.strip()} is not a whole number")
 
 
-kinds = st.sampled_from([frames.MESSAGE, frames.FAILURE, frames.GOODBYE])
+kinds = st.sampled_from([connections.MESSAGE, connections.FAILURE, connections.GOODBYE])
 
 
 @given(st.lists(st.tuples(kinds, st.binary())), st.integers(1, 20))
 def test_frames_arrive_whole_however_the_stream_is_cut(sent, piece):
-    stream, received, heard = b"".join(frames.frame(*each) for each in sent), bytearray(), []
+    stream, received, heard = b"".join(connections.frame(*each) for each in sent), bytearray(), []
     for start in range(0, len(stream), piece):
         received += stream[start : start + piece]
-        heard += frames.take_frames(received, peer=0)
+        heard += connections.take_frames(received, peer=0)
     assert (heard, received) == (sent, b"")
 
 
@@ -206,35 +206,41 @@ def join_a_host_that_says(reply, *, hangs_up=True):
             thread.join()
 
 
-WELCOME = frames.frame(frames.MESSAGE, token_digest(TOKEN, "server"))
-STILL_MISSING, ALL_HAVE_JOINED = (frames.frame(frames.MESSAGE, ranks) for ranks in (b"[2]", b"[]"))
+WELCOME = connections.frame(connections.MESSAGE, token_digest(TOKEN, "server"))
+STILL_MISSING, ALL_HAVE_JOINED = (
+    connections.frame(connections.MESSAGE, ranks) for ranks in (b"[2]", b"[]")
+)
 NONCES = json.dumps(["of an", "earlier job"])
 PROOFS = json.dumps([token_digest(TOKEN + NONCES, f"rank {rank}").hex() for rank in range(2)])
-EARLIER_PROOFS = b"".join(frames.frame(frames.MESSAGE, text.encode()) for text in (NONCES, PROOFS))
+EARLIER_PROOFS = b"".join(
+    connections.frame(connections.MESSAGE, text.encode()) for text in (NONCES, PROOFS)
+)
 payloads = st.binary() | json_values.map(lambda value: json.dumps(value).encode())
-replies = st.lists(st.binary() | st.builds(frames.frame, kinds, payloads), max_size=3).map(b"".join)
+replies = st.lists(st.binary() | st.builds(connections.frame, kinds, payloads), max_size=3).map(
+    b"".join
+)
 
 
 @given(st.sampled_from([b"", WELCOME]), replies)
-@example(WELCOME, frames.frame(frames.MESSAGE, b"[" * 100_000))
-@example(WELCOME, frames.frame(frames.MESSAGE, b'["\xff"]'))
+@example(WELCOME, connections.frame(connections.MESSAGE, b"[" * 100_000))
+@example(WELCOME, connections.frame(connections.MESSAGE, b'["\xff"]'))
 @example(WELCOME, ALL_HAVE_JOINED)
 @example(WELCOME, STILL_MISSING + ALL_HAVE_JOINED)
 @example(b"", ALL_HAVE_JOINED)
-@example(WELCOME, ALL_HAVE_JOINED + frames.frame(frames.MESSAGE, b"7"))
-@example(WELCOME, ALL_HAVE_JOINED + frames.frame(frames.MESSAGE, b"[" * 100_000))
+@example(WELCOME, ALL_HAVE_JOINED + connections.frame(connections.MESSAGE, b"7"))
+@example(WELCOME, ALL_HAVE_JOINED + connections.frame(connections.MESSAGE, b"[" * 100_000))
 @example(WELCOME, ALL_HAVE_JOINED + EARLIER_PROOFS)
 def test_no_host_can_prove_itself_by_what_it_has_recorded(greeting, reply):
     error = outcome_of(join_a_host_that_says, greeting + reply)
     assert isinstance(error, anyreduce.CollectiveError)
 
 
-@pytest.mark.parametrize("length", [frames.LARGEST_PAYLOAD + 1, 2**32 - 1])
+@pytest.mark.parametrize("length", [connections.LARGEST_PAYLOAD + 1, 2**32 - 1])
 def test_an_oversized_message_is_refused_by_its_header(length):
     tracemalloc.start()
     try:
         with pytest.raises(anyreduce.CollectiveError, match="is not anyreduce"):
-            join_a_host_that_says(struct.pack("!BI", frames.MESSAGE, length), hangs_up=False)
+            join_a_host_that_says(struct.pack("!BI", connections.MESSAGE, length), hangs_up=False)
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()

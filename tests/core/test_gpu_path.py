@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anyreduce
-from anyreduce._backends.shm.schedules import schedule
+from anyreduce._backends.shm.reducing import schedule
 from tests.support.machines import Host, require_simgpu
 from tests.support.processes import Job, run_ranks
 

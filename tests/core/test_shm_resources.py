@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anyreduce
-from anyreduce._backends.chunks import read_chunk, write_chunk
 from anyreduce._backends.shm import system
+from anyreduce._tensors.chunks import read_chunk, write_chunk
 from tests.support.machines import unavailable
 from tests.support.processes import Job, run_ranks, shared_bytes, wait_until
 

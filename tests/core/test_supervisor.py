@@ -6,8 +6,7 @@ import psutil
 import pytest
 
 from anyreduce._process.child import ChildProcess, is_alive, module_command
-from anyreduce._process.first_cause import Failure
-from anyreduce._process.supervisor import Supervisor
+from anyreduce._process.supervisor import Failure, Supervisor
 
 PRIMARY, SECONDARY = 1, 2  # Exit codes.
 FOR_EVER = "import time; time.sleep(600)"

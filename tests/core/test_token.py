@@ -7,9 +7,9 @@ import tempfile
 import pytest
 
 import anyreduce
-from anyreduce._rendezvous import frames
+from anyreduce._rendezvous import connections
+from anyreduce._rendezvous.environment import users_secret
 from anyreduce._rendezvous.listener import send_hello
-from anyreduce._rendezvous.secret import users_secret
 from tests.core.test_shm_failures import posix_only
 from tests.core.test_startup import connect, total
 from tests.support.processes import Job, caught, run_ranks, wait_until
@@ -53,7 +53,7 @@ def test_a_process_with_no_token_cannot_join():
         job.start_rank(0, 2)
         with wait_until(lambda: connect(job.port)) as stranger:
             send_hello(stranger, "", 1, 2)
-            assert stranger.recv(1) == bytes([frames.FAILURE])
+            assert stranger.recv(1) == bytes([connections.FAILURE])
         job.start_rank(1, 2)
         assert job.results(2) == [2, 2]
 
@@ -68,7 +68,7 @@ def test_a_greeting_that_was_overheard_on_the_port_is_not_enough():
         job.wait()
         job.start_rank(0, 2)
         with wait_until(lambda: connect(job.port)) as stranger:
-            stranger.sendall(greeting + frames.frame(frames.MESSAGE, b'"a guess"') * 2)
+            stranger.sendall(greeting + connections.frame(connections.MESSAGE, b'"a guess"') * 2)
             job.wait()
         assert "joined without this job's token" in str(job.result(0))
 

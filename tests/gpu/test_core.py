@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import anyreduce
-from anyreduce._backends.base import BackendContext
+from anyreduce._backends.interface import BackendContext
 from anyreduce._backends.nccl import Nccl
 from anyreduce._backends.registry import NCCL
 from anyreduce._backends.shm.pinning import PinnedMemory

@@ -6,7 +6,7 @@ import gymnasium
 import pytest
 from ray.rllib.algorithms.ppo import PPO
 
-from anyreduce._intercept import hooks
+from anyreduce._process import serving
 from anyreduce_rllib import configure
 from tests.commands import test_serving
 from tests.commands.test_one_process import JETSON
@@ -21,7 +21,7 @@ UTF8 = {"PYTHONIOENCODING": "utf-8"}  # Tune prints paths.
 
 def as_if_served(function):
     """The driver is shared with other tests, so it cannot have the hook itself."""
-    with mock.patch.object(hooks, "_installed", True):
+    with mock.patch.object(serving, "has_hooks", True):
         return function()
 
 

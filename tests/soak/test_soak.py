@@ -39,7 +39,7 @@ def inject_on_entering(fault, injector, function, rank):
 
 # The backend, the victim, and which rank is about to call what.
 MOMENTS = [
-    ("shm", 0, 1, "_backends.shm.mesh.local_connection"),
+    ("shm", 0, 1, "_backends.shm.system.local_connection"),
     ("shm", 0, 1, "_rendezvous.store.join_store"),
     ("gloo", 0, 0, "_backends.gloo.flat.Gloo.__init__"),
     ("gloo", 2, 2, "_backends.gloo.flat.Gloo.__init__"),

@@ -11,10 +11,13 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from anyreduce._backends.base import Backend, BackendContext
-from anyreduce._backends.library import empty_bytes, errors_from, from_bytes, reduced, to_bytes
+from anyreduce._backends.failures import errors_from
+from anyreduce._backends.interface import Backend, BackendContext
 from anyreduce._errors import CollectiveError
-from anyreduce._rendezvous.deadline import POLL_INTERVAL, Stopwatch
+from anyreduce._patch import setting
+from anyreduce._process.timeouts import POLL_INTERVAL, Stopwatch
+from anyreduce._tensors.conversions import empty_bytes, from_bytes, reduced, to_bytes
+from anyreduce._torch.private import abort_group
 
 _PATIENCE_AFTER_FAILURE = 10.0
 
@@ -30,8 +33,7 @@ class Nccl(Backend):
         rendezvous = context.rendezvous
         super().__init__(rendezvous.rank, rendezvous.world_size, rendezvous.timeout)
         self._device = context.device
-        earlier = opening_stock_group.set(True)
-        try:
+        with setting(opening_stock_group, True):
             dist.init_process_group(
                 self._library,
                 store=context.store,
@@ -41,8 +43,6 @@ class Nccl(Backend):
                 # Without it, newer torch binds NCCL to the GPU whose number is LOCAL_RANK.
                 device_id=self._device if self._library == "nccl" else None,
             )
-        finally:
-            opening_stock_group.reset(earlier)
         self._process_group = dist.group.WORLD
 
     @override
@@ -111,8 +111,7 @@ class Nccl(Backend):
                 stopwatch.read() < patience and not torch.cuda.current_stream(self._device).query()
             ):
                 time.sleep(POLL_INTERVAL / 10)
-        # Before torch had this function, to destroy a group was to abort it.
-        getattr(dist.distributed_c10d, "_abort_process_group", dist.destroy_process_group)()
+        abort_group()
 
 
 class StockGloo(Nccl):

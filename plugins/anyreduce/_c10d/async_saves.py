@@ -5,19 +5,15 @@ import functools
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from types import ModuleType
+from types import FrameType
 from typing import Any
 
-import wrapt
-
-from anyreduce._backends.streams import on_this_threads_gpu
+from anyreduce._backends.interface import Backend
 from anyreduce._log import log, summarize
-from anyreduce._patch import replace
-from anyreduce._rendezvous.deadline import POLL_INTERVAL
-
-_PACKAGE = "torch.distributed.checkpoint"
-# Where a save gets its thread. The first is for older torch.
-_MODULES = ("state_dict_saver", "_async_thread_executor", "_async_process_executor")
+from anyreduce._process.timeouts import POLL_INTERVAL
+from anyreduce._queue.streams import on_this_threads_gpu
+from anyreduce._table import install_on_import
+from anyreduce._torch.table import ANY_GROUP
 
 _saves: set[Future[Any]] = set()
 
@@ -35,20 +31,21 @@ class _Executor(ThreadPoolExecutor):
         return save
 
 
-def _patch(module: ModuleType) -> None:
-    if hasattr(module, "ThreadPoolExecutor"):
-        replace(module, "ThreadPoolExecutor", _Executor)
-
-
 @functools.cache
 def track_saves() -> None:
-    for name in _MODULES:
-        wrapt.register_post_import_hook(_patch, f"{_PACKAGE}.{name}")
+    install_on_import(ANY_GROUP, {"ThreadPoolExecutor": lambda _, *a, **k: _Executor(*a, **k)})
 
 
-def finish_saves() -> None:
-    """Wait for all that are under way. Which group one will use is not known until it does."""
-    for save in () if sys.is_finalizing() else _saves.copy():
+def is_for_a_checkpoint(frame: FrameType | None) -> bool:
+    """Whether torch.distributed.checkpoint is calling, to coordinate a save or a load."""
+    while frame and frame.f_globals.get("__name__") != "torch.distributed.checkpoint.utils":
+        frame = frame.f_back
+    return frame is not None
+
+
+def finish_saves(backend: Backend) -> None:
+    """Before a clean close, wait for all. Which group one will use is not known until it does."""
+    for save in _saves.copy() if backend.closes_cleanly() and not sys.is_finalizing() else ():
         while not concurrent.futures.wait([save], POLL_INTERVAL).done:
             pass
         if error := save.exception():

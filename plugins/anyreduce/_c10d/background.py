@@ -4,28 +4,30 @@ The Work is one of torch's own, made from the Future, since C++ may come to hold
 would swallow an error and miss Ctrl-C, so for Python they are replaced.
 """
 
+import enum
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import distributed_c10d
 
-from anyreduce._autograd import after_backward, positions
-from anyreduce._backends.background import CallQueue, finish_gpu_calls
-from anyreduce._backends.base import Backend
-from anyreduce._backends.call import Call
-from anyreduce._backends.streams import on_streams, tensors_in
-from anyreduce._backends.timing import is_profiling, span, span_until_done
+from anyreduce._backends.interface import Backend
 from anyreduce._c10d.callbacks import order_callbacks
-from anyreduce._c10d.callers import Caller, in_a_gradient_hook
 from anyreduce._c10d.work import Results, seconds_of, work_from
-from anyreduce._compiling import never_compiled
 from anyreduce._errors import CollectiveError
 from anyreduce._log import summarize
-from anyreduce._patch import replace
+from anyreduce._patch import Stock
+from anyreduce._queue.calls import Call, CallQueue, finish_gpu_calls
+from anyreduce._queue.streams import on_streams, tensors_in
+from anyreduce._queue.timing import span, span_until_done
+from anyreduce._torch.autograd import after_backward, positions
+from anyreduce._torch.compiling import never_compiled
+from anyreduce._torch.private import is_profiling
 
 # By default DDP fills its buckets to this size or more, so a smaller one is its last, and has
 # nothing left to overlap with.
@@ -34,6 +36,41 @@ _SMALL_BUCKET = 1 << 20
 _graph_will_wait = getattr(
     torch._C._distributed_c10d, "_allow_inflight_collective_as_graph_input", lambda: False
 )
+
+
+class Caller(enum.Enum):
+    """How the caller of a collective will wait for it.
+
+    A call may return early only to a caller that would see its error. torch's C++ sees none in the
+    Work that we can give it, except for DDP's reducer, which takes the Future.
+    """
+
+    WAITS = "a function of torch.distributed, without async_op"
+    GOES_ON = "a function of torch.distributed, with async_op=True"
+    REDUCER = "DDP's reducer, during a backward pass"
+    OTHER = "other C++, or code that calls the group's own methods"
+
+
+def caller_of(own_frame: FrameType, opts: Any) -> Caller:
+    """Go by the stack, since C++ leaves `opts.asyncOp` true, and older torch has no such field."""
+    if not getattr(opts, "asyncOp", True):
+        return Caller.WAITS
+    frame = own_frame.f_back
+    while frame and frame.f_globals.get("__name__", "").startswith("torch._dynamo."):
+        frame = frame.f_back  # A wrapper from never_compiled().
+    if frame and frame.f_globals is vars(distributed_c10d):
+        for name in ("async_op", "async_ops"):  # The second is the coalescing manager's.
+            if name in frame.f_code.co_varnames:
+                return Caller.GOES_ON if frame.f_locals.get(name) else Caller.WAITS
+        return Caller.OTHER
+    from_the_engine = frame is None or frame.f_globals is vars(torch.autograd.graph)
+    return Caller.REDUCER if from_the_engine and in_a_gradient_hook() else Caller.OTHER
+
+
+def in_a_gradient_hook() -> bool:
+    """Whether this runs where DDP starts a bucket, or calls a comm hook."""
+    node = torch._C._current_autograd_node()
+    return node is not None and node.name().endswith("::AccumulateGrad")  # MSVC adds "struct".
 
 
 def runs_at_once(backend: Backend, caller: Caller, arguments: Sequence[Any]) -> bool:
@@ -63,7 +100,7 @@ def started_work(backend: Backend, collective: Callable[[], Results], caller: Ca
         return work_from(future.then(lambda done: done.value()))
     order_callbacks(future, backend.queue, future.gpus)
     work = work_from(future)
-    _methods[work] = _WorkMethods(future)
+    _futures[work] = future
     return work
 
 
@@ -100,30 +137,14 @@ class _CallFuture(torch.futures.Future[Any]):
         self.set_exception(error if is_plain else CollectiveError(summarize(error)))
 
 
-class _WorkMethods:
-    """What the methods of a Work do, for a call with async_op=True."""
-
-    def __init__(self, future: _CallFuture) -> None:
-        self._future = future
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        self._future.wait(seconds_of(timeout))
-        return True
-
-    def result(self) -> Any:
-        return self._future.wait()
-
-    def get_future(self) -> _CallFuture:
-        return self._future
-
-    def is_completed(self) -> bool:
-        return self._future.done() and self._future.call.order.is_done()
-
-    def is_success(self) -> bool:
-        return not (self._future.done() and self._future.call.error())
-
-
-_methods = weakref.WeakKeyDictionary[dist.Work, _WorkMethods]()
+_futures = weakref.WeakKeyDictionary[dist.Work, _CallFuture]()  # Of calls with async_op=True.
+# What the methods of their Works do, beside `wait`.
+WORK_METHODS: dict[str, Callable[[_CallFuture], object]] = {
+    "result": lambda future: future.wait(),
+    "get_future": lambda future: future,
+    "is_completed": lambda future: future.done() and future.call.order.is_done(),
+    "is_success": lambda future: not (future.done() and future.call.error()),
+}
 
 
 def _is_on_known_streams(tensor: Tensor) -> bool:
@@ -141,43 +162,25 @@ def _wait_after_backward(queue: CallQueue, call: Call) -> None:
     after_backward(next(positions), wait)
 
 
-def _redirected(name: str) -> Callable[..., Any]:
-    stock = getattr(dist.Work, name)
-
-    def method(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
-        ours = _methods.get(work)
-        return getattr(ours, name)(*args, **kwargs) if ours else stock(work, *args, **kwargs)
-
-    return method
+def redirected(stock: Stock, work: dist.Work) -> Any:
+    return WORK_METHODS[stock.__name__](_futures[work]) if work in _futures else stock(work)
 
 
-def _set_forward_pass_work(reducer: object, work: dist.Work, is_static: bool) -> None:
+def wait(stock: Stock, work: dist.Work, timeout: timedelta = timedelta(0)) -> Any:
+    if work in _futures:
+        _futures[work].wait(seconds_of(timeout))
+        return True
+    # A Work that is made from a Future refuses a timeout, even when it is done.
+    return stock(work) if timeout and work.is_completed() else stock(work, timeout)
+
+
+def set_forward_pass_work(stock: Stock, reducer: object, work: dist.Work, is_static: bool) -> None:
     """Under join(), wait here for the count of ranks, where a lost one raises our own error."""
-    if work in _methods:
+    if work in _futures:
         work.wait()
-    _stock_set_forward_pass_work(reducer, work, is_static)
+    stock(reducer, work, is_static)
 
 
-def _after_our_calls(name: str) -> Callable[..., Any]:
-    """Make a synchronize() of the device cover background calls, as it does NCCL's."""
-    stock = getattr(torch._C, name)
-
-    def synchronize(*args: Any) -> Any:
-        finish_gpu_calls()
-        return stock(*args)
-
-    return synchronize
-
-
-if hasattr(torch._C, "_cuda_synchronize"):
-    replace(torch._C, "_cuda_synchronize", _after_our_calls("_cuda_synchronize"))
-if hasattr(torch._C, name := "_accelerator_synchronizeDevice"):
-    replace(torch._C, "_accelerator_synchronizeDevice", _after_our_calls(name))
-replace(dist.Work, "wait", _redirected("wait"))
-replace(dist.Work, "result", _redirected("result"))
-replace(dist.Work, "get_future", _redirected("get_future"))
-replace(dist.Work, "is_completed", _redirected("is_completed"))
-replace(dist.Work, "is_success", _redirected("is_success"))
-_Reducer: Any = dist.Reducer
-_stock_set_forward_pass_work = _Reducer._set_forward_pass_work_handle
-replace(_Reducer, "_set_forward_pass_work_handle", _set_forward_pass_work)
+def synchronize(stock: Stock, *args: Any) -> Any:
+    finish_gpu_calls()
+    return stock(*args)

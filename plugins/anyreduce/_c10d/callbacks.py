@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyreduce._backends.background import CallQueue, refusing_calls
-from anyreduce._backends.streams import on_this_threads_gpu
 from anyreduce._c10d.work import complete
-from anyreduce._patch import replace
+from anyreduce._patch import Stock, setting
+from anyreduce._queue.calls import CallQueue, refusal
+from anyreduce._queue.streams import on_this_threads_gpu
 
 Callback = Callable[[Any], Any]
 _Future: Any = torch._C.Future  # Its then() returns this class, and never a subclass.
@@ -39,19 +39,15 @@ def order_callbacks(future: Any, queue: CallQueue, gpus: Sequence[torch.device])
     _origins[future] = _Origin(queue, gpus)
 
 
-def _then(future: Any, callback: Callback) -> Any:
-    chained = _add(_stock_then, future, callback)
+def then(stock: Stock, future: Any, callback: Callback) -> Any:
+    chained = add_callback(stock, future, callback)
     if origin := _origins.get(future):
         _origins[chained] = origin
     return chained
 
 
-def _add_done_callback(future: Any, callback: Callback) -> None:
-    _add(_stock_add_done_callback, future, callback)
-
-
-def _collect_all(futures: list[Any]) -> Any:
-    collected = _stock_collect_all(futures)
+def collect_all(stock: Stock, futures: list[Any]) -> Any:
+    collected = stock(futures)
     if ours := [_origins[future] for future in futures if future in _origins]:
         others_are_done = all(future in _origins or future.done() for future in futures)
         has_a_place = others_are_done and all(origin.queue is ours[0].queue for origin in ours)
@@ -60,10 +56,10 @@ def _collect_all(futures: list[Any]) -> Any:
     return collected
 
 
-def _add(stock: Callable[[Any, Callback], Any], future: Any, callback: Callback) -> Any:
+def add_callback(stock: Stock, future: Any, callback: Callback) -> Any:
     origin = _origins.get(future)
     if origin and origin.queue is None:
-        return stock(future, refusing_calls(_UNORDERED)(callback))
+        return stock(future, setting(refusal, _UNORDERED)(callback))
     if not (origin and origin.queue) or future.done() or origin.queue.in_a_callback():
         return stock(future, callback)
     modes = _modes_of_this_thread()
@@ -102,10 +98,3 @@ def _modes_of_this_thread() -> contextlib.AbstractContextManager[None]:
             yield
 
     return entered()
-
-
-_stock_then, _stock_add_done_callback = _Future.then, _Future.add_done_callback
-replace(_Future, "then", _then)
-replace(_Future, "add_done_callback", _add_done_callback)
-_stock_collect_all = torch._C._collect_all
-replace(torch._C, "_collect_all", _collect_all)

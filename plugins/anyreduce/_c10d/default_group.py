@@ -10,15 +10,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from anyreduce._backends.base import Backend
-from anyreduce._c10d.async_saves import track_saves
-from anyreduce._c10d.comm_hooks import serve_comm_hooks
-from anyreduce._c10d.fsdp import prefetch_in_background
+from anyreduce._backends.interface import Backend
 from anyreduce._c10d.group_base import GroupBase, Identity, name_in_torch, open_subgroup
-from anyreduce._c10d.operators import serve_operators
+from anyreduce._c10d.patches import install_patches
 from anyreduce._c10d.process_group import ProcessGroup
-from anyreduce._c10d.stand_ins import serve_subgroups
 from anyreduce._errors import BackendError
+from anyreduce._patch import setting
 from anyreduce._plan import Plan
 
 _next_group = contextvars.ContextVar[GroupBase | None]("next_group", default=None)
@@ -44,11 +41,8 @@ def offering(plan: Plan, backend: Backend, store: dist.TCPStore) -> Iterator[Gro
     on_a_gpu = plan.ranks[backend.rank].device.startswith("cuda")
     identity = Identity(name, ("cuda", "cpu") if on_a_gpu else ("cpu", "cuda"))
     group = ProcessGroup(plan, backend, store, identity)
-    earlier = _next_group.set(group)
-    try:
+    with setting(_next_group, group):
         yield group
-    finally:
-        _next_group.reset(earlier)
 
 
 def closer_of_default_group(backend: Backend) -> Callable[[], None]:
@@ -65,11 +59,7 @@ def closer_of_default_group(backend: Backend) -> Callable[[], None]:
 
 @functools.cache
 def _register(name: str) -> None:
-    prefetch_in_background()
-    serve_comm_hooks()
-    serve_subgroups()
-    serve_operators()
-    track_saves()
+    install_patches()
     dist.Backend.register_backend(name, _create, extended_api=True, devices=["cpu", "cuda"])
 
 

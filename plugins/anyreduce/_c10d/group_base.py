@@ -14,16 +14,16 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from typing_extensions import Self
 
-from anyreduce._backends.background import CallQueue
-from anyreduce._backends.base import Backend, SingleRank
-from anyreduce._backends.call import Call
-from anyreduce._backends.library import errors_from
+from anyreduce._backends.failures import errors_from
+from anyreduce._backends.interface import Backend
+from anyreduce._backends.single_rank import SingleRank
 from anyreduce._c10d.async_saves import finish_saves
 from anyreduce._c10d.work import completed_work
-from anyreduce._compiling import never_compiled
 from anyreduce._plan import Plan
 from anyreduce._process.shutdown import is_failure
+from anyreduce._queue.calls import Call, CallQueue
 from anyreduce._rendezvous.store import join_store
+from anyreduce._torch.compiling import never_compiled
 
 # torch's stubs give the methods overloads that a Python group is never called with.
 _Stock: Any = dist.ProcessGroup
@@ -132,8 +132,7 @@ class GroupBase(_Stock):  # type: ignore[misc]
     def shutdown(self) -> None:
         if is_failure(error := sys.exc_info()[1]):  # In a `finally` block.
             self._backend.explain_leaving(error)
-        if self._backend.closes_cleanly():
-            finish_saves()
+        finish_saves(self._backend)
         self._close()
 
     def abort(self) -> None:

@@ -10,18 +10,18 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from anyreduce._backends.aliasing import writable
-from anyreduce._backends.library import HOST, gpu_among
-from anyreduce._backends.premultiplied import Factor
-from anyreduce._backends.streams import tensors_in
-from anyreduce._backends.transfers import Transfer
-from anyreduce._c10d.background import runs_at_once, started_work
-from anyreduce._c10d.callers import Caller, caller_of, is_for_a_checkpoint
+from anyreduce._backends.execution import Transfer
+from anyreduce._c10d.async_saves import is_for_a_checkpoint
+from anyreduce._c10d.background import Caller, caller_of, runs_at_once, started_work
 from anyreduce._c10d.group_base import GroupBase
 from anyreduce._c10d.work import Results, TransferWork, completed_work, finish_gpu_work, seconds_of
-from anyreduce._compiling import never_compiled
 from anyreduce._errors import OptionError
+from anyreduce._queue.streams import gpu_among, tensors_in
 from anyreduce._rendezvous.deadline import call_timeout
+from anyreduce._tensors.aliasing import writable
+from anyreduce._tensors.conversions import HOST
+from anyreduce._tensors.sums import Factor
+from anyreduce._torch.compiling import never_compiled
 
 _OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
 _OPS |= {"BAND": "band", "BOR": "bor", "BXOR": "bxor"}
@@ -74,16 +74,22 @@ class ProcessGroup(GroupBase):
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors  # As DDP's join() has it.
         op, factor = _op(opts)
         for tensor in tensors:
-            if tensor.is_sparse and factor is None:
+            if factor is not None:
+                self._backend.sum_premultiplied("all_reduce", tensor, tensor, factor)
+            elif tensor.is_sparse:
                 self._backend.all_reduce_sparse(tensor, op)
             else:
-                self._backend.all_reduce(tensor, op, factor=factor)
+                self._backend.all_reduce(tensor, op)
         return tensors
 
     @_collective
     def reduce(self, tensors: list[Tensor], opts: Any) -> Results:
-        op, factor = _op(opts)
-        self._backend.reduce(tensors[0], op, self._checked(opts.rootRank), factor)
+        (op, factor), root, backend = _op(opts), self._checked(opts.rootRank), self._backend
+        if factor is None:
+            backend.reduce(tensors[0], op, root)
+        else:
+            name, keeps = f"reduce to rank {backend.names[root]}", root == backend.rank
+            backend.sum_premultiplied(name, tensors[0] if keeps else None, tensors[0], factor)
         return tensors
 
     @_collective
@@ -158,12 +164,12 @@ class ProcessGroup(GroupBase):
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
     ) -> Results:
-        self._backend.reduce_scatter(outputs[0], inputs[0], *_op(opts))
+        self._reduce_scatter(outputs[0], inputs[0], opts)
         return outputs
 
     @_collective
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Results:
-        self._backend.reduce_scatter(output, self._split(tensor), *_op(opts))
+        self._reduce_scatter(output, self._split(tensor), opts)
         return [output]
 
     @_collective
@@ -171,7 +177,7 @@ class ProcessGroup(GroupBase):
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Results:
         for output, tensor in zip(outputs, inputs, strict=True):
-            self._backend.reduce_scatter(output, self._split(tensor), *_op(opts))
+            self._reduce_scatter(output, self._split(tensor), opts)
         return outputs
 
     @_collective
@@ -224,6 +230,13 @@ class ProcessGroup(GroupBase):
     @property
     def _ranks(self) -> int:
         return self._backend.world_size
+
+    def _reduce_scatter(self, output: Tensor, inputs: list[Tensor], opts: Any) -> None:
+        op, factor = _op(opts)
+        if factor is None:
+            self._backend.reduce_scatter(output, inputs, op)
+        else:
+            self._backend.sum_premultiplied("reduce_scatter", output, inputs, factor)
 
     def _gather(self, outputs: Callable[[], list[Tensor]], tensor: Tensor, root: int) -> Results:
         """Only the root has `outputs`."""

@@ -11,16 +11,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
-from anyreduce._c10d.deepspeed import skip_staging
 from anyreduce._c10d.group_base import GroupBase, Identity, name_in_torch
-from anyreduce._c10d.timeouts import give_nccl_a_default_timeout
 from anyreduce._devices.discovery import count_gpus
-from anyreduce._log import announce, summarize
-from anyreduce._patch import Stock, patch, replace
+from anyreduce._log import note_once, summarize
+from anyreduce._patch import Stock, replace
 from anyreduce._plan import Plan
 from anyreduce._rendezvous.sockets import LOOPBACK
+from anyreduce._table import install_on_import
+from anyreduce._torch.table import BORROWED_NAME
 
 Call = Mapping[str, Any]  # The helper's arguments.
 
@@ -72,34 +73,40 @@ def open_in_place(stock: Stock, call: Call, plan: Plan) -> Any:
             replace(torch._C, "_nccl_version_suffix", bytes, must_exist=False)
         if len(set(libraries.values())) > 1:
             group.separate_host_calls(store, is_bound=bool(call.get("device_id")))
-        skip_staging()
+        _install()
         if call.get("device_id"):  # Ours stays unbound, or torch would try to split it.
             warnings.filterwarnings("ignore", r"barrier\(\): using the device under current")
     return group, store
 
 
 @functools.cache
-def serve_subgroups() -> None:
-    """While the default group is ours, serve a group whose library cannot start, or was served."""
-    announced = set()
-    give_nccl_a_default_timeout(c10d)
+def _install() -> None:
+    install_on_import(BORROWED_NAME, {"comm.torch._needs_cpu_staging": _needs_staging})
 
-    @patch(c10d, "_new_process_group_helper")
-    def new_group(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        call, default = read_call(args, kwargs), dist.group.WORLD
-        if not (call and isinstance(default, GroupBase)):
-            return stock(*args, **kwargs)
-        if not (libraries := libraries_by_device(asked := call["backend"])):
+
+def _needs_staging(stock: Stock, tensor: Tensor, group: object = None) -> bool:
+    """Keep DeepSpeed off its path for Gloo, on which ZeRO-3 trains to wrong weights.
+
+    That path copies GPU tensors to the host and back, inputs included. Ours need no such copies.
+    """
+    is_ours = isinstance(group or dist.group.WORLD, GroupBase)
+    return bool(stock(tensor, group)) and not (is_ours and tensor.is_cuda)
+
+
+def serve_subgroup(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+    """While the default group is ours, serve a group whose library cannot start, or was served."""
+    call, default = read_call(args, kwargs), dist.group.WORLD
+    if not (call and isinstance(default, GroupBase)):
+        return stock(*args, **kwargs)
+    if not (libraries := libraries_by_device(asked := call["backend"])):
+        return stock(**call)
+    if not default.identity.is_borrowed:
+        faults = (_fault_of(library, default.plan) for library in sorted(libraries.values()))
+        if not (reason := next(filter(None, faults), None)):
             return stock(**call)
-        if not default.identity.is_borrowed:
-            faults = (_fault_of(library, default.plan) for library in sorted(libraries.values()))
-            if not (reason := next(filter(None, faults), None)):
-                return stock(**call)
-            if dist.get_rank() == 0 and asked not in announced:
-                announced.add(asked)
-                served = f"is served by {default.plan.backend}"
-                announce(f'anyreduce: new_group("{asked}") {served}: {reason}')
-        return open_in_place(stock, call, default.plan)
+        if dist.get_rank() == 0:
+            note_once(f'new_group("{asked}") is served by {default.plan.backend}: {reason}')
+    return open_in_place(stock, call, default.plan)
 
 
 def why_gloo_cannot_start() -> str | None:

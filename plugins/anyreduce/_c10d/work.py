@@ -8,11 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyreduce._backends.streams import gpus_of, refuse_capture
-from anyreduce._backends.transfers import Transfer
-from anyreduce._compiling import never_compiled
-from anyreduce._patch import replace
+from anyreduce._backends.execution import Transfer
+from anyreduce._queue.streams import gpus_of, refuse_capture
 from anyreduce._rendezvous.deadline import call_timeout
+from anyreduce._torch.compiling import never_compiled
 
 Results = Sequence[Tensor]
 
@@ -70,12 +69,3 @@ class TransferWork(dist.Work):
         return self._transfer.wait()
 
     source_rank = _source_rank
-
-
-def _wait(work: dist.Work, timeout: timedelta = timedelta(0)) -> bool:
-    """Work.wait(). A Work that is made from a Future refuses a timeout, even when it is done."""
-    return _stock_wait(work) if timeout and work.is_completed() else _stock_wait(work, timeout)
-
-
-_stock_wait = dist.Work.wait
-replace(dist.Work, "wait", _wait)

@@ -10,20 +10,18 @@ from typing import Any
 
 import click
 
-from anyreduce._cli import stats as stats_report
 from anyreduce._errors import OptionError
 from anyreduce._intercept import idle_gpus
 from anyreduce._intercept.enabling import starts_hook
 from anyreduce._intercept.pythonpath import variables_to_install
 from anyreduce._intercept.site._anyreduce_hook import MARKER
-from anyreduce._launch.command import find_program, is_python_script
-from anyreduce._launch.once import become
+from anyreduce._launch.command import become, find_program, is_python_script
 from anyreduce._launch.script import run_job
 from anyreduce._log import print_to_stderr
 from anyreduce._options import parse_rank_count
+from anyreduce._process.job import STATS_VARIABLE, RankStats, load_records
 from anyreduce._rendezvous.environment import variables_for_ranks
 from anyreduce._rendezvous.sockets import describe_taken
-from anyreduce._stats import STATS_VARIABLE, load_all
 
 _USE_TORCHRUN = "Put `anyreduce run` in front of the whole line: anyreduce run torchrun ..."
 _NO_TORCHRUN = (
@@ -32,6 +30,14 @@ _NO_TORCHRUN = (
 )
 _USE_ENABLE = "To serve every process of a Python, run `python -m anyreduce enable` with it."
 _LAUNCHERS = ("torchrun", "accelerate")
+
+
+# How much more of its time every other rank must wait, for one to be named.
+_CLEAR_LEAD = 0.1
+_NO_STATS = (
+    "anyreduce: no stats, since no collective went over shm or our gloo backend. One rank makes "
+    "none, and where NCCL or stock Gloo serves a job, torch.profiler shows its calls."
+)
 
 
 def _torchrun_option(name: str, *aliases: str, **settings: Any) -> Callable[[Any], Any]:
@@ -109,7 +115,7 @@ def run(
     def at_end(folder: str, succeeded: bool = False) -> None:
         _note_if_unhooked(folder)
         if stats:
-            print_to_stderr(stats_report.render(load_all(folder)))
+            print_to_stderr(render_stats(load_records(folder, RankStats)))
         if succeeded and ranks:  # A script with no optimizer shows it only now.
             idle_gpus.require_no_separate_copies(folder, len(ranks))
 
@@ -165,3 +171,27 @@ def _note_if_unhooked(folder: str) -> None:
             "is lost on an embedded Python, under python -I, -E or -S, and where PYTHONPATH is "
             f"overwritten. {_USE_ENABLE}"
         )
+
+
+def render_stats(ranks: Sequence[RankStats]) -> str:
+    if not ranks:
+        return _NO_STATS
+    lines = [
+        f"{_name(each)}: {each.transferring / each.elapsed:.0%} on transfers and "
+        f"{_waiting(each):.0%} waiting for others, in {each.elapsed:.1f} s and "
+        f"{each.calls:,} call{'s' * (each.calls != 1)}"
+        for each in sorted(ranks, key=lambda each: each.rank)
+    ]
+    slowest, *others = sorted(ranks, key=_waiting)
+    is_one_job = len({each.rank for each in ranks}) == len(ranks)
+    if others and is_one_job and (lead := _waiting(others[0]) - _waiting(slowest)) >= _CLEAR_LEAD:
+        lines.append(f"{_name(slowest)} holds the others back, for {lead:.0%} of the time")
+    return "\n".join(f"anyreduce: {line}." for line in lines)
+
+
+def _name(stats: RankStats) -> str:
+    return f"rank {stats.rank} ({stats.device})"
+
+
+def _waiting(stats: RankStats) -> float:
+    return stats.waiting / stats.elapsed

@@ -1,24 +1,31 @@
 """Decides which backward passes end in an average of a model's gradients, and makes it."""
 
+import collections
 import contextlib
 import functools
+import gc
+import types
 import weakref
 from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._pytree import tree_leaves
 
-from anyreduce._autograd import after_backward, positions
-from anyreduce._backends.base import Backend
-from anyreduce._backends.descriptions import describe_set
-from anyreduce._ddp.coalesced import average_gradients, broadcast_all
-from anyreduce._ddp.outputs import on_backward_through
-from anyreduce._ddp.state import shared_buffers, shared_parameters
+from anyreduce._backends.interface import Backend
+from anyreduce._ddp.state import average_gradients, broadcast_all, shared_buffers, shared_parameters
+from anyreduce._tensors.descriptions import describe_set
+from anyreduce._torch.autograd import after_backward, is_whole_pass, positions
 
 _models_so_far: weakref.WeakKeyDictionary[Backend, int] = weakref.WeakKeyDictionary()
 _averagers: weakref.WeakSet["Averager"] = weakref.WeakSet()
 _STEPPED = -1
+
+
+# An output may refer to a whole trainer, or to a data set.
+_MOST_OBJECTS = 1000
+_NOT_OUTPUTS = (type, types.ModuleType, types.FunctionType, nn.Module)
 
 
 class Averager:
@@ -54,7 +61,7 @@ class Averager:
                 self._hooked[id(parameter)] = parameter
                 parameter.register_post_accumulate_grad_hook(_weakly(self._on_gradient))
         if parameters:  # A rank that has used none of them must take part all the same.
-            on_backward_through(output, self._queue_average)  # Which keeps this alive.
+            _on_backward_through(output, self._queue_average)  # Which keeps this alive.
 
     def expect_nothing(self) -> None:
         """Note a forward pass inside no_sync()."""
@@ -123,3 +130,31 @@ def _watch_optimizers() -> None:
             averager._versions |= dict.fromkeys(stepped & averager._versions.keys(), _STEPPED)
 
     register_optimizer_step_post_hook(on_step)
+
+
+def _on_backward_through(output: object, callback: Callable[[], None]) -> None:
+    """Call `callback` in each plain backward() that goes through a tensor in `output`."""
+
+    def hook(_: object) -> None:
+        if is_whole_pass():
+            callback()
+
+    tensors = [tensor for tensor in _tensors_in(output) if tensor.requires_grad]
+    # A tensor's own hook would also fire where it is the target of autograd.grad().
+    for node in (nodes := {tensor.grad_fn for tensor in tensors if tensor.grad_fn}):
+        node.register_prehook(hook)
+    for leaf in () if nodes else tensors:  # Such as a zero that stands for a loss.
+        if not isinstance(leaf, nn.Parameter):
+            leaf.register_post_accumulate_grad_hook(hook)
+
+
+def _tensors_in(output: object) -> Iterator[Tensor]:
+    """Yield the tensors in containers, and in objects such as a dataclass or a distribution."""
+    queue, opened = collections.deque(tree_leaves(output)), set[int]()
+    while queue:
+        if isinstance(thing := queue.popleft(), Tensor):
+            yield thing
+        elif len(opened) < _MOST_OBJECTS and id(thing) not in opened:
+            opened.add(id(thing))
+            if not isinstance(thing, _NOT_OUTPUTS):
+                queue.extend(gc.get_referents(thing)[:_MOST_OBJECTS])

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyreduce._backends.base import Backend
-from anyreduce._backends.objects import gather_objects
+from anyreduce._backends.interface import Backend, gather_objects
 from anyreduce._patch import replace
+from anyreduce._table import install_on_import
+from anyreduce._torch.table import OUR_AVERAGING
 
 
 @contextlib.contextmanager
@@ -26,6 +27,7 @@ def redirect_torchmetrics(backend: Backend) -> Iterator[None]:
         return
     from torchmetrics.metric import Metric, jit_distributed_available
 
+    install_on_import(OUR_AVERAGING)
     stock = Metric.sync
 
     @functools.wraps(stock)

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyreduce._autograd import positions
-from anyreduce._backends.base import Backend
-from anyreduce._compiling import never_compiled
+from anyreduce._backends.interface import Backend
 from anyreduce._ddp.averager import Averager
 from anyreduce._ddp.state import refuse_sync_batch_norm, synchronize_state
 from anyreduce._errors import OptionError
 from anyreduce._options import refuse_unknown
+from anyreduce._torch.autograd import positions
+from anyreduce._torch.compiling import never_compiled
 
 _DDP_PARAMETERS = inspect.signature(nn.parallel.DistributedDataParallel).parameters
 DDP_OPTIONS = tuple(_DDP_PARAMETERS)[1:]

@@ -4,7 +4,6 @@ A wrong True can break code that would have coped with False, so the answer depe
 """
 
 import functools
-import importlib
 import os
 import sys
 import traceback
@@ -19,7 +18,7 @@ from anyreduce._intercept.callers import (
     module_of,
     statement_in,
 )
-from anyreduce._log import announce, print_to_stderr
+from anyreduce._log import note_once, print_to_stderr
 from anyreduce._patch import replace
 
 _SAMPLER = "torch.utils.data.distributed"  # It asks only for the rank and the size.
@@ -65,9 +64,12 @@ def can_serve_nccl(frame: FrameType, function: str) -> bool:
     statement = statement_in(frame, function)
     if not statement.insists and (statement.chooses_gloo or statement.file_uses_nccl_api):
         return False
-    if not importlib.import_module("anyreduce._devices.discovery").count_gpus():
+    from anyreduce._devices.discovery import count_gpus  # torch is whole by now.
+
+    if not count_gpus():
         return False
-    _announce_nccl()
+    if os.environ.get("RANK", "0") == "0":
+        note_once('NCCL is reported as available, since "nccl" is served without it')
     return True
 
 
@@ -116,9 +118,3 @@ def _constant(function: Callable[..., bool]) -> Callable[..., bool]:
 
 def _needs_the_truth(frame: FrameType) -> bool:
     return is_ours_or_torchs(frame) and module_of(frame) != _SAMPLER
-
-
-@functools.cache
-def _announce_nccl() -> None:
-    if os.environ.get("RANK", "0") == "0":
-        announce('anyreduce: NCCL is reported as available, since "nccl" is served without it')

@@ -15,20 +15,12 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.utils._python_dispatch import _disable_current_modes
 
-from anyreduce._backends.library import gpu_among
 from anyreduce._backends.self_test import LIBRARY_ELEMENTS, check_values
 from anyreduce._errors import BackendError
 from anyreduce._patch import replace
-
-# Each takes the group first, and all of its ranks call it. Some have other names in older torch.
-FIRST_CALLS = {
-    dist.ProcessGroup: (
-        *("allreduce", "reduce", "broadcast", "gather", "scatter", "allgather", "reduce_scatter"),
-        *("alltoall", "all_gather_single", "reduce_scatter_single", "all_to_all_single"),
-        *("_allgather_base", "_reduce_scatter_base", "alltoall_base"),
-    ),
-    dist: ("_verify_params_across_processes", "_broadcast_coalesced"),  # DDP's go through C++.
-}
+from anyreduce._queue.streams import gpu_among
+from anyreduce._table import install_on_import
+from anyreduce._torch.table import UNCHECKED_NCCL
 
 _unchecked = weakref.WeakSet[dist.ProcessGroup]()
 _patches: list[contextlib.ExitStack] = []
@@ -58,9 +50,12 @@ def check_now(group: dist.ProcessGroup, device: torch.device) -> None:
 def check_at_first_use(group: dist.ProcessGroup) -> None:
     _unchecked.add(group)
     if not _patches:
-        for owner, names in FIRST_CALLS.items():
-            for name in filter(vars(owner).__contains__, names):
-                _patches.append(replace(owner, name, _checking(getattr(owner, name))))
+        install_on_import(UNCHECKED_NCCL)
+        for row in filter(lambda row: row.applies, UNCHECKED_NCCL):
+            for name in row.names.split():
+                _patches.append(
+                    replace(owner := row.resolve(), name, _checking(getattr(owner, name)))
+                )
 
 
 def is_unchecked(group: object) -> bool:

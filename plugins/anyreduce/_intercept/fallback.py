@@ -24,16 +24,17 @@ from anyreduce._init.opening import open_first_working
 from anyreduce._init.probe.distributed import Probe
 from anyreduce._init.probe.runner import probe_timeout
 from anyreduce._intercept.checking import check_at_first_use, check_now
-from anyreduce._intercept.hooks import after_the_script
 from anyreduce._intercept.idle_gpus import note_if_crowded
 from anyreduce._intercept.stores import keep_listening
 from anyreduce._log import announce, keep_lines_whole, summarize
 from anyreduce._options import Options
 from anyreduce._patch import Stock
+from anyreduce._process.serving import after_the_script
 from anyreduce._rendezvous.config import WHOLE_JOB, RendezvousConfig
 from anyreduce._rendezvous.environment import job_token
 from anyreduce._rendezvous.rendezvous import Rendezvous, join_rendezvous
 from anyreduce._rendezvous.sockets import LOOPBACK, outward_address
+from anyreduce._torch.private import abort_group
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +87,7 @@ def _try_nccl(
     elif len(ranks) > 1 and (failure := _fault_of(group, ranks, rendezvous)):
         probe.forget()
         c10d._world.pg_group_ranks[group] = {}  # Its caller would have set this.
-        getattr(c10d, "_abort_process_group", dist.destroy_process_group)(group)
+        abort_group(group)
         return failure
     return group, store
 

@@ -3,17 +3,18 @@
 import contextlib
 import os
 import socket
+import sys
 
 import torch
 
 from anyreduce._backends.registry import STOCK_GLOO
-from anyreduce._c10d.deepspeed import may_stage
 from anyreduce._c10d.stand_ins import why_gloo_cannot_start
 from anyreduce._devices.discovery import built_with, count_gpus, this_machine
 from anyreduce._facts import RankFacts
 from anyreduce._init.probe import cache
 from anyreduce._init.probe.runner import probe_timeout, run_probe
 from anyreduce._log import summarize
+from anyreduce._torch.table import DEEPSPEEDS_COPIES
 
 _CONNECT_TIMEOUT = 2.0
 
@@ -43,7 +44,7 @@ def _fault_of_own_address() -> str | None:
 
 def _fault_on_gpus() -> str | None:
     """Some builds crash on a GPU tensor, even alone. So a pass holds for as long as the build."""
-    if may_stage():
+    if "deepspeed" in sys.modules and DEEPSPEEDS_COPIES.applies:
         return "DeepSpeed's path for Gloo gives wrong results on GPUs"
     settings = {name: value for name, value in os.environ.items() if name.startswith("GLOO_")}
     key = cache.digest(STOCK_GLOO.name, torch.__version__, torch.__file__, settings)

@@ -12,11 +12,10 @@ import msgspec
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import _disable_current_modes
 
 from anyreduce._backends.nccl import opening_stock_group
-from anyreduce._c10d.stand_ins import Call, libraries_by_device, read_call
+from anyreduce._c10d.stand_ins import Call, libraries_by_device, read_call, serve_subgroup
 from anyreduce._devices.discovery import host_id
 from anyreduce._errors import BackendError
 from anyreduce._intercept.checking import check_at_first_use, check_now, is_unchecked
@@ -25,8 +24,10 @@ from anyreduce._intercept.gloo_trial import fault_of_gloo
 from anyreduce._intercept.roll_call import SERVE_ALL, NotServedError, RollCall, can_poll
 from anyreduce._log import add_advice, announce, keep_lines_whole
 from anyreduce._options import DEFAULT_TIMEOUT, Options, require_same_options
-from anyreduce._patch import Stock, patch
-from anyreduce._process.exits import EXITS_VARIABLE, note_joining
+from anyreduce._patch import Stock
+from anyreduce._process.job import EXITS_VARIABLE, note_joining
+from anyreduce._table import install_on_import
+from anyreduce._torch.table import SERVED_GROUP
 
 
 class _Report(msgspec.Struct):
@@ -37,6 +38,10 @@ class _Report(msgspec.Struct):
 
 def open_group(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     """Replaces the helper beneath init_process_group() and new_group()."""
+    return serve_subgroup(functools.partial(_open, stock), *args, **kwargs)
+
+
+def _open(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     if not (call := read_call(args, kwargs)):
         return stock(*args, **kwargs)
     libraries = set(libraries_by_device(call["backend"]).values())
@@ -46,7 +51,7 @@ def open_group(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
             keep_lines_whole()
     if not libraries or call["group_rank"] is None or opening_stock_group.get():
         return stock(**call)
-    _wait_for_ddps_broadcast()
+    _install()
     default = dist.group.WORLD
     inherited = set(libraries_by_device(dist.get_backend_config()).values()) if default else set()
     if libraries <= inherited:
@@ -124,14 +129,12 @@ def _open_gloo(stock: Stock, call: Call) -> Any:
 
 
 @functools.cache
-def _wait_for_ddps_broadcast() -> None:
-    """Lightning builds DDP on a stream that it never waits for, and then uses the weights."""
+def _install() -> None:
+    install_on_import(SERVED_GROUP, {"DistributedDataParallel.__init__": _wait_for_broadcast})
 
-    @patch(DistributedDataParallel, "__init__")
-    def init(stock: Stock, *args: Any, **kwargs: Any) -> None:
-        stock(*args, **kwargs)
-        if (
-            torch.cuda.is_initialized()
-            and torch.cuda.current_stream() != torch.cuda.default_stream()
-        ):
-            torch.cuda.current_stream().synchronize()
+
+def _wait_for_broadcast(stock: Stock, *args: Any, **kwargs: Any) -> None:
+    """Lightning builds DDP on a stream that it never waits for, and then uses the weights."""
+    stock(*args, **kwargs)
+    if torch.cuda.is_initialized() and torch.cuda.current_stream() != torch.cuda.default_stream():
+        torch.cuda.current_stream().synchronize()

@@ -4,13 +4,11 @@ Under `anyreduce run -n`, ranks that do so and open no group are stopped: each w
 itself, and write the same files. Ranks in a served group get a note.
 """
 
-import contextlib
 import dataclasses
 import functools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -20,7 +18,7 @@ from anyreduce._devices.masks import masks_in, visible_under
 from anyreduce._devices.nvml import installed
 from anyreduce._errors import PlacementError
 from anyreduce._log import announce, name_ranks
-from anyreduce._process.exits import EXITS_VARIABLE, have_joined
+from anyreduce._process.job import EXITS_VARIABLE, JOINED, is_marked, load_records, save_record
 
 if TYPE_CHECKING:
     import torch
@@ -67,21 +65,17 @@ def report_use() -> bool:
     """Tell the job which GPUs this rank has used, and return whether there are any."""
     import torch
 
-    if have_joined(_folder()) or not torch.cuda.is_initialized():
+    if is_marked(_folder(), JOINED) or not torch.cuda.is_initialized():
         return False
     gpus = range(torch.cuda.device_count())
     use = _use_of(int(os.environ["RANK"]), filter(torch.cuda.max_memory_allocated, gpus))
-    with contextlib.suppress(OSError):
-        draft = Path(_folder(), f"gpus-{os.getpid()}")
-        draft.write_bytes(msgspec.json.encode(use))
-        draft.replace(draft.with_suffix(".use"))
+    save_record(_folder(), use.rank, use)
     return bool(use.used)
 
 
 def require_no_separate_copies(folder: str, ranks: int) -> None:
     """Raise if the reports so far prove it."""
-    files = [] if have_joined(folder) else Path(folder).glob("gpus-*.use")
-    uses = [msgspec.json.decode(file.read_bytes(), type=GpuUse) for file in files]
+    uses = [] if is_marked(folder, JOINED) else load_records(folder, GpuUse)
     silent = ranks - len({use.rank for use in uses})
     if not (crowding := _describe_crowding(uses, silent)):
         return

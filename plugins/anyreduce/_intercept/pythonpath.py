@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from anyreduce._launch.job import JOB_VARIABLE
 from anyreduce._patch import Stock, patch
+from anyreduce._process.job import JOB_VARIABLE
 
 _SITE = str(Path(__file__).with_name("site"))
 

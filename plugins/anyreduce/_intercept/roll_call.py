@@ -15,9 +15,10 @@ import torch.distributed as dist
 
 from anyreduce._errors import CollectiveError
 from anyreduce._log import add_advice, name_ranks, print_to_stderr
-from anyreduce._process.exits import has_exited
+from anyreduce._process.job import has_exited
+from anyreduce._process.timeouts import Stopwatch
 from anyreduce._rendezvous.config import new_token
-from anyreduce._rendezvous.deadline import Deadline, Stopwatch
+from anyreduce._rendezvous.deadline import Deadline
 from anyreduce._rendezvous.environment import is_launched_as
 from anyreduce._rendezvous.rendezvous import require_not_exited
 

@@ -11,17 +11,17 @@ import socket
 import sys
 from concurrent.futures import wait
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from anyreduce._errors import OptionError
-from anyreduce._log import add_advice, announce
-from anyreduce._patch import Stock, patch, replace
-from anyreduce._process.exits import EXITS_VARIABLE, has_exited, note_joining
-from anyreduce._rendezvous.deadline import POLL_INTERVAL
+from anyreduce._log import add_advice, note_once
+from anyreduce._patch import Stock
+from anyreduce._process.job import EXITS_VARIABLE, has_exited, note_joining
+from anyreduce._process.timeouts import POLL_INTERVAL
 from anyreduce._rendezvous.monitor import start_thread
 from anyreduce._rendezvous.rendezvous import require_not_exited
 from anyreduce._rendezvous.sockets import LOOPBACK, describe_taken, listen
+from anyreduce._table import Handler
 
 _TCP_ARGUMENTS = (
     *("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers"),
@@ -31,26 +31,21 @@ _TCP_ARGUMENTS = (
 _kept: object = None
 
 
-def mend_stores(dist: ModuleType) -> None:
-    """Patch the classes themselves, since torch's launcher makes stores in half a dozen places."""
-    stock_tcp, stock_file = dist.TCPStore.__init__, dist.FileStore.__init__
+def _init_tcp_store(stock: Stock, store: object, /, *args: Any, **kwargs: Any) -> None:
+    call = dict(zip(_TCP_ARGUMENTS, args, strict=False), **kwargs)
+    if not (isinstance(call.get("host_name"), str) and isinstance(call.get("port"), int)):
+        return stock(store, *args, **kwargs)  # type: ignore[no-any-return]
+    call["host_name"] = _reachable(call["host_name"])
+    if not _is_our_launchers(call):
+        return _start(functools.partial(stock, store), call)
+    _start_for_launcher(functools.partial(stock, store), call)
+    return keep_listening(store)
 
-    def init_tcp(store: object, /, *args: Any, **kwargs: Any) -> None:
-        call = dict(zip(_TCP_ARGUMENTS, args, strict=False), **kwargs)
-        if not (isinstance(call.get("host_name"), str) and isinstance(call.get("port"), int)):
-            return stock_tcp(store, *args, **kwargs)  # type: ignore[no-any-return]
-        call["host_name"] = _reachable(call["host_name"])
-        if not _is_our_launchers(call):
-            return _start(functools.partial(stock_tcp, store), call)
-        _start_for_launcher(functools.partial(stock_tcp, store), call)
-        return keep_listening(store)
 
-    def init_file(store: object, /, file_name: Any, *args: Any, **kwargs: Any) -> None:
-        stock_file(store, _as_windows_opens_it(file_name), *args, **kwargs)
-
-    replace(dist.TCPStore, "__init__", init_tcp)
-    if sys.platform == "win32":
-        replace(dist.FileStore, "__init__", init_file)
+def _init_file_store(
+    stock: Stock, store: object, /, file_name: Any, *args: Any, **kwargs: Any
+) -> None:
+    stock(store, _as_windows_opens_it(file_name), *args, **kwargs)
 
 
 def keep_listening(store: object) -> None:
@@ -62,18 +57,24 @@ def keep_listening(store: object) -> None:
     _kept = store
 
 
-def explain_missing_launcher(rendezvous: ModuleType) -> None:
-    @patch(rendezvous, "_rendezvous_error")
-    def make_error(stock: Stock, message: str) -> Any:
-        error = stock(message)
-        if "variable RANK" in message and "WORLD_SIZE" not in os.environ:
-            add_advice(
-                error,
-                "This script expects a launcher, and was started without one. Use `anyreduce run "
-                "-n 2 SCRIPT`, or -n 1 for one GPU. In an IDE or a notebook, set RANK=0, "
-                "LOCAL_RANK=0, WORLD_SIZE=1, MASTER_ADDR=127.0.0.1 and MASTER_PORT=29500.",
-            )
-        return error
+def _explain_missing_launcher(stock: Stock, message: str) -> Any:
+    error = stock(message)
+    if "variable RANK" in message and "WORLD_SIZE" not in os.environ:
+        add_advice(
+            error,
+            "This script expects a launcher, and was started without one. Use `anyreduce run "
+            "-n 2 SCRIPT`, or -n 1 for one GPU. In an IDE or a notebook, set RANK=0, "
+            "LOCAL_RANK=0, WORLD_SIZE=1, MASTER_ADDR=127.0.0.1 and MASTER_PORT=29500.",
+        )
+    return error
+
+
+# The classes themselves, since torch's launcher makes stores in half a dozen places.
+HANDLERS: dict[str, Handler] = {
+    "TCPStore.__init__": _init_tcp_store,
+    "_rendezvous_error": _explain_missing_launcher,
+    **({"FileStore.__init__": _init_file_store} if sys.platform == "win32" else {}),
+}
 
 
 def _start(stock: Stock, call: dict[str, Any]) -> None:
@@ -82,7 +83,7 @@ def _start(stock: Stock, call: dict[str, Any]) -> None:
     except RuntimeError as error:
         if "use_libuv was requested" in str(error) and call.get("use_libuv", True):
             if "RANK" not in os.environ:  # A rank's launcher has said it, if it is torch's.
-                _announce_once("TCPStore uses its older server: torch was built without libuv")
+                note_once("TCPStore uses its older server: torch was built without libuv")
             return _start(stock, call | {"use_libuv": False})
         if call.get("is_master") and (taken := _taken(call)):
             add_advice(error, f"{taken}. End that, or {_how_to_change(call['port'])}.")
@@ -117,10 +118,10 @@ def _reachable(host: str) -> str:
         problem = "cannot be looked up"
     if host in (socket.gethostname(), socket.getfqdn()):
         if os.environ.get("LOCAL_RANK", "0") == "0":
-            _announce_once(f"using {LOOPBACK}, since this machine's name, {host!r}, {problem}")
+            note_once(f"using {LOOPBACK}, since this machine's name, {host!r}, {problem}")
         return LOOPBACK
     if host and problem == "cannot be looked up":  # A cluster may yet publish the name.
-        _announce_once(
+        note_once(
             f"{host!r} {problem}, and torch waits until it can. Use that host's IP address: in "
             "MASTER_ADDR or init_method, or in torchrun's --master-addr, and --local-addr there."
         )
@@ -168,8 +169,3 @@ def _as_windows_opens_it(name: Any) -> Any:
         f"torch cannot open {name}, since its path is not ASCII.\nUse a folder such as C:\\temp. "
         "If the script takes the temporary folder, set TMP and TEMP to that one."
     )
-
-
-@functools.cache
-def _announce_once(message: str) -> None:
-    announce(f"anyreduce: {message}")

@@ -4,17 +4,14 @@ import contextlib
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Iterable
 
 import psutil
 
-from anyreduce._launch.job import JOB_VARIABLE
 from anyreduce._process.child import ChildProcess, is_alive, module_command
-from anyreduce._process.shutdown import GRACE
+from anyreduce._process.job import JOB_VARIABLE
+from anyreduce._process.timeouts import GRACE, POLL_INTERVAL, STOP_TIMEOUT, polling
 
-# A process that is stuck in a driver cannot be killed at all.
-_GIVE_UP_AFTER = 30.0
 SPARE_THE_REST = "spare"
 
 
@@ -40,16 +37,17 @@ def _main(folder: str) -> None:
             return
         with contextlib.suppress(psutil.Error):
             known.add(psutil.Process(int(line)))
-    started, asked = time.monotonic(), set()
-    while (known := _members(folder, known)) and time.monotonic() - started < _GIVE_UP_AFTER:
+    asked = set()
+    for waited in polling(STOP_TIMEOUT, POLL_INTERVAL):
+        if not (known := _members(folder, known)):
+            return
         for process in known:
             with contextlib.suppress(psutil.Error):
-                if time.monotonic() - started > GRACE:
+                if waited > GRACE:
                     process.kill()
                 elif process not in asked:
                     asked.add(process)
                     process.terminate()
-        time.sleep(0.1)
 
 
 def _members(folder: str, known: Iterable[psutil.Process]) -> set[psutil.Process]:

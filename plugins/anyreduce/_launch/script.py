@@ -5,25 +5,18 @@ import os
 import signal
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import psutil
 
 from anyreduce._launch.command import cannot_start, for_popen
-from anyreduce._launch.job import JOB_VARIABLE, secondary_marker
 from anyreduce._launch.reaper import SPARE_THE_REST, start_reaper
 from anyreduce._log import print_to_stderr
 from anyreduce._process.child import ChildProcess, describe_exit, is_alive, kill_tree
-from anyreduce._process.exits import EXITS_VARIABLE, note_exit
-from anyreduce._process.first_cause import Failure
-from anyreduce._process.shutdown import GRACE
-from anyreduce._process.supervisor import Supervisor
+from anyreduce._process.job import EXITED, EXITS_VARIABLE, JOB_VARIABLE, SECONDARY, is_marked, mark
+from anyreduce._process.supervisor import Failure, Supervisor
+from anyreduce._process.timeouts import GRACE, SCRIPT_CAUSE_TIMEOUT, STOP_TIMEOUT, polling
 
-# After a failure, for the other ranks to save. A signal from outside has no such limit.
-_STOP_TIMEOUT = 30.0
-# A failure shows only when its rank exits, which can be slower than those that it brought down.
-_CAUSE_TIMEOUT = 10.0
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK")
 
 
@@ -84,7 +77,9 @@ class _Job:
 
     def supervise(self) -> int:
         with self._supervisor as supervisor:
-            failure = supervisor.wait_for_failure(self._failure_of, _CAUSE_TIMEOUT, self._signalled)
+            failure = supervisor.wait_for_failure(
+                self._failure_of, SCRIPT_CAUSE_TIMEOUT, self._signalled
+            )
             if failure:
                 # Those that notice by themselves run their `finally` blocks, which SIGTERM skips.
                 supervisor.wait(GRACE, self._signalled)
@@ -106,10 +101,10 @@ class _Job:
 
     def _failure_of(self, rank: int, code: int | None) -> Failure | None:
         if code == 0:
-            note_exit(self._folder, rank)
+            mark(self._folder, EXITED, rank)
         if not code:
             return None
-        secondary = secondary_marker(self._folder, rank).exists()
+        secondary = is_marked(self._folder, SECONDARY, rank)
         return Failure(rank, ChildProcessError(describe_exit(code)), secondary)
 
     def _signalled(self) -> bool:
@@ -129,20 +124,21 @@ class _Job:
     def _stop(self) -> None:
         """Pass on each signal, or else SIGTERM, and wait. A Ctrl-C after that ends the wait."""
         own = [] if self._signals else [signal.SIGTERM]
-        started, sent, told = time.monotonic(), 0, False
-        while self._supervisor.running() or any(map(is_alive, self._stopping)):
-            signals, waited = [*own, *self._signals], time.monotonic() - started
-            if signal.SIGINT in signals[1:] or (waited > _STOP_TIMEOUT and not self._signals):
+        sent, told = 0, False
+        for waited in polling():
+            if not (self._supervisor.running() or any(map(is_alive, self._stopping))):
+                return
+            signals = [*own, *self._signals]
+            if signal.SIGINT in signals[1:] or (waited > STOP_TIMEOUT and not self._signals):
                 return
             for number in signals[sent:]:
                 self._send(number)
             sent = len(signals)
             if waited > GRACE and not told:
-                told, limit = True, "" if self._signals else f" up to {_STOP_TIMEOUT:g} s"
+                told, limit = True, "" if self._signals else f" up to {STOP_TIMEOUT:g} s"
                 print_to_stderr(
                     f"anyreduce: waiting{limit} for the job to stop. Ctrl-C kills it now."
                 )
-            time.sleep(0.02)
 
     def _send(self, number: int) -> None:
         for rank in self._supervisor.running():

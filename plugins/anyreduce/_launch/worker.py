@@ -19,9 +19,9 @@ from anyreduce._errors import OptionError
 from anyreduce._group import current_group, lifetime_of
 from anyreduce._log import log, print_to_stderr, summarize
 from anyreduce._process.child import is_alive
-from anyreduce._process.first_cause import is_secondary
 from anyreduce._process.shutdown import exit_after_grace, handling_an_error
-from anyreduce._rendezvous.deadline import POLL_INTERVAL
+from anyreduce._process.supervisor import is_secondary
+from anyreduce._process.timeouts import POLL_INTERVAL
 
 
 class RankContext:

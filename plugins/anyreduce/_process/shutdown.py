@@ -9,11 +9,7 @@ import time
 from typing import TypeGuard
 
 from anyreduce._log import print_to_stderr
-
-# For the main thread to notice by itself.
-GRACE = 3.0
-# Once it has, it may be saving a checkpoint.
-CLEANUP_GRACE = 60.0
+from anyreduce._process.timeouts import CLEANUP_GRACE, GRACE
 
 
 def exit_after_grace(reason: str, cancelled: threading.Event) -> None:

@@ -1,16 +1,42 @@
-"""Watches a job's child processes from their parent."""
+"""Watches a job's child processes, and finds whose failure has brought the others down."""
 
+import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
+from anyreduce._errors import CollectiveError
 from anyreduce._process.child import ChildProcess, MultiprocessingChild, kill_tree
-from anyreduce._process.first_cause import Failure, first_cause
+from anyreduce._process.timeouts import polling
 
 Child = TypeVar("Child", bound=ChildProcess | MultiprocessingChild)
 
-_POLL_INTERVAL = 0.02
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    rank: int
+    error: BaseException
+    secondary: bool = False
+    when: float = dataclasses.field(default_factory=time.time)
+
+
+def is_secondary(error: BaseException | None) -> bool:
+    """Whether `error` may only follow from another rank's failure."""
+    return isinstance(error, CollectiveError)
+
+
+def first_cause(failures: Iterable[Failure]) -> Failure | None:
+    """Return the first failure that is not secondary, or else the first of all.
+
+    `failures` may wait for each to happen. It is read no further than need be.
+    """
+    first = None
+    for failure in failures:
+        if not failure.secondary:
+            return failure
+        first = first or failure
+    return first
 
 
 class Supervisor(Generic[Child]):
@@ -33,9 +59,9 @@ class Supervisor(Generic[Child]):
 
     def wait(self, timeout: float, until: Callable[[], object] = bool) -> None:
         """Wait for every child to exit, for `until()` to be true, or for the timeout."""
-        deadline = time.monotonic() + timeout
-        while self.running() and not until() and time.monotonic() < deadline:
-            time.sleep(_POLL_INTERVAL)
+        for _ in polling(timeout):
+            if not self.running() or until():
+                return
 
     def wait_for_failure(
         self,
@@ -51,14 +77,17 @@ class Supervisor(Generic[Child]):
 
         def failures() -> Iterator[Failure]:
             pending, deadline = dict(enumerate(self.children)), math.inf
-            while pending and not until() and time.monotonic() < deadline:
+            for waited in polling():
+                if until() or waited >= deadline:
+                    return
                 codes = {rank: child.exit_code for rank, child in pending.items()}
                 found = [failure for each in codes.items() if (failure := failure_of(*each))]
                 pending = {rank: pending[rank] for rank, code in codes.items() if code is None}
                 for failure in sorted(found, key=lambda failure: failure.when):
                     pending.pop(failure.rank, None)
-                    deadline = min(deadline, time.monotonic() + cause_timeout)
+                    deadline = min(deadline, waited + cause_timeout)
                     yield failure
-                time.sleep(_POLL_INTERVAL if pending else 0)
+                if not pending:
+                    return
 
         return first_cause(failures())

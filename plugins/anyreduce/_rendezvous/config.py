@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from anyreduce._errors import CollectiveError
 from anyreduce._log import descriptor_advice
-from anyreduce._rendezvous.deadline import POLL_INTERVAL, Deadline
+from anyreduce._process.timeouts import POLL_INTERVAL
+from anyreduce._rendezvous.deadline import Deadline
 from anyreduce._rendezvous.sockets import LOOPBACK, listen
 
 if TYPE_CHECKING:

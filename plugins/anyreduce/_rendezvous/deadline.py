@@ -6,58 +6,29 @@ import math
 import signal
 import socket
 import threading
-import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from anyreduce._errors import timeout_error
 from anyreduce._log import log, name_ranks
+from anyreduce._patch import setting
+from anyreduce._process.timeouts import POLL_INTERVAL, Stopwatch
 from anyreduce._rendezvous.sockets import close_on_fork
 
-# On Windows a signal does not interrupt select().
-POLL_INTERVAL = 0.1
 WARN_AFTER = 60.0
-# Where only one rank can know who is late, the others wait this much longer, to hear it.
-REPORT_DELAY = 2.0
 
-# A wait looks at the clock more often than this, unless its process is paused.
-_LONGEST_GAP = 0.5
 
 _signal_pipe: tuple[socket.socket, socket.socket] | None = None
 _ctrl_c_presses = 0
 _call_timeout = contextvars.ContextVar[float | None]("call_timeout", default=None)
 
 
-@contextlib.contextmanager
-def call_timeout(seconds: float | None) -> Iterator[None]:
+def call_timeout(seconds: float | None) -> "contextlib._GeneratorContextManager[None]":
     """Use this timeout in place of the group's, for this thread's calls inside the block."""
-    earlier = _call_timeout.set(seconds)
-    try:
-        yield
-    finally:
-        _call_timeout.reset(earlier)
+    return setting(_call_timeout, seconds)
 
 
 def timeout_of_call(default: float) -> float:
     return _call_timeout.get() or default
-
-
-class Stopwatch:
-    """Times a wait that polls. It leaves out pauses, such as Ctrl-Z or a laptop's sleep.
-
-    Attributes:
-        was_paused: Whether there has been one.
-    """
-
-    def __init__(self) -> None:
-        self.was_paused = False
-        self._last, self._seconds = time.monotonic(), 0.0
-
-    def read(self, blocked: float = 0) -> float:
-        """Return the seconds so far. A call may have `blocked` for so long since the last read."""
-        gap = (now := time.monotonic()) - self._last
-        self.was_paused |= gap > 10 * _LONGEST_GAP + blocked
-        self._last, self._seconds = now, self._seconds + min(gap, _LONGEST_GAP + blocked)
-        return self._seconds
 
 
 class Deadline:

@@ -1,18 +1,24 @@
-"""The variables that torchrun, and launchers that imitate it, give each rank."""
+"""The variables that torchrun, and launchers that imitate it, give each rank, and its token."""
 
 import os
 import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
 
+import platformdirs
 import psutil
 
 from anyreduce._errors import OptionError
-from anyreduce._process.exits import has_exited
+from anyreduce._log import summarize
+from anyreduce._process.job import has_exited
 from anyreduce._rendezvous.config import RendezvousConfig, new_token
-from anyreduce._rendezvous.secret import users_secret
 from anyreduce._rendezvous.sockets import LOOPBACK, reserve_port
 
 TOKEN_VARIABLE = "ANYREDUCE_TOKEN"
 STARTER_VARIABLE = "ANYREDUCE_STARTER"
+_GIVE_A_TOKEN = "Give all ranks the same secret in ANYREDUCE_TOKEN."
 _FIX = "Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each rank, or none of them."
 
 
@@ -128,3 +134,41 @@ def read_integer(variable: str, default: int | None = None) -> int:
     if not re.fullmatch(r"[0-9]{1,18}", text):
         raise OptionError(f"{variable}={text} is not a whole number.\n{_FIX}")
     return int(text)
+
+
+def users_secret() -> str:
+    """Return the token of ranks that no launcher has given one. Only this user can read it."""
+    try:
+        if not os.path.lexists(folder := _secrets_folder()):
+            _create_secret(folder)
+        status = folder.lstat()
+        if sys.platform != "win32" and (status.st_uid != os.geteuid() or status.st_mode & 0o077):
+            raise OptionError(
+                f"{folder} should hold a secret for this user's ranks, but another user owns it or "
+                f"can open it.\n{_GIVE_A_TOKEN} Or delete that folder."
+            )
+        return (folder / "secret").read_bytes().hex()
+    except OSError as error:
+        raise OptionError(
+            f"The ranks cannot keep a secret: {summarize(error)}\n{_GIVE_A_TOKEN}"
+        ) from error
+
+
+def _secrets_folder() -> Path:
+    # A container's user may have no home.
+    if sys.platform != "win32" and not os.access(os.path.expanduser("~"), os.W_OK):
+        return Path(tempfile.gettempdir(), f"anyreduce-token-{os.geteuid()}")
+    return platformdirs.user_state_path("anyreduce", appauthor=False) / "token"
+
+
+def _create_secret(folder: Path) -> None:
+    """Ranks start together. A folder is renamed whole, and never over one that has a file."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(dir=folder.parent))
+    try:
+        (draft / "secret").write_text(new_token())
+        draft.rename(folder)
+    except OSError:
+        shutil.rmtree(draft)
+        if not folder.exists():
+            raise

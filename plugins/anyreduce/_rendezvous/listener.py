@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from anyreduce._errors import CollectiveError
 from anyreduce._log import descriptor_advice
-from anyreduce._rendezvous.frames import failure_frame
+from anyreduce._rendezvous.connections import failure_frame
 from anyreduce._rendezvous.sockets import Selector, close_on_fork
 
 _HELLO = struct.Struct("!32sII")

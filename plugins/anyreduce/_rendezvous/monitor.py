@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from anyreduce._errors import CollectiveError, restated, timeout_error
 from anyreduce._log import LOOK_IN_ITS_OUTPUT, name_ranks, summarize
 from anyreduce._process.shutdown import exit_after_grace
+from anyreduce._process.timeouts import POLL_INTERVAL, REPORT_DELAY, Stopwatch, polling
 from anyreduce._rendezvous.config import WHOLE_JOB
-from anyreduce._rendezvous.connections import Connections
-from anyreduce._rendezvous.deadline import POLL_INTERVAL, REPORT_DELAY, Deadline, Stopwatch
-from anyreduce._rendezvous.frames import MESSAGE, failure_frame, frame
+from anyreduce._rendezvous.connections import MESSAGE, Connections, failure_frame, frame
+from anyreduce._rendezvous.deadline import Deadline
 
 T = TypeVar("T")
 
@@ -168,10 +168,8 @@ class PeerMonitor:
             if isinstance(error, CollectiveError):
                 raise error
             raise _opening_timed_out(timeout) from error
-        deadline = time.monotonic() + _DETECTION_DELAY
-        while time.monotonic() < deadline:
+        for _ in polling(_DETECTION_DELAY):
             self.check()
-            time.sleep(POLL_INTERVAL / 4)
 
     def start_watchdog(self, *, deaths: bool) -> None:
         """From now on, end this process when `check` raises, even if it is stuck in NCCL."""

@@ -13,10 +13,11 @@ import msgspec
 from anyreduce._errors import AnyReduceError, CollectiveError, error_named, restated
 from anyreduce._log import descriptor_advice, name_ranks, summarize
 from anyreduce._process.child import is_alive
-from anyreduce._process.exits import note_joining
+from anyreduce._process.job import note_joining
+from anyreduce._process.timeouts import POLL_INTERVAL, REPORT_DELAY
 from anyreduce._rendezvous.config import RendezvousConfig, new_token
-from anyreduce._rendezvous.deadline import POLL_INTERVAL, REPORT_DELAY, Deadline
-from anyreduce._rendezvous.frames import failure_frame, not_anyreduce
+from anyreduce._rendezvous.connections import failure_frame, not_anyreduce
+from anyreduce._rendezvous.deadline import Deadline
 from anyreduce._rendezvous.listener import SAME_TOKEN, Listener, Peer, send_hello, token_digest
 from anyreduce._rendezvous.monitor import PeerMonitor
 from anyreduce._rendezvous.sockets import LOOPBACK, close_on_fork, enable_keepalive, outward_address

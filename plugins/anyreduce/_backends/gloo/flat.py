@@ -1,12 +1,16 @@
-"""Collectives over Gloo, through host memory: some builds of it crash on a GPU tensor."""
+"""Collectives over Gloo, through host memory: some builds of it crash on a GPU tensor.
+
+It waits for Gloo in short turns, so that a timeout, Ctrl-C or close() can end the wait.
+"""
 
 import concurrent.futures
 import contextlib
+import ctypes
 import functools
 import hashlib
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -15,36 +19,40 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from anyreduce._backends.arithmetic import combine
-from anyreduce._backends.base import Backend
-from anyreduce._backends.chunks import chunks, read_chunk, write_chunk
-from anyreduce._backends.descriptions import disagreement
-from anyreduce._backends.gloo.waiting import (
-    BARRIER_TAG,
-    CLOSING_TAG,
-    SPARE_TIME,
-    OnAThread,
-    disconnect,
-    wait_for,
-)
-from anyreduce._backends.library import (
-    HOST,
-    empty,
-    empty_bytes,
-    errors_from,
-    from_bytes,
-    reduced,
-    to_bytes,
-)
-from anyreduce._backends.locations import describe_location
-from anyreduce._backends.transfers import Transfer
+from anyreduce._backends.execution import Transfer
+from anyreduce._backends.failures import describe_location, disagreement, errors_from
+from anyreduce._backends.interface import Backend
 from anyreduce._errors import CollectiveError
 from anyreduce._log import name_ranks
-from anyreduce._rendezvous.deadline import POLL_INTERVAL, Deadline, timeout_of_call
-from anyreduce._rendezvous.monitor import PeerMonitor
+from anyreduce._process.timeouts import POLL_INTERVAL
+from anyreduce._rendezvous.deadline import Deadline, timeout_of_call
+from anyreduce._rendezvous.monitor import PeerMonitor, start_thread
+from anyreduce._tensors.arithmetic import combine
+from anyreduce._tensors.chunks import chunks, read_chunk, write_chunk
+from anyreduce._tensors.conversions import HOST, empty, empty_bytes, from_bytes, reduced, to_bytes
 
 _LONGEST_TEXT = 2000
 _CHUNK_BYTES = 4 << 20  # Of a shard. A sharded model has no room for a copy of a whole one.
+
+
+_BARRIER_TAG, _UNANSWERED_TAG, _CLOSING_TAG = 2**31 - 2, 2**31 - 3, 2**31 - 4
+# Gloo's own limit must never end a wait, since its clock runs on while the job is paused.
+_SPARE_TIME = timedelta(days=7)
+_TURN = timedelta(seconds=POLL_INTERVAL)
+
+
+class _OnAThread:
+    """A send or a receive that can be waited for in turns. Gloo fails one at its first timeout."""
+
+    def __init__(self, work: "dist.Work") -> None:
+        _, self.outcome = start_thread(lambda: work.wait(_SPARE_TIME), "anyreduce-transfer")
+
+    def is_completed(self) -> bool:
+        return self.outcome.done()
+
+    def wait(self, timeout: timedelta = _TURN) -> None:
+        if concurrent.futures.wait([self.outcome], timeout.total_seconds()).done:
+            self.outcome.result()
 
 
 class Gloo(Backend):
@@ -55,7 +63,7 @@ class Gloo(Backend):
         super().__init__(rank, world_size := len(names), timeout, names)
         self._address = address
         gloo: Any = dist.ProcessGroupGloo
-        gloos_timeout = timedelta(seconds=timeout) + SPARE_TIME
+        gloos_timeout = timedelta(seconds=timeout) + _SPARE_TIME
         if not os.environ.get("GLOO_SOCKET_IFNAME"):
             # Left to itself, Gloo listens wherever the host's name points, or fails to look it up.
             options = gloo._Options()
@@ -67,14 +75,14 @@ class Gloo(Backend):
         self._interrupted = self._comparing = False
         # Once this rank is closing: its notices of that, and by global rank those of its peers.
         self._own_notices: list[dist.Work] = []
-        self._notices: dict[int, OnAThread] = {}
+        self._notices: dict[int, _OnAThread] = {}
 
     @override
     def monitored_barrier(self) -> None:
         self.queue.drain()
         peers = [peer for peer in range(self.world_size) if peer != self.rank]
-        transfers = [self.receive(torch.zeros(1, device=HOST), p, BARRIER_TAG) for p in peers]
-        transfers += [self.send(torch.zeros(1, device=HOST), p, BARRIER_TAG) for p in peers]
+        transfers = [self.receive(torch.zeros(1, device=HOST), p, _BARRIER_TAG) for p in peers]
+        transfers += [self.send(torch.zeros(1, device=HOST), p, _BARRIER_TAG) for p in peers]
         for transfer in transfers:
             transfer.wait()
 
@@ -90,7 +98,7 @@ class Gloo(Backend):
     def send(self, tensor: Tensor, destination: int, tag: int) -> Transfer:
         with self.guarded(), errors_from("Gloo"):
             work = self._gloo.send([to_bytes(tensor.detach(), HOST)], destination, tag)
-        sent = OnAThread(work)  # At once, since Gloo drops a send whose Work is freed.
+        sent = _OnAThread(work)  # At once, since Gloo drops a send whose Work is freed.
 
         def wait() -> int:
             self._finish(sent, destination)
@@ -109,7 +117,7 @@ class Gloo(Backend):
 
         @functools.cache
         def wait() -> int:
-            self._finish(OnAThread(work), source)
+            self._finish(_OnAThread(work), source)
             with torch.inference_mode():
                 from_bytes(tensor, data)
             return int(work._source_rank()) if source is None else source
@@ -117,11 +125,11 @@ class Gloo(Backend):
         # Gloo cannot say that a receive is done before it has been waited for.
         return Transfer(lambda: wait.cache_info().currsize > 0, wait)
 
-    def _finish(self, transfer: OnAThread, peer: int | None) -> None:
+    def _finish(self, transfer: _OnAThread, peer: int | None) -> None:
         with self.guarded(), errors_from("Gloo"):
             self._wait(transfer, [] if peer is None else [self.names[peer]])
 
-    def _wait(self, work: "dist.Work | OnAThread", peers: Sequence[int] = ()) -> None:
+    def _wait(self, work: "dist.Work | _OnAThread", peers: Sequence[int] = ()) -> None:
         timeout = timeout_of_call(self.timeout)
         # Never for ever, since Gloo cannot see a cut link.
         deadline = Deadline(self.timeout if timeout == math.inf else timeout, "over Gloo")
@@ -136,7 +144,7 @@ class Gloo(Backend):
             if self._comparing:
                 self._require_all_ranks()
 
-        wait_for(self._gloo, work, check)
+        _wait_for(self._gloo, work, check)
 
     def _require_all_ranks(self) -> None:
         """Raise if one has gone. On Windows and macOS, Gloo would wait for it all the same."""
@@ -159,9 +167,9 @@ class Gloo(Backend):
         for peer in set(range(self.world_size)) - {self.rank}:
             with contextlib.suppress(RuntimeError):  # It has gone already.
                 sent, received = ([empty([1], torch.uint8, HOST)] for _ in range(2))
-                self._own_notices.append(self._gloo.send(sent, peer, CLOSING_TAG))
-                notice = self._gloo.recv(received, peer, CLOSING_TAG)
-                self._notices[self.names[peer]] = OnAThread(notice)
+                self._own_notices.append(self._gloo.send(sent, peer, _CLOSING_TAG))
+                notice = self._gloo.recv(received, peer, _CLOSING_TAG)
+                self._notices[self.names[peer]] = _OnAThread(notice)
 
     @override
     def _interrupt(self) -> None:
@@ -240,7 +248,7 @@ class Gloo(Backend):
         # A failure's traceback keeps Gloo alive, and the others would go on waiting.
         waits = [*self._unwaited_sends.copy(), *(each.outcome for each in self._notices.values())]
         if self._failure or waits:
-            disconnect(self._gloo)
+            _disconnect(self._gloo)
             # A thread that leaves Gloo while Python exits would abort the process.
             concurrent.futures.wait(waits, 10 * POLL_INTERVAL)
         del self._gloo
@@ -255,6 +263,33 @@ class Gloo(Backend):
         if data.numel():
             self._wait(self._gloo.allgather([parts], [data]))
         return parts
+
+
+def _wait_for(gloo: Any, work: "dist.Work | _OnAThread", check: Callable[[], None]) -> None:
+    """Wait for `work`. If `check` raises between two turns, give it up."""
+    try:
+        while not _ends_in_a_turn(work):
+            check()
+    finally:
+        if not work.is_completed():
+            _disconnect(gloo)
+            if not _ends_in_a_turn(work):  # To free the group would be to wait for it.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(gloo))
+    work.wait()
+
+
+def _disconnect(gloo: Any) -> None:
+    """End all that is under way. Gloo has no abort, but a timeout closes its TCP connections."""
+    for peer in set(range(gloo.size())) - {gloo.rank()}:
+        with contextlib.suppress(RuntimeError):
+            unanswered = gloo.recv([empty([1], torch.uint8, HOST)], peer, _UNANSWERED_TAG)
+            unanswered.wait(timedelta(milliseconds=1))
+
+
+def _ends_in_a_turn(work: "dist.Work | _OnAThread") -> bool:
+    with contextlib.suppress(RuntimeError):
+        work.wait(_TURN)
+    return work.is_completed()
 
 
 def _chunks_of(shard: Tensor) -> Iterable[tuple[int, int]]:

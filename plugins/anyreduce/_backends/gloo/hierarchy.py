@@ -6,11 +6,11 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from anyreduce._backends.arithmetic import accumulator, divide
-from anyreduce._backends.base import BackendContext
 from anyreduce._backends.gloo.flat import Gloo
+from anyreduce._backends.interface import BackendContext
 from anyreduce._backends.shm.backend import Shm
-from anyreduce._rendezvous.deadline import REPORT_DELAY
+from anyreduce._process.timeouts import REPORT_DELAY
+from anyreduce._tensors.arithmetic import accumulator, divide
 
 
 class Hierarchy(Gloo):

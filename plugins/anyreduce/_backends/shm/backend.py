@@ -8,24 +8,21 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 from typing_extensions import override
 
-from anyreduce._backends.base import Backend, BackendContext
-from anyreduce._backends.chunks import chunks
+from anyreduce._backends.execution import Transfer
+from anyreduce._backends.interface import Backend, BackendContext
 from anyreduce._backends.shm.buffer import CURRENT, SharedBuffer, buffer_bytes
-from anyreduce._backends.shm.mesh import connect_mesh
 from anyreduce._backends.shm.p2p import PointToPoint
-from anyreduce._backends.shm.reducing import lanes_for, reduce, slot_bytes_for
-from anyreduce._backends.shm.schedules import schedule
-from anyreduce._backends.shm.shards import all_gather, reduce_scatter
-from anyreduce._backends.shm.system import share_memory
-from anyreduce._backends.transfers import Transfer
+from anyreduce._backends.shm.reducing import lanes_for, reduce, schedule, slot_bytes_for
+from anyreduce._backends.shm.system import connect_mesh, share_memory
 from anyreduce._errors import CollectiveError
 from anyreduce._log import descriptor_advice, summarize
+from anyreduce._process.timeouts import POLL_INTERVAL
 from anyreduce._rendezvous.config import RendezvousConfig
 from anyreduce._rendezvous.deadline import (
-    POLL_INTERVAL,
     Deadline,
     call_timeout,
     let_threads_see_ctrl_c,
@@ -34,6 +31,15 @@ from anyreduce._rendezvous.deadline import (
 from anyreduce._rendezvous.monitor import PeerMonitor
 from anyreduce._rendezvous.rendezvous import Rendezvous, join_rendezvous
 from anyreduce._rendezvous.sockets import LOOPBACK
+from anyreduce._tensors.arithmetic import combine
+from anyreduce._tensors.chunks import (
+    chunks,
+    copy_of_chunk,
+    flat_if_contiguous,
+    is_dense,
+    write_chunk,
+)
+from anyreduce._tensors.conversions import HOST
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -161,11 +167,57 @@ class Shm(Backend):
 
     @override
     def _all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-        all_gather(self._buffer, outputs, tensor)
+        """A rank reads its own shard in place."""
+        buffer = self._buffer
+        tensor, outputs = flat_if_contiguous(tensor), list(map(flat_if_contiguous, outputs))
+        senders = list(range(buffer.world_size))
+        if (own := outputs[buffer.rank]).shape == tensor.shape and own.device == tensor.device:
+            senders.remove(buffer.rank)
+            own.copy_(tensor)  # Nothing to do for FSDP2, whose input is its place in the output.
+        with buffer.duplex(tensor):
+            for start, _ in chunks(tensor.numel(), buffer.slot_bytes // tensor.element_size()):
+                slots = buffer.slots(CURRENT, tensor.dtype)
+                buffer.put(tensor, start, slots[buffer.rank])
+                buffer.step()
+                for sender in senders:
+                    buffer.take(outputs[sender], start, slots[sender])
 
     @override
     def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
-        reduce_scatter(self._buffer, output, inputs, op, on_host=self._schedule.on_host)
+        """Each rank sums its own shard, where its output is unless the reduction is "cpu"."""
+        buffer = self._buffer
+        output, inputs = flat_if_contiguous(output), list(map(flat_if_contiguous, inputs))
+        rank, ranks, own = buffer.rank, buffer.world_size, inputs[buffer.rank]
+        place = HOST if self._schedule.on_host else output.device
+        room = buffer.slot_bytes // output.element_size() // max(ranks - 1, 1)
+        reads_in_place = is_dense(own) and own.device == place
+        # A sum may overwrite only those parts that its first addition has read.
+        overwrites = rank > 1 and output.data_ptr() == own.data_ptr()
+        writes_in_place = is_dense(output) and output.device == place and not overwrites
+        alike = all(is_dense(tensor) and tensor.device == own.device for tensor in inputs)
+
+        with buffer.duplex(own) if alike else contextlib.nullcontext():
+            for start, length in chunks(output.numel(), room):
+                # A slot has a place for each other rank, starting with the next after its owner.
+                slots = buffer.slots(CURRENT, output.dtype)
+                for index in range(ranks - 1):
+                    sent = slots[rank][index * room :][:length]
+                    buffer.put(inputs[(rank + 1 + index) % ranks], start, sent)
+                buffer.step()
+                parts = [
+                    buffer.fetch(slot[(rank - sender - 1) % ranks * room :][:length], place)
+                    for sender, slot in enumerate(slots)
+                    if sender != rank
+                ]
+                if reads_in_place:
+                    parts.insert(rank, own[start : start + length])
+                else:
+                    parts.insert(rank, copy_of_chunk(own, start, length, place))
+                if writes_in_place:
+                    combine(parts, op, out=output[start : start + length])
+                else:
+                    combine(parts, op, out=(total := torch.empty_like(parts[0])))
+                    write_chunk(output, start, total)
 
     @override
     def _all_to_all(

@@ -16,10 +16,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from anyreduce._backends.background import CallQueue
-from anyreduce._backends.descriptions import disagreement
-from anyreduce._backends.locations import describe_location
+from anyreduce._backends.failures import describe_location, disagreement
 from anyreduce._backends.shm.pinning import PinnedMemory
+from anyreduce._queue.calls import CallQueue
 from anyreduce._rendezvous.monitor import PeerMonitor
 
 _SPIN = 1e-3  # Seconds for which a rank busy-waits, before it sleeps.

@@ -12,9 +12,9 @@ import itertools
 
 from torch import Tensor
 
-from anyreduce._backends.arithmetic import combine
-from anyreduce._backends.chunks import chunks, is_plain, move
 from anyreduce._backends.shm.buffer import CURRENT, NEXT, SharedBuffer
+from anyreduce._tensors.arithmetic import combine
+from anyreduce._tensors.chunks import chunks, is_plain, move
 
 _OWN_LANE = 1  # Which the other rank does not read.
 

@@ -19,10 +19,10 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from anyreduce._backends.chunks import read_chunk, write_chunk
-from anyreduce._backends.descriptions import describe
 from anyreduce._errors import CollectiveError
 from anyreduce._log import name_ranks
+from anyreduce._tensors.chunks import read_chunk, write_chunk
+from anyreduce._tensors.descriptions import describe
 
 T = TypeVar("T")
 

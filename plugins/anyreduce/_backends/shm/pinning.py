@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from anyreduce._backends.chunks import read_chunk, write_chunk
-from anyreduce._backends.streams import SideStreams
 from anyreduce._log import log
+from anyreduce._queue.streams import SideStreams
+from anyreduce._tensors.chunks import read_chunk, write_chunk
 
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 

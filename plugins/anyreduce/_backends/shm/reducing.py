@@ -4,13 +4,17 @@ Which steps are taken depends on nothing that may differ between ranks, such as 
 """
 
 import functools
-from typing import cast
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from anyreduce._backends.arithmetic import accumulator, combine
-from anyreduce._backends.chunks import (
+from anyreduce._backends.shm.buffer import CURRENT, NEXT, PREVIOUS, SharedBuffer
+from anyreduce._backends.shm.halves import reduce_in_halves
+from anyreduce._tensors.arithmetic import accumulator, combine
+from anyreduce._tensors.chunks import (
     chunks,
     copy_of_chunk,
     flat_if_contiguous,
@@ -18,13 +22,46 @@ from anyreduce._backends.chunks import (
     move,
     write_chunk,
 )
-from anyreduce._backends.shm.buffer import CURRENT, NEXT, PREVIOUS, SharedBuffer
-from anyreduce._backends.shm.halves import reduce_in_halves
-from anyreduce._backends.shm.schedules import Schedule
+from anyreduce._tensors.conversions import HOST
 
-_HOST = torch.device("cpu")
 # Up to here, a second exchange of signals costs more than sharing out the sums saves.
 _SMALL_BYTES = 1 << 16
+
+
+class Task(NamedTuple):
+    """One sum: `worker` adds what `sources` hold, over one of `shares` equal parts of a chunk."""
+
+    worker: int
+    sources: Sequence[int]
+    share: int = 0
+    shares: int = 1
+
+    def span(self, length: int) -> slice:
+        return slice(length * self.share // self.shares, length * (self.share + 1) // self.shares)
+
+
+class Schedule(NamedTuple):
+    """Rounds of tasks, at most one for each rank. Every rank gets the last round's results."""
+
+    rounds: Sequence[Sequence[Task]]
+    on_host: bool = False  # Otherwise a worker sums where its tensor is.
+
+
+def schedule(reduction: str, world_size: int) -> Schedule:
+    """Return which rank sums which share of whose values, under this `reduction` option."""
+    ranks = range(world_size)
+    if reduction == "first_gpu":
+        return Schedule([[Task(0, ranks)]])
+    if reduction == "hierarchical":
+        size = math.ceil(math.sqrt(world_size))
+        leaders = ranks[::size]
+        within = [Task(leader, ranks[leader : leader + size]) for leader in leaders]
+        return Schedule([within, _shared_out(leaders)] if leaders[1:] else [within])
+    return Schedule([_shared_out(ranks)], on_host=reduction == "cpu")
+
+
+def _shared_out(ranks: Sequence[int]) -> list[Task]:
+    return [Task(rank, ranks, share, len(ranks)) for share, rank in enumerate(ranks)]
 
 
 def lanes_for(schedule: Schedule) -> int:
@@ -84,7 +121,7 @@ class _Pipeline:
         self._buffer, self._rounds = buffer, schedule.rounds
         self._tensor = flat_if_contiguous(tensor)
         self._op, self._keep = op, keep
-        self._place = _HOST if schedule.on_host else tensor.device
+        self._place = HOST if schedule.on_host else tensor.device
         self._in_place = self._place == tensor.device  # Then its own share need not travel.
         self._tasks = [
             next((task for task in tasks if task.worker == buffer.rank), None)
@@ -140,7 +177,7 @@ class _Pipeline:
         if stays and self._tensor.dim() == 1 and any(part is own for part in parts[:2]):
             total = cast(Tensor, own)
         else:
-            total = slot if self._place == _HOST else torch.empty_like(slot, device=self._place)
+            total = slot if self._place == HOST else torch.empty_like(slot, device=self._place)
         combine(parts, self._op, out=total, ranks=buffer.world_size if last else 1)
         if total is not slot:
             buffer.put_result(total, slot, temporary=total is not own)

@@ -1,4 +1,4 @@
-"""What differs between operating systems: local sockets, and memory that has no file.
+"""What the ranks of a host share: a socket between each two, and memory that has no file.
 
 All of it vanishes with the last process. multiprocessing.shared_memory would not: it leaks after
 SIGKILL, and it gives SIGBUS in Docker's 64 MB /dev/shm.
@@ -14,9 +14,35 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 
+from anyreduce._process.timeouts import POLL_INTERVAL
 from anyreduce._rendezvous.config import new_token
+from anyreduce._rendezvous.deadline import Deadline
+from anyreduce._rendezvous.listener import Listener, send_hello
 from anyreduce._rendezvous.rendezvous import Rendezvous
 from anyreduce._rendezvous.sockets import LOOPBACK, close_on_fork, listen
+
+
+def connect_mesh(rendezvous: Rendezvous, cleanup: contextlib.ExitStack) -> dict[int, socket.socket]:
+    """Return a socket to each other rank. `cleanup` closes them."""
+    rank, world_size, token = rendezvous.rank, rendezvous.world_size, rendezvous.token
+    mesh = {}
+    with (
+        local_listener() as (sock, address),
+        contextlib.closing(Listener(sock, token)) as listener,
+    ):
+        for peer, peer_address in enumerate(rendezvous.gather(address)[:rank]):
+            mesh[peer] = cleanup.enter_context(local_connection(peer_address))
+            send_hello(mesh[peer], token, rank, world_size)
+        # All waiting is left to the rendezvous, which notices a rank that dies.
+        rendezvous.gather()
+        deadline = Deadline(rendezvous.timeout, "to connect")
+        while missing := set(range(rank + 1, world_size)) - mesh.keys():
+            deadline.check(rendezvous.monitor.named(missing))
+            for accepted in listener.accept(POLL_INTERVAL):
+                accepted.sock.setblocking(True)
+                mesh[accepted.rank] = cleanup.enter_context(accepted.sock)
+    return mesh
+
 
 if sys.platform == "win32":
 

@@ -9,7 +9,7 @@ import threading
 
 import torch
 
-from anyreduce._backends.base import BackendContext
+from anyreduce._backends.interface import BackendContext
 from anyreduce._backends.self_test import LIBRARY_ELEMENTS, check_values
 from anyreduce._devices.placement import make_current
 from anyreduce._errors import BackendError

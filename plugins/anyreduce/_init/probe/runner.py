@@ -12,7 +12,7 @@ from anyreduce._log import name_ranks
 from anyreduce._options import seconds_from_environment
 from anyreduce._process.child import ChildProcess, describe_exit, module_command
 from anyreduce._process.supervisor import Supervisor
-from anyreduce._rendezvous.deadline import Stopwatch
+from anyreduce._process.timeouts import Stopwatch
 from anyreduce._rendezvous.rendezvous import Rendezvous
 from anyreduce._rendezvous.sockets import LOOPBACK
 

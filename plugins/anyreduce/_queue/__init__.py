@@ -1,0 +1,1 @@
+"""Collectives that run in the background: their queue, thread, streams and timing."""

@@ -1,0 +1,1 @@
+"""What collectives do to tensors on one rank. Nothing here talks to another."""

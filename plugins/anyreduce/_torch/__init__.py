@@ -1,0 +1,1 @@
+"""What the core relies on in torch beyond its public API. `table` lists all of it."""
