@@ -1,11 +1,13 @@
 """A rank's last words arrive, also where a reset discards unread data, as on Windows."""
 
+import pickle
 import socket
 import time
 
 import pytest
 
 import anyreduce
+from anyreduce._errors import is_timeout
 from anyreduce._rendezvous.deadline import Deadline
 from anyreduce._rendezvous.monitor import PeerMonitor
 
@@ -34,7 +36,7 @@ def ranks():
 
 
 def fail(monitor):
-    monitor.cause_of_leaving = "the first cause"
+    monitor.cause_of_leaving = anyreduce.CollectiveError("the first cause")
     monitor.close()
 
 
@@ -54,3 +56,20 @@ def test_when_the_other_comes_later_and_speaks_first(ranks, call):
     fail(ranks[0])
     with pytest.raises(anyreduce.CollectiveError, match="the first cause"):
         call(ranks[1])
+
+
+@pytest.mark.parametrize("in_a_goodbye", [False, True])
+@pytest.mark.parametrize("timed_out", [False, True])
+def test_a_timeout_is_known_by_its_field_on_the_other_rank_too(ranks, timed_out, in_a_goodbye):
+    with pytest.raises(anyreduce.CollectiveError) as own:
+        ranks[0].receive(Deadline(0, "here"))
+    cause = own.value if timed_out else anyreduce.CollectiveError(str(own.value))
+    if in_a_goodbye:
+        ranks[0].cause_of_leaving = cause
+        ranks[0].close()
+    else:
+        ranks[0].report(cause)
+    with pytest.raises(anyreduce.CollectiveError) as heard:
+        ranks[1].receive(Deadline(30, ""))
+    in_the_driver = pickle.loads(pickle.dumps(heard.value))
+    assert (str(in_the_driver), is_timeout(in_the_driver)) == (str(cause), timed_out)
