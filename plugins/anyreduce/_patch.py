@@ -12,18 +12,12 @@ Stock = Callable[..., Any]
 Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
 
 
-def require_attributes(owner: object, *names: str) -> None:
-    """Raise if one is gone, since an override of it would never be called."""
-    for name in names:
-        getattr(owner, name)
-
-
 def replace(
     owner: object, name: str, value: object, *, must_exist: bool = True
 ) -> contextlib.ExitStack:
     """Set the attribute. Used in a `with` statement, this puts the old one back afterwards."""
     if must_exist:
-        require_attributes(owner, name)
+        getattr(owner, name)
     undo = contextlib.ExitStack()
     if name in vars(owner):
         undo.callback(setattr, owner, name, vars(owner)[name])

@@ -15,7 +15,11 @@ from anyreduce._intercept.callers import module_of, outside_importlib
 from anyreduce._intercept.no_distributed import collectives, ddp, groups, placeholders
 from anyreduce._patch import replace
 
-_NAMES = {name: getattr(groups, name) for name in groups.__all__} | collectives.NAMES
+_NAMES = collectives.NAMES | {
+    name: each
+    for name, each in vars(groups).items()
+    if getattr(each, "__module__", None) == groups.__name__ and not name.startswith("require_")
+}
 _OPERATOR_NAMESPACES = "c10d", "c10d_functional", "_c10d_functional", "_dtensor", "symm_mem"
 
 

@@ -1,4 +1,7 @@
-"""torch.distributed's queries and process groups, for one process. Signatures are stock's."""
+"""torch.distributed's queries and process groups, for one process. Signatures are stock's.
+
+Each class and function here is served under its own name, but for those that start with `require_`.
+"""
 
 import os
 import sys
@@ -10,31 +13,6 @@ from anyreduce._errors import BackendError, OptionError
 from anyreduce._intercept.availability import can_serve_nccl, has_other_ranks
 from anyreduce._log import announce
 from anyreduce._rendezvous.environment import read_integer
-
-__all__ = [
-    "Backend",
-    "GroupMember",
-    "ProcessGroup",
-    "_get_default_group",
-    "destroy_process_group",
-    "get_backend",
-    "get_global_rank",
-    "get_group_rank",
-    "get_process_group_ranks",
-    "get_rank",
-    "get_world_size",
-    "group",
-    "init_process_group",
-    "is_backend_available",
-    "is_gloo_available",
-    "is_initialized",
-    "is_mpi_available",
-    "is_nccl_available",
-    "is_torchelastic_launched",
-    "is_ucc_available",
-    "is_xccl_available",
-    "new_group",
-]
 
 UNREACHABLE_RANKS = (
     "This torch was built without torch.distributed, so code that calls it cannot reach the other "
