@@ -5,6 +5,7 @@ It imports none of Lightning's packages. Each is adapted when the program import
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from anyreduce_lightning import _legacy  # noqa: F401
 from anyreduce_lightning._discovery import adapt_on_import as _adapt_on_import
 
 if _TYPE_CHECKING:

@@ -1,10 +1,56 @@
-"""Checks the devices that a Trainer or Fabric asks for. Lightning still assigns them."""
+"""Checks the devices that are asked for, and has all ranks number them alike."""
+
+import contextlib
+import os
+import sys
+import threading
+from typing import Any
 
 from anyreduce import PlacementError
-from anyreduce._adapter import count, resolve, this_machine
+from anyreduce._adapter import (
+    Stock,
+    count,
+    is_serving,
+    named_arguments,
+    replace,
+    resolve,
+    this_machine,
+)
+from anyreduce_lightning._packages import STRATEGY_NAMES
+from anyreduce_lightning._strategies.base import BaseStrategy
+
+_replacing = threading.RLock()  # Another thread may be making a Trainer too.
 
 
-def check_request(accelerator: object, devices: object) -> None:
+def make_connector(stock: Stock, *args: Any, **kwargs: Any) -> None:
+    """Check first, since the connector chooses devices, and fails, before it asks a strategy."""
+    given = named_arguments(stock, args, kwargs)
+    strategy = given.get("strategy")
+    named = isinstance(strategy, str) and strategy.lower() in STRATEGY_NAMES
+    if not (named or isinstance(strategy, BaseStrategy)):
+        stock(*args, **kwargs)
+        return
+    _check_request(given.get("accelerator", "auto"), given.get("devices", "auto"))
+    # The name serves only to refuse DDP on MPS, which is one device and so no DDP to us.
+    with _replacing, replace(sys.modules[stock.__module__], "ParallelStrategy", ()):
+        stock(*args, **kwargs)
+
+
+def start_scripts(stock: Stock, launcher: Any) -> None:
+    """An earlier Trainer has set CUDA_DEVICE_ORDER, too late for this process but not for ranks."""
+    is_ours = launcher.is_for_anyreduce or is_serving()
+    in_force = this_machine().variables_in_force() if is_ours else {}
+    with contextlib.ExitStack() as undo:
+        for name, value in in_force.items():
+            if (earlier := os.environ.get(name)) is None:
+                undo.callback(os.environ.pop, name)
+            else:
+                undo.callback(os.environ.update, {name: earlier})
+            os.environ[name] = value
+        stock(launcher)
+
+
+def _check_request(accelerator: object, devices: object) -> None:
     """Raise with the cause. Lightning's errors have none, and a mistyped mask gets it the CPU."""
     if accelerator not in ("auto", "gpu", "cuda"):
         return

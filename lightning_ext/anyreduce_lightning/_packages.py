@@ -50,3 +50,10 @@ LIGHTNING_PYTORCH = Package("lightning.pytorch", "lightning.fabric", LIGHTNING)
 LIGHTNING_FABRIC = LIGHTNING_PYTORCH.fabric
 STANDALONE_PYTORCH = _standalone("pytorch_lightning")
 STANDALONE_FABRIC = _standalone("lightning_fabric")
+PACKAGES = LIGHTNING_PYTORCH, LIGHTNING_FABRIC, STANDALONE_PYTORCH, STANDALONE_FABRIC
+
+
+def package_of(instance: object) -> Package:
+    """Return the package whose class this is an instance of."""
+    modules = (kind.__module__ for kind in type(instance).__mro__)
+    return next(each for name in modules for each in PACKAGES if name.startswith(f"{each.name}."))

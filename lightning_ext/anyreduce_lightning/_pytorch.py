@@ -1,10 +1,10 @@
 """The strategies for `lightning.Trainer`."""
 
+from anyreduce_lightning._install import adapt
 from anyreduce_lightning._packages import LIGHTNING_PYTORCH
-from anyreduce_lightning._registration import register
-from anyreduce_lightning._sharding import Fsdp, ModelParallel
-from anyreduce_lightning._sigterm import SigtermHandling
-from anyreduce_lightning._trainer_strategy import TrainerStrategy
+from anyreduce_lightning._strategies.sharded import Fsdp, ModelParallel
+from anyreduce_lightning._strategies.sigterm import SigtermHandling
+from anyreduce_lightning._strategies.trainer import TrainerStrategy
 
 __all__ = ["AnyReduceFSDPStrategy", "AnyReduceModelParallelStrategy", "AnyReduceStrategy"]
 
@@ -14,16 +14,12 @@ with LIGHTNING_PYTORCH.adapting():
     class AnyReduceStrategy(TrainerStrategy, DDPStrategy):
         """DDP over whichever backend works here. On one device, a plain single-device run."""
 
-        _package = LIGHTNING_PYTORCH
-
     class AnyReduceFSDPStrategy(Fsdp, SigtermHandling, FSDPStrategy):
         """FSDPStrategy over whichever backend works here."""
-
-        _package = LIGHTNING_PYTORCH
 
     class AnyReduceModelParallelStrategy(ModelParallel, SigtermHandling, ModelParallelStrategy):
         """ModelParallelStrategy over whichever backend works here."""
 
-        _package = LIGHTNING_PYTORCH
-
-    register(AnyReduceStrategy, AnyReduceFSDPStrategy, AnyReduceModelParallelStrategy)
+    adapt(
+        LIGHTNING_PYTORCH, AnyReduceStrategy, AnyReduceFSDPStrategy, AnyReduceModelParallelStrategy
+    )

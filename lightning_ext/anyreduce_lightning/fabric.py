@@ -1,9 +1,9 @@
 """The strategies for `lightning.Fabric`."""
 
-from anyreduce_lightning._fabric_strategy import FabricStrategy
+from anyreduce_lightning._install import adapt
 from anyreduce_lightning._packages import LIGHTNING_FABRIC
-from anyreduce_lightning._registration import register
-from anyreduce_lightning._sharding import Fsdp, ModelParallel
+from anyreduce_lightning._strategies.fabric import FabricStrategy
+from anyreduce_lightning._strategies.sharded import Fsdp, ModelParallel
 
 __all__ = ["AnyReduceFSDPStrategy", "AnyReduceModelParallelStrategy", "AnyReduceStrategy"]
 
@@ -15,16 +15,12 @@ with LIGHTNING_FABRIC.adapting():
     class AnyReduceStrategy(FabricStrategy, DDPStrategy):
         """DDP over whichever backend works here. On one device, a plain single-device run."""
 
-        _package = LIGHTNING_FABRIC
-
     class AnyReduceFSDPStrategy(Fsdp, FSDPStrategy):
         """FSDPStrategy over whichever backend works here."""
-
-        _package = LIGHTNING_FABRIC
 
     class AnyReduceModelParallelStrategy(ModelParallel, ModelParallelStrategy):
         """ModelParallelStrategy over whichever backend works here."""
 
-        _package = LIGHTNING_FABRIC
-
-    register(AnyReduceStrategy, AnyReduceFSDPStrategy, AnyReduceModelParallelStrategy)
+    adapt(
+        LIGHTNING_FABRIC, AnyReduceStrategy, AnyReduceFSDPStrategy, AnyReduceModelParallelStrategy
+    )

@@ -1,9 +1,9 @@
 """The strategies for `lightning_fabric.Fabric`."""
 
-from anyreduce_lightning._fabric_strategy import FabricStrategy
+from anyreduce_lightning._install import adapt
 from anyreduce_lightning._packages import STANDALONE_FABRIC
-from anyreduce_lightning._registration import register
-from anyreduce_lightning._sharding import Fsdp, ModelParallel
+from anyreduce_lightning._strategies.fabric import FabricStrategy
+from anyreduce_lightning._strategies.sharded import Fsdp, ModelParallel
 
 __all__ = ["AnyReduceFSDPStrategy", "AnyReduceModelParallelStrategy", "AnyReduceStrategy"]
 
@@ -15,16 +15,12 @@ with STANDALONE_FABRIC.adapting():
     class AnyReduceStrategy(FabricStrategy, DDPStrategy):  # type: ignore[misc]
         """DDP over whichever backend works here. On one device, a plain single-device run."""
 
-        _package = STANDALONE_FABRIC
-
     class AnyReduceFSDPStrategy(Fsdp, FSDPStrategy):
         """FSDPStrategy over whichever backend works here."""
-
-        _package = STANDALONE_FABRIC
 
     class AnyReduceModelParallelStrategy(ModelParallel, ModelParallelStrategy):
         """ModelParallelStrategy over whichever backend works here."""
 
-        _package = STANDALONE_FABRIC
-
-    register(AnyReduceStrategy, AnyReduceFSDPStrategy, AnyReduceModelParallelStrategy)
+    adapt(
+        STANDALONE_FABRIC, AnyReduceStrategy, AnyReduceFSDPStrategy, AnyReduceModelParallelStrategy
+    )

@@ -6,8 +6,7 @@ from typing_extensions import override
 
 from anyreduce import BackendError, Group
 from anyreduce._adapter import RAY
-from anyreduce_lightning._packages import LIGHTNING_PYTORCH, STANDALONE_PYTORCH
-from anyreduce_lightning._trainer_strategy import TrainerStrategy
+from anyreduce_lightning._strategies.trainer import TrainerStrategy
 
 __all__ = ["AnyReduceStrategy"]
 
@@ -18,18 +17,12 @@ with RAY.adapting(extra="rllib"):
 # Ray builds on the first of these that is installed. Either import raises if it cannot be adapted.
 if importlib.util.find_spec("lightning"):
     from anyreduce_lightning import _pytorch  # noqa: F401
-
-    _PACKAGE = LIGHTNING_PYTORCH
 else:
     from anyreduce_lightning import pytorch_lightning  # noqa: F401
-
-    _PACKAGE = STANDALONE_PYTORCH
 
 
 class AnyReduceStrategy(TrainerStrategy, RayDDPStrategy):
     """RayDDPStrategy, over the group that `anyreduce_rllib.train.AnyReduceConfig` has opened."""
-
-    _package = _PACKAGE
 
     @property
     @override

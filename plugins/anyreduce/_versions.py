@@ -63,7 +63,7 @@ ADAPTERS = {"lightning": "anyreduce_lightning", "rllib": "anyreduce_rllib"}
 @functools.cache
 def warn_if_untested(dependency: Dependency) -> None:
     """Warn, once in each process, of a release newer than any that was tested."""
-    if _release(dependency.version) > _release(dependency.newest):
+    if _release(dependency.version)[:2] > _release(dependency.newest):
         warnings.warn(
             f"anyreduce was tested up to {dependency.package} {dependency.newest}, and this is "
             f"{dependency.version}. If something fails, update anyreduce or go back to that.",
@@ -85,4 +85,4 @@ def version_of(package: str) -> str:
 
 
 def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"[0-9]+", version)[:2])
+    return tuple(int(number) for number in re.findall(r"[0-9]+", version)[:3])

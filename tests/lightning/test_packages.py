@@ -79,6 +79,20 @@ def test_lightning_cli_by_yaml():
             assert "class_path: anyreduce_lightning.AnyReduceStrategy" in saved
 
 
+OLD_NAMES = r"""
+import pickle
+for name in (b"launcher\n_blank", b"hooks\n_SyncControl"):
+    print(pickle.loads(b"canyreduce_lightning._upstream." + name + b"\n.").__module__)
+"""
+
+
+def test_the_names_in_a_strategy_that_an_earlier_release_pickled_are_found():
+    with Job() as job:
+        job.start("-c", OLD_NAMES)
+        job.wait()
+        assert f"{OURS}._launcher\n{OURS}._strategies.fabric" in job.output()
+
+
 class Saving(L.Callback):
     def on_validation_end(self, trainer, model):
         """In mid-run, while the model is wrapped and its metrics sync over our group."""

@@ -4,41 +4,37 @@ Stock pairs the values by the order in which each rank first logged them. Here, 
 in the order of their keys, and the ranks compare each key first.
 """
 
+import inspect
 from typing import Any
 
 import torch.distributed as dist
 
 from anyreduce import CollectiveError
-from anyreduce._adapter import Stock, backend_of, current_group, patch, require_attributes
-from anyreduce_lightning._packages import Package
-from anyreduce_lightning._upstream.hooks import Hooks
+from anyreduce._adapter import Stock, backend_of, current_group
+from anyreduce_lightning._strategies.base import BaseStrategy
 
 
-def pair_logged_values_by_key(package: Package) -> None:
-    results = package.module("trainer.connectors.logger_connector.result")._ResultCollection
-    require_attributes(results, "valid_items", "_get_cache")
-
-    @patch(results, "update_metrics")
-    def update(stock: Stock, self: Any, key: str, *args: Any) -> None:
-        if (logged := self[key]).meta.on_step and logged.is_tensor and _strategy_of(logged):
-            _compare_keys(logged)
-        stock(self, key, *args)
-
-    @patch(results, "metrics")
-    def compute(stock: Stock, self: Any, on_step: bool) -> Any:
-        valid = () if on_step else (logged for _, logged in self.valid_items())
-        due = [each for each in valid if each.meta.on_epoch and each._computed is None]
-        for logged in sorted(filter(_strategy_of, due), key=_key_of):
-            _compare_keys(logged)
-            self._get_cache(logged, on_step)
-        return stock(self, on_step)
+def update_metrics(stock: Stock, results: Any, key: str, *args: Any) -> None:
+    if (logged := results[key]).meta.on_step and logged.is_tensor and _is_ours(logged):
+        _compare_keys(logged)
+    stock(results, key, *args)
 
 
-def _strategy_of(logged: Any) -> Any:
-    """Return None unless it has several ranks, and is ours or runs over a group of ours."""
-    strategy: Any = getattr(logged.meta.sync.fn, "__self__", None)
-    is_ours = isinstance(strategy, Hooks) or (strategy and current_group())
-    return strategy if is_ours and strategy.world_size > 1 else None
+def compute_metrics(stock: Stock, results: Any, on_step: bool) -> Any:
+    valid = () if on_step else (logged for _, logged in results.valid_items())
+    due = [each for each in valid if each.meta.on_epoch and each._computed is None]
+    for logged in sorted(filter(_is_ours, due), key=_key_of):
+        _compare_keys(logged)
+        results._get_cache(logged, on_step)
+    return stock(results, on_step)
+
+
+def _is_ours(logged: Any) -> bool:
+    """Whether its strategy has several ranks, and is ours or runs over a group of ours."""
+    reduce = logged.meta.sync.fn
+    strategy: Any = reduce.__self__ if inspect.ismethod(reduce) else None
+    is_ours = isinstance(strategy, BaseStrategy) or (strategy and current_group())
+    return bool(is_ours and strategy.world_size > 1)
 
 
 def _key_of(logged: Any) -> str:

@@ -1,10 +1,15 @@
-"""The private names of Lightning's that the adapter relies on, in each of its packages."""
+"""The adapter's table fits each of Lightning's packages, and so does what a row cannot say."""
 
 import importlib
 import inspect
 import sys
 
 import pytest
+
+from anyreduce._errors import DependencyError
+from anyreduce_lightning._install import TABLE, rows_for
+from anyreduce_lightning._packages import PACKAGES
+from tests.support.processes import caught, run
 
 pytestmark = pytest.mark.old_releases
 
@@ -23,6 +28,54 @@ def parameters(function):
     return list(inspect.signature(function).parameters)[1:]
 
 
+@pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.name)
+def test_every_row_resolves(package):
+    for row in rows_for(package, has_distributed=False):
+        if row.applies:
+            row.check()
+        else:  # Or the row would name the wrong release, and leave this one unpatched.
+            assert not any(hasattr(row.resolve(), name) for name in row.names.split())
+
+
+def test_every_row_is_for_some_package():
+    used = [row for package in PACKAGES for row in rows_for(package, has_distributed=False)]
+    assert {(row.names, row.why) for row in used} == {
+        (row.names, row.why) for rows in TABLE.values() for row in rows
+    }
+
+
+def ask_without(owner, name, maker):
+    delattr(find("lightning", *owner), name)
+    for each in [each for each in sys.modules if each.startswith("anyreduce_lightning")]:
+        del sys.modules[each]
+    importlib.import_module("anyreduce_lightning")
+    return caught(find("lightning", *maker), accelerator="cpu", strategy="anyreduce")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "maker"),
+    [
+        (("pytorch.tuner.lr_finder",), "_determine_lr_attr_name", ("pytorch", "Trainer")),
+        (("fabric", "Fabric"), "_validate_launched", ("fabric", "Fabric")),
+    ],
+    ids=["a name that is called", "a name that is patched"],
+)
+def test_a_lightning_that_lacks_a_name_is_refused_when_a_strategy_is_asked_for(owner, name, maker):
+    error = run(ask_without, owner, name, maker)
+    assert isinstance(error, DependencyError)
+    assert "lacks something that anyreduce relies on" in str(error)
+    assert name in str(error)
+
+
+@pytest.mark.parametrize("module", ["_pytorch", "fabric", "pytorch_lightning", "lightning_fabric"])
+def test_at_most_five_classes_of_ours_precede_lightnings(module):
+    strategies = importlib.import_module(f"anyreduce_lightning.{module}")
+    for name in strategies.__all__:
+        mro = getattr(strategies, name).__mro__
+        are_ours = [kind.__module__.startswith("anyreduce") for kind in mro]
+        assert are_ours.index(False) == sum(are_ours) <= 5
+
+
 def assert_the_shared_names(package, connector, leading):
     stock = find(package, "strategies", "DDPStrategy")(static_graph=True, start_method="spawn")
     assert stock._ddp_kwargs == {"static_graph": True}
@@ -34,7 +87,6 @@ def assert_the_shared_names(package, connector, leading):
         assert "self._process_group_backend = self._get_process_group_backend()" in source
         assert "def _configure_launcher(self)" in source
 
-    assert {"strategy", "accelerator", "devices"} <= set(parameters(connector.__init__))
     uses = inspect.getsource(sys.modules[connector.__module__]).count(" ParallelStrategy")
     assert uses == 2  # The import, and the refusal on MPS.
 
@@ -61,7 +113,6 @@ def test_trainer(package):
     assert parameters(type(stock)._setup_model) == ["model"]
     recover = find(package, LAUNCHERS, "_MultiProcessingLauncher._recover_results_in_main_process")
     assert parameters(recover) == ["worker_output", "trainer"]
-    assert "trainer_results" in find(package, LAUNCHERS, "_WorkerOutput")._fields
     prepare = find(package, f"{CONNECTORS}.data_connector", "_DataConnector.prepare_data")
     assert "with _InfiniteBarrier():" in inspect.getsource(prepare)
 

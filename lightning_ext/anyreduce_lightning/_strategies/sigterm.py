@@ -8,25 +8,33 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
-from anyreduce._adapter import current_group, lifetime_of, log
-from anyreduce_lightning._upstream.hooks import TrainerHooks
+from anyreduce._adapter import Stock, current_group, lifetime_of, log
+from anyreduce_lightning._strategies.base import BaseStrategy
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import DDPStrategy as _Stock
+else:
+    _Stock = object
 
 
-class SigtermHandling(TrainerHooks):
+class SigtermHandling(BaseStrategy, _Stock):
     _terminated = False  # This process has had the signal.
     _agreed = False  # Every rank knows.
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
         if isinstance(dataloader, DataLoader) and dataloader.num_workers:
-            if getattr(earlier := dataloader.worker_init_fn, "func", None) is _start_worker:
-                dataloader.worker_init_fn = cast(functools.partial[None], earlier).args[0]
-            self._seed_workers(dataloader)
+            earlier = dataloader.worker_init_fn
+            if isinstance(earlier, functools.partial) and earlier.func is _start_worker:
+                dataloader.worker_init_fn = earlier.args[0]
+            # Stock seeds the workers later, and only if the loader has no worker_init_fn by then.
+            data = self._package.fabric.module("utilities.data")
+            data._auto_add_worker_init_fn(dataloader, self.global_rank)
             dataloader.worker_init_fn = functools.partial(_start_worker, dataloader.worker_init_fn)
         return super().process_dataloader(dataloader)
 
@@ -69,13 +77,6 @@ class SigtermHandling(TrainerHooks):
         self._terminated = self._agreed = False
         super().teardown()
 
-    @override
-    def _on_sigterm(self, number: int) -> None:
-        log.warning("anyreduce: rank %d received SIGTERM.", self.global_rank)
-        if self.launcher and not self._terminated:
-            self.launcher.kill(number)
-        self._terminated = True
-
     def _vote(self) -> bool:
         if not self._is_single_device and self.reduce_boolean_decision(self._terminated, all=False):
             self._terminated = self._agreed = True
@@ -85,9 +86,32 @@ class SigtermHandling(TrainerHooks):
         if self._terminated:
             self._stop_now()
 
+    def _stop_after_this_batch(self) -> None:
+        assert self.lightning_module
+        self.lightning_module.trainer._signal_connector.received_sigterm = True
+
     def _stop_now(self) -> None:
         self._stop_after_this_batch()
         raise self._package.module("utilities.exceptions").SIGTERMException
+
+
+def note_signal(stock: Stock, connector: Any, number: int, frame: object) -> None:
+    if not _votes(strategy := connector.trainer.strategy):
+        stock(connector, number, frame)
+        return
+    log.warning("anyreduce: rank %d received SIGTERM.", strategy.global_rank)
+    if strategy.launcher and not strategy._terminated:
+        strategy.launcher.kill(number)
+    strategy._terminated = True
+
+
+def broadcast_signal(stock: Stock, loop: Any) -> None:
+    if not _votes(loop.trainer.strategy):
+        stock(loop)
+
+
+def _votes(strategy: object) -> bool:
+    return isinstance(strategy, SigtermHandling) and not strategy._is_single_device
 
 
 def _start_worker(given: Callable[[int], None] | None, worker: int) -> None:

@@ -9,14 +9,12 @@ from typing_extensions import override
 
 from anyreduce import BackendError, OptionError, PlacementError
 from anyreduce._adapter import DEFAULT_TIMEOUT, TimeoutLike
-from anyreduce_lightning._choice import BackendChoice
-from anyreduce_lightning._upstream.hooks import ShardingHooks
+from anyreduce_lightning._strategies.base import BaseStrategy
 
 
-class _Sharding(BackendChoice, ShardingHooks):
+class _Sharding(BaseStrategy):
     """Stock's strategy, over a backend that works. It needs a group even on one device."""
 
-    _stock: ClassVar[str]
     _device_types: ClassVar[tuple[str, ...]]
 
     def __init__(
@@ -41,22 +39,17 @@ class _Sharding(BackendChoice, ShardingHooks):
                 'built without.\nInstall a build that has it, or use strategy="anyreduce", which '
                 "keeps the whole model on each device."
             )
-        stock = inspect.signature(getattr(self._package.module("strategies"), self._stock))
-        options = stock.bind_partial(*args).arguments | kwargs
+        options = self._stock_signature().bind_partial(*args).arguments | kwargs
         self._check_options(options)
         self._set_options(backend, reduction, options.get("timeout", timeout))
         super().__init__(*args, **kwargs)
-
-    @property
-    @override
-    def _is_single_device(self) -> bool:
-        return False
 
     @abc.abstractmethod
     def _check_options(self, options: dict[str, Any]) -> None: ...
 
     @override
-    def _check_devices(self) -> None:
+    def _configure_launcher(self) -> None:
+        """Also check the devices, since this is the first hook that knows them."""
         if (kind := self.parallel_devices[0].type) not in self._device_types:
             raise PlacementError(
                 f"{self._stock} runs on {' or '.join(self._device_types)}, but the devices here "
@@ -68,6 +61,11 @@ class _Sharding(BackendChoice, ShardingHooks):
                 f'backend="none" was asked for, but {self._stock} needs a process group even on '
                 'one device.\nUse backend="auto", and leave ANYREDUCE_BACKEND unset.'
             )
+        if self.num_nodes * self.num_processes > 1:  # So that one device works in a notebook.
+            super()._configure_launcher()
+
+    def _get_process_group_backend(self) -> str:
+        return str(dist.get_backend())
 
 
 class Fsdp(_Sharding):
@@ -79,9 +77,7 @@ class Fsdp(_Sharding):
 
         given_by_lightning = ("module", "device_id")
         of_torch = inspect.signature(FullyShardedDataParallel).parameters
-        self._refuse_unknown(
-            options, self._stock, [n for n in of_torch if n not in given_by_lightning]
-        )
+        self._refuse_unknown(options, [each for each in of_torch if each not in given_by_lightning])
 
 
 class ModelParallel(_Sharding):
@@ -89,7 +85,7 @@ class ModelParallel(_Sharding):
 
     @override
     def _check_options(self, options: dict[str, Any]) -> None:
-        self._refuse_unknown(options, self._stock, ())
+        self._refuse_unknown(options)
         if self._package.is_fabric and "parallelize_fn" not in options:
             raise OptionError(
                 "For Fabric, this strategy needs a function that shards the model.\n"

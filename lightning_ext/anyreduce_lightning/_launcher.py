@@ -8,35 +8,26 @@ import functools
 import multiprocessing
 import os
 import queue
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from anyreduce import AnyReduceError
-from anyreduce._adapter import (
-    TOKEN_VARIABLE,
-    announce,
-    job_token,
-    new_token,
-    require_attributes,
-    run_ranks,
-)
+from anyreduce._adapter import TOKEN_VARIABLE, announce, job_token, new_token, run_ranks
 from anyreduce_lightning._packages import Package
-from anyreduce_lightning._upstream import tuner
 
 _MODULE = "strategies.launchers.multiprocessing"
 _Stock: Any = object
 
 
-def require_launcher_hooks(package: Package) -> None:
-    module = package.module(_MODULE)
-    require_attributes(module, "_check_bad_cuda_fork", "_check_missing_main_guard")
-    require_attributes(module, "_GlobalStateSnapshot")
-    require_attributes(module._MultiProcessingLauncher, "_wrapping_function")
-    if not package.is_fabric:
-        require_attributes(module._MultiProcessingLauncher, "_recover_results_in_main_process")
-        tuner.require_tuner_hooks(package)
+class _Outcome(NamedTuple):
+    """What a rank's fit(), or another entry point, has come to."""
+
+    results: object
+    searches: list[Any]  # Of each LearningRateFinder that the Trainer was given.
+    rates: dict[str, float]  # The attributes that any has set.
+    was_only_a_search: bool
 
 
 def make_launcher(strategy: Any, start_method: str | None) -> Any:
@@ -78,13 +69,13 @@ class _Launcher(_Stock):  # type: ignore[misc]
                 "This Trainer has fitted in other processes, and lacks their optimizer state and "
                 "progress.\nMake a new Trainer. To carry on, give its fit() a ckpt_path."
             )
-        in_rank = functools.partial(tuner.call_in_rank, self._package, trainer, function)
+        in_rank = functools.partial(self._call_in_rank, trainer, function)
         output = self._run(trainer, in_rank, args, kwargs)
-        outcome: tuner.Outcome = output.trainer_results
+        outcome: _Outcome = output.trainer_results
         self._has_fitted |= fitting and not outcome.was_only_a_search
         self._recover_results_in_main_process(output, trainer)
         if fitting:
-            tuner.adopt_searches(self._package, trainer, args, outcome)
+            self._adopt_searches(trainer, args, outcome)
         return outcome.results
 
     def _run(self, *call: object) -> Any:
@@ -114,6 +105,45 @@ class _Launcher(_Stock):  # type: ignore[misc]
         outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._wrapping_function(rank, *call, outbox, state)
         return None if rank else (outbox.get(), self._strategy._plan)
+
+    def _call_in_rank(
+        self, trainer: Any, function: Callable[..., object], /, *args: Any, **kwargs: Any
+    ) -> _Outcome:
+        call, finders = self._package.module("trainer.call"), self._finders(trainer)
+        try:
+            results, was_only_a_search = function(*args, **kwargs), False
+        except call._TunerExitException:  # Stock catches it above its launcher, and does the same.
+            call._call_teardown_hook(trainer)
+            trainer._teardown()
+            trainer.state.status = self._package.module("trainer.states").TrainerStatus.FINISHED
+            trainer.state.stage = None
+            results, was_only_a_search = None, True
+        name_of = self._package.module("tuner.lr_finder")._determine_lr_attr_name
+        rates = {
+            name_of(trainer.lightning_module, finder._attr_name): rate
+            for finder in self._finders(trainer)  # By now, also the model's own.
+            if finder._update_attr and (rate := (search := _search(finder)) and search.suggestion())
+        }
+        return _Outcome(results, list(map(_search, finders)), rates, was_only_a_search)
+
+    def _adopt_searches(self, trainer: Any, args: Sequence[Any], outcome: _Outcome) -> None:
+        """Give the parent the learning rates that the ranks found. `args` are those of fit()."""
+        for finder, search in zip(self._finders(trainer), outcome.searches, strict=True):
+            finder.optimal_lr = search
+        parsing = self._package.module("utilities.parsing")
+        for name, rate in outcome.rates.items():
+            for each in args:  # It may hold the rate, and only the ranks have attached it.
+                if isinstance(each, self._package.module("core").LightningDataModule):
+                    trainer.datamodule, trainer.lightning_module.trainer = each, trainer
+            parsing.lightning_setattr(trainer.lightning_module, name, rate)
+
+    def _finders(self, trainer: Any) -> list[Any]:
+        kind = self._package.module("callbacks").LearningRateFinder
+        return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
+
+
+def _search(finder: Any) -> Any:
+    return vars(finder).get("optimal_lr")  # Before Lightning 2.5.3, only a search sets it.
 
 
 def _can_fork() -> bool:

@@ -1,9 +1,11 @@
 """What the DDP strategies for Trainer and Fabric share. It precedes DDPStrategy in their MRO."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import override
 
 from anyreduce import Group
@@ -15,15 +17,16 @@ from anyreduce._adapter import (
     broadcast_object,
     current_group,
 )
-from anyreduce_lightning._choice import BackendChoice
-from anyreduce_lightning._gather import gather_with_gradients
-from anyreduce_lightning._upstream.hooks import DDPHooks
+from anyreduce_lightning._launcher import make_launcher
+from anyreduce_lightning._strategies.base import BaseStrategy
 
 T = TypeVar("T")
 
 
-class AnyReduce(BackendChoice, DDPHooks):
+class DataParallel(BaseStrategy):
     """Stock DDP over a backend that works, and no DDP at all where none is needed."""
+
+    _stock = "DDPStrategy"
 
     def __init__(
         self,
@@ -39,7 +42,7 @@ class AnyReduce(BackendChoice, DDPHooks):
             timeout: How long to wait for another rank, in seconds or as a timedelta.
             **kwargs: As for DDPStrategy, and so for DistributedDataParallel.
         """
-        self._refuse_unknown(kwargs, "DDPStrategy", DDP_OPTIONS)
+        self._refuse_unknown(kwargs, DDP_OPTIONS)
         self._set_options(backend, reduction, timeout)
         super().__init__(**kwargs)
 
@@ -78,7 +81,7 @@ class AnyReduce(BackendChoice, DDPHooks):
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if own := self._own_group:
-            return gather_with_gradients(tensor, own) if sync_grads else own.all_gather(tensor)
+            return _gather_with_gradients(tensor, own) if sync_grads else own.all_gather(tensor)
         return super().all_gather(tensor, group, sync_grads) if self._uses_ddp else tensor
 
     @property
@@ -95,8 +98,52 @@ class AnyReduce(BackendChoice, DDPHooks):
         """The group, where Lightning cannot reach it through torch.distributed."""
         return None if self._is_single_device or dist.is_available() else current_group()
 
+    @override
+    def _configure_launcher(self) -> None:
+        if self._is_single_device:
+            return
+        in_notebook = self._package.fabric.module("utilities.imports")._IS_INTERACTIVE
+        if in_notebook and self._start_method != "fork":
+            self._launcher = make_launcher(self, start_method=None)
+        elif self._start_method != "popen":
+            self._launcher = make_launcher(self, self._start_method)
+        else:
+            super()._configure_launcher()
+
+    def _once_built(self, ddp: nn.Module) -> nn.Module:
+        """Wait for DDP's first broadcast, which stock leaves on a stream that nothing waits for."""
+        if self.root_device.type == "cuda":
+            torch.cuda.synchronize(self.root_device)
+        return ddp
+
     def _reduce_without_ddp(self, tensor: Tensor, reduce_op: object) -> Tensor:
         if (group := self._own_group) is None or not isinstance(tensor, Tensor):
             return tensor
         op = str(reduce_op or "sum").lower()
         return group.all_reduce(tensor, "mean" if op == "avg" else op)
+
+
+def is_on_one_device(strategy: object) -> bool:
+    return isinstance(strategy, BaseStrategy) and strategy._is_single_device
+
+
+def or_default_group(group: object, strategy: object) -> object:
+    """Keep a collective from defaulting to torch.distributed.group.WORLD, where there is none."""
+    return "world" if group is None and isinstance(strategy, BaseStrategy) else group
+
+
+class _Gather(torch.autograd.Function):
+    """all_gather with gradients, for a torch that has no torch.distributed.nn."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return group.all_gather(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = ctx.group.all_reduce(gradient.clone(memory_format=torch.contiguous_format))
+        return total[ctx.group.rank], None
+
+
+_gather_with_gradients: Callable[[Tensor, Group], Tensor] = _Gather.apply

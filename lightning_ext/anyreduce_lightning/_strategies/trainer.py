@@ -8,16 +8,20 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from anyreduce import BackendError
-from anyreduce._adapter import Replica, backend_of, synchronize_state
-from anyreduce_lightning._sigterm import SigtermHandling
-from anyreduce_lightning._strategy import AnyReduce
-from anyreduce_lightning._upstream.hooks import TrainerDDPHooks
+from anyreduce._adapter import Replica, Stock, backend_of, synchronize_state
+from anyreduce_lightning._strategies.ddp import DataParallel, is_on_one_device, or_default_group
+from anyreduce_lightning._strategies.sigterm import SigtermHandling
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
-class TrainerStrategy(AnyReduce, SigtermHandling, TrainerDDPHooks):
+class TrainerStrategy(DataParallel, SigtermHandling):
+    @override
+    def set_world_ranks(self) -> None:
+        if not self._is_single_device:
+            super().set_world_ranks()
+
     @override
     def setup_distributed(self) -> None:
         if not self._is_single_device:  # setup_environment() has done the rest.
@@ -28,8 +32,8 @@ class TrainerStrategy(AnyReduce, SigtermHandling, TrainerDDPHooks):
         if self._uses_ddp:
             super().setup(trainer)
             return
-        if not self._is_single_device and (self._syncs_batch_norm or self._has_comm_hook):
-            option = "sync_batchnorm=True" if self._syncs_batch_norm else "ddp_comm_hook"
+        if not self._is_single_device and (self._layer_sync or self._ddp_comm_hook):
+            option = "sync_batchnorm=True" if self._layer_sync else "ddp_comm_hook"
             raise BackendError(
                 f"{option} needs torch.distributed, which this torch was built without. "
                 "Leave it out."
@@ -75,11 +79,24 @@ class TrainerStrategy(AnyReduce, SigtermHandling, TrainerDDPHooks):
             super().teardown()
 
     @override
-    def _wrap_without_ddp(self, model: nn.Module) -> nn.Module | None:
+    def _setup_model(self, model: nn.Module) -> Any:
+        if self._is_single_device:
+            return model
         if (group := self._own_group) is None:
-            return model if self._is_single_device else None
+            return self._once_built(super()._setup_model(model))
         assert self.lightning_module
         if self.lightning_module.trainer.state.fn == "fit":
-            return group.wrap(model, **self._ddp_options)
+            return group.wrap(model, **self._ddp_kwargs)
         synchronize_state(model, backend_of(group))
         return model
+
+
+def is_distributed(stock: Stock, connector: Any) -> bool:
+    """Stock counts any DDPStrategy as distributed, which adds a sampler and rules out the Tuner."""
+    return not is_on_one_device(connector.strategy) and bool(stock(connector))
+
+
+def all_gather(
+    stock: Stock, module: Any, data: Any, group: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    return stock(module, data, or_default_group(group, module.trainer.strategy), *args, **kwargs)
