@@ -25,8 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import anyreduce
 from anyreduce._cli.bench.results import Timing
-from anyreduce._cli.bench.serial import wrap_without_overlap
-from anyreduce._cli.bench.workloads import AllReduceWorkload, seconds_of
+from anyreduce._cli.bench.workloads import AllReduceWorkload, seconds_of, wrap_without_overlap
 from benchmarks.comparison import Times, checked, interleave, require, show
 
 LAYERS, LAYER_BYTES, LAYER_SECONDS = 8, 25 << 20, 0.02

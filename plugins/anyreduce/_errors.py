@@ -16,6 +16,8 @@ class PlacementError(AnyReduceError):
 class BackendError(AnyReduceError):
     """The backend that was asked for does not work here, or none does."""
 
+    _cause = _fix = _reason = ""  # Set by `refusal`.
+
 
 class CollectiveError(AnyReduceError):
     """A rank is gone, late, or doing something other than the rest. The group is unusable."""
@@ -47,3 +49,10 @@ def error_named(name: str) -> type[AnyReduceError]:
     """Return the class of an error that another rank has reported by name."""
     kinds = (OptionError, PlacementError, BackendError, CollectiveError)
     return next((kind for kind in kinds if kind.__name__ == name), AnyReduceError)
+
+
+def refusal(cause: str, fix: str, *, reason: str = "") -> BackendError:
+    """Return an error whose parts the commands can show. `reason` is that against one backend."""
+    error = BackendError(f"{cause}\n{fix}")
+    error._cause, error._fix, error._reason = cause, fix, reason
+    return error

@@ -41,10 +41,12 @@ class Dependency:
         except (ImportError, AttributeError) as error:
             name = getattr(error, "name", None) or ""
             if isinstance(error, ModuleNotFoundError) and not name.startswith(f"{self.package}."):
-                raise DependencyError(
+                missing = DependencyError(
                     f"anyreduce_{extra} needs the extra anyreduce[{extra}], and there is no module "
                     f"named {name!r}.\n{install}"
-                ) from error
+                )
+                missing.name = name  # As of any ImportError. Our others have none.
+                raise missing from error
             raise DependencyError(
                 f"{self.package} {self.version} lacks something that anyreduce relies on, and "
                 f"training could go wrong without it: {error}\nUpdate anyreduce, or run: "

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from anyreduce._backends.registry import BACKENDS, MOST_SHM_RANKS
-from anyreduce._errors import BackendError
+from anyreduce._errors import refusal
 from anyreduce._facts import RankFacts
 from anyreduce._options import Options
 from anyreduce._plan import Plan
@@ -24,14 +24,16 @@ def choose(options: Options, ranks: Sequence[RankFacts], failures: Mapping[str, 
         passed_over[name] = reason
 
     if options.backend != "auto":
-        raise BackendError(
-            f'backend="{options.backend}" was asked for, but {passed_over[options.backend]}.\n'
-            'Use backend="auto", and leave ANYREDUCE_BACKEND unset, to get one that works here.'
+        reason = f"{passed_over[options.backend]}."
+        raise refusal(
+            f'backend="{options.backend}" was asked for, but {reason}',
+            'Use backend="auto", and leave ANYREDUCE_BACKEND unset, to get one that works here.',
+            reason=reason,
         )
-    reasons = "".join(f"  not {name}: {reason}\n" for name, reason in passed_over.items())
+    reasons = "".join(f"\n  not {name}: {reason}" for name, reason in passed_over.items())
     fix = (
         f"Run on one host with at most {MOST_SHM_RANKS} ranks, or install a torch whose Gloo works."
     )
     if any(not (spec.objection(ranks) or name in failures) for name, spec in BACKENDS.items()):
         fix = 'Use reduction="auto".'
-    raise BackendError(f"No backend works for these {len(ranks)} ranks.\n{reasons}{fix}")
+    raise refusal(f"No backend works for these {len(ranks)} ranks.{reasons}", fix)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import statistics
 import sys
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -11,12 +12,18 @@ from time import perf_counter
 import torch
 
 from anyreduce._backends.registry import BACKENDS
-from anyreduce._cli.bench.results import Model, Results, Setting, Timing, typical, with_bandwidth
-from anyreduce._cli.bench.workloads import AllReduceWorkload, StepWorkload, Training, across_ranks
+from anyreduce._cli.bench.results import Model, Results, Setting, Timing, with_bandwidth
+from anyreduce._cli.bench.workloads import (
+    AllReduceWorkload,
+    StepWorkload,
+    Training,
+    across_ranks,
+    wrap_without_overlap,
+)
 from anyreduce._cli.output import show_progress
 from anyreduce._devices.discovery import this_machine
 from anyreduce._devices.placement import parse_device, resolve
-from anyreduce._errors import AnyReduceError, OptionError
+from anyreduce._errors import AnyReduceError, BackendError, OptionError
 from anyreduce._group import Group
 from anyreduce._init.api import init
 from anyreduce._launch.api import launch
@@ -71,9 +78,8 @@ def _measure_as_a_rank(device: str) -> Results:
             with init(backend, device, reduction.replace("native", "auto"), _TIMEOUT) as group:
                 settings.append(_measured(setting, trainings, group))
         except AnyReduceError as error:
-            cause = (
-                str(error).splitlines()[0].removeprefix(f'backend="{backend}" was asked for, but ')
-            )
+            reason = error._reason if isinstance(error, BackendError) else ""
+            cause = (reason or str(error)).splitlines()[0]
             settings.append(dataclasses.replace(setting, failure=cause))
     devices, names = [rank.device for rank in auto.ranks], [rank.gpu_name for rank in auto.ranks]
     return Results(devices, names, models, settings)
@@ -89,8 +95,6 @@ def _measured(setting: Setting, trainings: dict[str, Training], group: Group) ->
     }
     serial = None
     if uses_torch_distributed(group.plan):
-        from anyreduce._cli.bench.serial import wrap_without_overlap
-
         wrap = functools.partial(wrap_without_overlap, group)
         serial = _repeat(StepWorkload(trainings["large"], group, wrap).time, group)
     return dataclasses.replace(
@@ -140,5 +144,5 @@ def _repeat(time: Callable[[], Timing], group: Group) -> Timing:
         elapsed = across_ranks(Timing(perf_counter() - started), group).seconds
         if len(timings) > _FEWEST_ROUNDS and elapsed > _SECONDS_EACH:
             break
-    # The first round warms up.
-    return Timing(typical(timings[1:]).seconds, typical(timings).wrong_values)
+    seconds = statistics.median(each.seconds for each in timings[1:])  # The first round warms up.
+    return Timing(seconds, sum(each.wrong_values for each in timings))

@@ -26,8 +26,7 @@ class Recommendation:
 
 def recommend(results: Results) -> Recommendation | None:
     """Return the fastest setting and its gains, or None if none gave right answers."""
-    sound = [each for each in results.settings if not (each.failure or each.wrong_values)]
-    if not sound:
+    if not (sound := results.sound):
         return None
 
     def step(setting: Setting) -> float:

@@ -92,8 +92,7 @@ def _overlap(results: Results, settings: list[Setting]) -> list[str]:
 
 
 def _nccl_beside_shm(results: Results) -> list[str]:
-    name = results.models[-1].name
-    sound = [each for each in results.settings if not (each.failure or each.wrong_values)]
+    name, sound = results.models[-1].name, results.sound
     nccl, shm = (
         min((each.steps[name].seconds for each in sound if each.backend == backend), default=None)
         for backend in ("nccl", "shm")

@@ -1,6 +1,5 @@
 """What bench found. Its JSON is these fields, so later releases may only add to them."""
 
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -60,15 +59,14 @@ class Results:
     models: Sequence[Model]  # The largest is last.
     settings: Sequence[Setting]
 
+    @property
+    def sound(self) -> list[Setting]:
+        """The settings that gave right answers."""
+        return [each for each in self.settings if not (each.failure or each.wrong_values)]
+
 
 def has_reductions(backend: str) -> bool:
     return len(BACKENDS[backend].reductions) > 1
-
-
-def typical(timings: Sequence[Timing]) -> Timing:
-    """Return the median time, and the total of wrong values."""
-    seconds = statistics.median(each.seconds for each in timings)
-    return Timing(seconds, sum(each.wrong_values for each in timings))
 
 
 def with_bandwidth(nbytes: int, timing: Timing, ranks: int) -> AllReduce:

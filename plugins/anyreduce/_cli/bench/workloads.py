@@ -5,8 +5,10 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from anyreduce._cli.bench.results import Timing
@@ -107,6 +109,20 @@ class StepWorkload:
         self._optimizer.zero_grad()
         _loss(self._wrapped, self._inputs).backward()
         self._optimizer.step()
+
+
+def wrap_without_overlap(group: Group, model: nn.Module, **options: Any) -> nn.Module:
+    """Return DDP with its overlap switched off, to compare with. It needs torch.distributed."""
+
+    def average_at_once(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        dist.all_reduce(mean := bucket.buffer().div_(dist.get_world_size()))
+        future = torch.futures.Future[Tensor]()
+        future.set_result(mean)
+        return future
+
+    wrapped: Any = group.wrap(model, **options)
+    wrapped.register_comm_hook(None, average_at_once)
+    return wrapped  # type: ignore[no-any-return]
 
 
 def _loss(model: nn.Module, inputs: Tensor) -> Tensor:

@@ -9,10 +9,9 @@ import msgspec
 from anyreduce._backends.registry import BACKENDS, GLOO, STOCK_GLOO, BackendSpec
 from anyreduce._cli.doctor import torch_child
 from anyreduce._cli.doctor.diagnosis import trial_ranks
-from anyreduce._cli.doctor.driver import ask_driver
 from anyreduce._cli.doctor.findings import Findings, Torch, Trial
 from anyreduce._cli.doctor.privacy import anonymize, relevant_variables
-from anyreduce._cli.doctor.system import describe_system, installed_version
+from anyreduce._cli.doctor.system import ask_driver, describe_system
 from anyreduce._cli.output import show_progress
 from anyreduce._facts import RankFacts
 from anyreduce._init.probe import cache
@@ -40,7 +39,7 @@ def collect_environment() -> Findings:
     show_progress("Looking for GPUs")
     driver = ask_driver(system, timeout)
     torch, torch_error = _inspect_torch(_START_FACTOR * timeout)
-    version = installed_version("anyreduce") or "(not installed)"
+    version = cache.installed_version("anyreduce") or "(not installed)"
     return Findings(
         version, system, relevant_variables(), driver, torch, torch_error, enabled=state()
     )

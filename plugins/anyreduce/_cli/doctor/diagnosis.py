@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from anyreduce._backends.registry import BACKENDS, GLOO, NCCL, STOCK_GLOO, BackendSpec
 from anyreduce._cli.doctor.findings import Findings, Trial
 from anyreduce._cli.doctor.gpus import USABLE, Gpu, Problem, match_gpus
-from anyreduce._errors import AnyReduceError, OptionError
+from anyreduce._errors import BackendError, OptionError
 from anyreduce._facts import RankFacts
 from anyreduce._init.choose import choose
+from anyreduce._init.probe.runner import UNTRIED
 from anyreduce._options import Options
 
 
@@ -36,14 +37,14 @@ def diagnose(findings: Findings) -> Diagnosis:
     ranks = trial_ranks(findings)
     statuses = [_status(spec, ranks, findings) for spec in BACKENDS.values()]
     failures = {each.backend: str(each.cause) for each in statuses if each.state != "works"}
+    auto = None
     try:
         auto = choose(Options().with_environment(findings.variables), ranks, failures).backend
-    except AnyReduceError as error:
-        auto = None
-        # One GPU needs no backend, but a variable that cannot be read stops it too.
-        if len({rank.device for rank in ranks}) > 1 or isinstance(error, OptionError):
-            cause, _, fix = str(error).rpartition("\n")
-            problems.append(Problem(cause or fix, fix if cause else "Or unset it."))
+    except OptionError as error:
+        problems.append(Problem(str(error), "Or unset it."))
+    except BackendError as error:
+        if len({rank.device for rank in ranks}) > 1:  # One GPU needs no backend.
+            problems.append(Problem(error._cause, error._fix))
     return Diagnosis(gpus, problems, [rank.device for rank in ranks], statuses, auto)
 
 
@@ -61,9 +62,11 @@ def trial_ranks(findings: Findings) -> list[RankFacts]:
 def _status(spec: BackendSpec, ranks: Sequence[RankFacts], findings: Findings) -> BackendStatus:
     name = spec.name
     if reason := spec.objection(ranks):
+        lack = spec.missing_library(ranks)
         if spec is NCCL and len({rank.device for rank in ranks}) == 1:
-            reason = spec.missing_library(ranks) or "it needs two GPUs"
-        return BackendStatus(name, "ruled out", reason, _fix_for_absence(reason, findings))
+            reason = lack or "it needs two GPUs"
+        fix = _fix_for_absence(spec, findings) if reason == lack else None
+        return BackendStatus(name, "ruled out", reason, fix)
     trials = [trial for trial in findings.trials if trial.backend == name]
     if not trials:
         return BackendStatus(name, "ruled out", "this report has no trial of it")
@@ -76,10 +79,11 @@ def _status(spec: BackendSpec, ranks: Sequence[RankFacts], findings: Findings) -
     return BackendStatus(name, "works")
 
 
-def _fix_for_absence(reason: str, findings: Findings) -> str | None:
-    if "without torch.distributed" in reason:
+def _fix_for_absence(spec: BackendSpec, findings: Findings) -> str | None:
+    assert findings.torch
+    if "distributed" not in findings.torch.built_with:
         return "Use shm, which needs none. Scripts that call torch.distributed need group.wrap()."
-    if "without NCCL" in reason and findings.torch and findings.torch.cuda:
+    if spec is NCCL and findings.torch.cuda:
         return 'Use shm. For a script that has "nccl" written into it, use `anyreduce run`.'
     return None
 
@@ -91,7 +95,7 @@ def _fix_for_failure(spec: BackendSpec, trials: Sequence[Trial], findings: Findi
         if "NCCL_SHM_DISABLE=1" in last.settings and findings.system.container:
             cure += " A larger /dev/shm, as from Docker's --shm-size=8g, may do so too."
         return cure
-    if "could not be tried" in str(first.failure):
+    if UNTRIED in str(first.failure):
         return "Stop other programs that use the GPUs, and try again."
     if "unsupported gloo device" in str(first.failure):
         return "Use shm. On Windows, the Gloo of torch 2.8 to 2.10 cannot start."

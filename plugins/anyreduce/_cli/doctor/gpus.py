@@ -69,12 +69,9 @@ def match_gpus(findings: Findings) -> tuple[list[Gpu], list[Problem]]:
     return gpus, list(dict.fromkeys(problems))
 
 
-def _has_uuid(gpu: DriverGpu, prefix: str | None) -> bool:
-    return bool(prefix and gpu.uuid and gpu.uuid.startswith(prefix))
-
-
 def _matching_gpu(device: Device, gpus: Sequence[DriverGpu]) -> DriverGpu | None:
-    by_uuid = [gpu for gpu in gpus if _has_uuid(gpu, device.uuid or device.physical_gpu)]
+    prefix = device.uuid or device.physical_gpu
+    by_uuid = [gpu for gpu in gpus if prefix and gpu.uuid and gpu.uuid.startswith(prefix)]
     by_number = [gpu for gpu in gpus if gpu.id == device.physical_gpu]
     return next(iter(by_uuid + by_number), None) if device.device.startswith("cuda") else None
 

@@ -1,13 +1,15 @@
-"""Detects the operating system, WSL, a container and a Jetson."""
+"""Describes the system and its GPUs without torch. The driver's own tools ignore masks."""
 
-import importlib.metadata
+import csv
 import os
 import platform
 import re
+import shutil
 from pathlib import Path
 
-from anyreduce._cli.doctor.findings import System
+from anyreduce._cli.doctor.findings import Driver, DriverGpu, System
 from anyreduce._init.probe.cache import dev_shm_bytes
+from anyreduce._process.child import ChildProcess
 
 _CONTAINER_FILES = {"/.dockerenv": "Docker", "/run/.containerenv": "Podman"}
 _CONTAINER_VARIABLES = {
@@ -16,6 +18,9 @@ _CONTAINER_VARIABLES = {
     "SINGULARITY_CONTAINER": "Singularity",
 }
 _CONTAINER_CGROUPS = {"kubepods": "Kubernetes", "docker": "Docker", "lxc": "LXC"}
+# Where WSL and ROCm put the tools, which is often not on PATH.
+_MORE_FOLDERS = ("/usr/lib/wsl/lib", "/opt/rocm/bin")
+_NVIDIA_QUERY = ("--query-gpu=index,uuid,driver_version,name", "--format=csv,noheader")
 
 
 def describe_system() -> System:
@@ -34,13 +39,6 @@ def describe_system() -> System:
     )
 
 
-def installed_version(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _container() -> str | None:
     cgroups = _read("/proc/1/cgroup")
     found = [
@@ -56,3 +54,40 @@ def _read(path: str) -> str:
         return Path(path).read_text(errors="replace").strip("\0\n ")
     except OSError:
         return ""
+
+
+def ask_driver(system: System, timeout: float) -> Driver | None:
+    """Return what the driver reports, or None where there is no sign of one."""
+    if system.jetson:  # It has one GPU, and nvidia-smi only since JetPack 6.
+        return Driver("NVIDIA", gpus=(DriverGpu("0", system.jetson),))
+    path = os.pathsep.join([os.environ.get("PATH", ""), *_MORE_FOLDERS])
+    tools = {"nvidia-smi": _ask_nvidia, "rocm-smi": _ask_amd}
+    found = ((shutil.which(name, path=path), ask) for name, ask in tools.items())
+    drivers = [ask(tool, timeout) for tool, ask in found if tool]
+    return max(drivers, key=lambda driver: bool(driver.gpus), default=None)
+
+
+def _ask_nvidia(tool: str, timeout: float) -> Driver:
+    lines, failure = _run([tool, *_NVIDIA_QUERY], timeout)
+    rows = [match for line in lines if (match := re.fullmatch(r"(\d+), (.*?), (.*?), (.*)", line))]
+    remarks = " ".join(line for line in lines if not line[0].isdigit())[:300]
+    error = None
+    if failure and "No devices were found" not in remarks:
+        error = f"nvidia-smi {failure}{f': {remarks}' if remarks else ''}"
+    gpus = tuple(DriverGpu(id=row[1], name=row[4], uuid=row[2]) for row in rows)
+    return Driver("NVIDIA", rows[0][3] if rows else None, gpus, error)
+
+
+def _ask_amd(tool: str, timeout: float) -> Driver:
+    lines, failure = _run([tool, "--showproductname", "--csv"], timeout)
+    rows = csv.reader(line for line in lines if re.match(r"card\d+,", line))
+    gpus = tuple(DriverGpu(id=row[0].removeprefix("card"), name=row[1]) for row in rows)
+    return Driver("AMD", gpus=gpus, error=failure and f"rocm-smi {failure}")
+
+
+def _run(command: list[str], timeout: float) -> tuple[list[str], str | None]:
+    try:
+        child = ChildProcess(command, output="capture")
+    except OSError as error:
+        return [], f"could not be started ({error.strerror})"
+    return child.lines, child.finish(timeout)

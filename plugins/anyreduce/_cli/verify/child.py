@@ -40,7 +40,7 @@ def _check(name: str, devices: Sequence[str]) -> Check:
 
 
 def _explain(name: str, error: Exception) -> Check:
-    lacks_a_package = isinstance(error, DependencyError) and "needs the extra" in str(error)
+    lacks_a_package = isinstance(error, DependencyError) and error.name
     if lacks_a_package or isinstance(error, parity.NotApplicable):
         return Check(name, SKIP, str(error))
     traceback.print_exc()

@@ -13,11 +13,11 @@ import msgspec
 from anyreduce._cli.doctor.collect import collect_environment
 from anyreduce._cli.doctor.gpus import USABLE, match_gpus
 from anyreduce._cli.doctor.privacy import anonymize
-from anyreduce._cli.doctor.system import installed_version
 from anyreduce._cli.doctor.text import describe_ranks
 from anyreduce._cli.output import show_progress
 from anyreduce._cli.verify.frameworks import FRAMEWORKS
 from anyreduce._cli.verify.results import FAIL, PASS, SKIP, Check, Results
+from anyreduce._init.probe.cache import installed_version
 from anyreduce._init.probe.runner import TIMEOUT_VARIABLE, probe_timeout
 from anyreduce._options import Options, parse_choice
 from anyreduce._process.child import ChildProcess

@@ -46,12 +46,13 @@ def fingerprint() -> str:
     """Return a digest of everything on this host that can cure or break a backend."""
     import torch  # Not at the top: doctor uses this module, and never imports torch itself.
 
+    nccl_wheel = f"nvidia-nccl-cu{(torch.version.cuda or '')[:2]}"
     return digest(
         torch.__version__,
         torch.__file__,
         installed(),
         # NCCL has a wheel of its own, and to upgrade that is a common cure.
-        list(map(_version, ("anyreduce", f"nvidia-nccl-cu{(torch.version.cuda or '')[:2]}"))),
+        list(map(installed_version, ("anyreduce", nccl_wheel))),
         list(map(_contents, ("/etc/nccl.conf", "~/.nccl.conf", os.getenv("NCCL_CONF_FILE", "")))),
         _locked_memory_limit(),
         {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)},
@@ -101,7 +102,7 @@ def forget_all() -> None:
             forget(entry.stem)
 
 
-def _version(package: str) -> str | None:
+def installed_version(package: str) -> str | None:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version(package)
     return None

@@ -17,6 +17,8 @@ from anyreduce._rendezvous.rendezvous import Rendezvous
 from anyreduce._rendezvous.sockets import LOOPBACK
 
 STARTING, READY, PASSED, FAILED = "starting", "ready", "passed", "failed"
+# doctor's stored reports mark an inconclusive result by these words alone, so they cannot change.
+UNTRIED = "could not be tried"
 IMPORT_TIMEOUT = 300.0
 TIMEOUT_VARIABLE = "ANYREDUCE_PROBE_TIMEOUT"
 # NCCL is reported to take 55 s to start on eight GPUs, nearly all of it loading kernels.
@@ -90,7 +92,7 @@ def run_probe(
         # A slow disk, or a GPU that is busy or full, says nothing about the backend.
         failure, statuses = wait_for(READY, IMPORT_TIMEOUT, "did not start")
         if failure:
-            return ProbeResult(f"it could not be tried: the probe {failure}", conclusive=False)
+            return ProbeResult(f"it {UNTRIED}: the probe {failure}", conclusive=False)
         for child in supervisor.children:
             child.write_line(statuses[0][1])  # Rank 0's port and token.
         stopwatch.was_paused = False
@@ -100,7 +102,7 @@ def run_probe(
             any(rendezvous.gather(stopwatch.was_paused)) if rendezvous else stopwatch.was_paused
         )
         if failure and paused:  # The library's own clock, and the child's, ran on.
-            return ProbeResult("it could not be tried: the job was paused", conclusive=False)
+            return ProbeResult(f"it {UNTRIED}: the job was paused", conclusive=False)
         return ProbeResult(failure and f"the probe {failure}")
 
 
