@@ -1,11 +1,12 @@
 """Puts RLlib's learners on the device that was asked for, over a backend that works."""
 
 from anyreduce._adapter import RAY as _RAY
+from anyreduce._adapter import install as _install_rows
 
 with _RAY.adapting(extra="rllib"):
+    from anyreduce_rllib import _install, _legacy  # noqa: F401
     from anyreduce_rllib._api import configure, plan_of, restore
-    from anyreduce_rllib._hooks import install as _install
 
-    _install()
+    _install_rows(*_install.ON_IMPORT)
 
 __all__ = ["configure", "plan_of", "restore"]

@@ -1,31 +1,26 @@
 """Shares a batch out among the learners, without changing it.
 
 Stock deals episodes out in turn and cuts some in two. That reorders DQN's TD errors, changes value
-targets at the cut, and loses steps of a multi-agent episode.
+targets at the cut, and loses steps of a multi-agent episode. The driver shares out what it can, and
+otherwise each learner keeps its own rows of the whole batch.
 """
 
 import collections
-import contextvars
 import copy
 import functools
-import importlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ray.rllib.core.learner import learner_group
-from ray.rllib.core.learner.learner_group import LearnerGroup
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from anyreduce._adapter import Stock, patch
-from anyreduce_rllib._compat import HAS_TRAINING_DATA
-from anyreduce_rllib._settings import opted_in
+from anyreduce._adapter import Stock
+from anyreduce_rllib._settings import CALLER_OPTED_IN
 
 # The most that whole episodes may give one learner, against an even share. All wait for that one.
 _LARGEST_SHARE = 1.25
-
-_is_ours = contextvars.ContextVar("is_ours", default=False)
 
 
 class WholeBatch(list[Any]):
@@ -35,43 +30,31 @@ class WholeBatch(list[Any]):
         return _with_agents_in_order, (list(self),)
 
 
-def patch_sharding() -> None:
-    def update(stock: Stock, learners: LearnerGroup, *args: Any, **kwargs: Any) -> Any:
-        earlier = _is_ours.set(opted_in(learners.config))
-        try:
-            return stock(learners, *args, **kwargs)
-        finally:
-            _is_ours.reset(earlier)
+def shard_episodes(stock: Stock, episodes: Any, num_shards: int, **options: Any) -> Any:
+    if CALLER_OPTED_IN.get():
+        return share_out(episodes, num_shards)
+    return stock(episodes, num_shards, **options)
 
-    if HAS_TRAINING_DATA:
-        sharding = importlib.import_module("ray.rllib.core.learner.training_data")
-        patch(LearnerGroup, "update")(update)
-    else:
-        sharding = learner_group
-        patch(LearnerGroup, "_update")(update)
 
-    @patch(sharding, "ShardEpisodesIterator")
-    def shard(stock: Stock, episodes: Any, num_shards: int, **options: Any) -> Any:
-        if _is_ours.get():
-            return share_out(episodes, num_shards)
-        return stock(episodes, num_shards, **options)
+def shard_batch(stock: Stock, batch: Any, num_shards: int) -> Any:
+    """Stock slices a recurrent model's sequences as if they were single steps."""
+    if not CALLER_OPTED_IN.get():
+        return stock(batch, num_shards)
+    shares = [copy.copy(batch) for _ in range(num_shards)]
+    for rank, share in enumerate(shares):
+        keep_own_rows(share, rank, num_shards)
+    return shares
 
-    @patch(sharding, "ShardBatchIterator")
-    def shard_batch(stock: Stock, batch: Any, num_shards: int) -> Any:
-        """Stock slices a recurrent model's sequences as if they were single steps."""
-        if not _is_ours.get():
-            return stock(batch, num_shards)
-        shares = [copy.copy(batch) for _ in range(num_shards)]
-        for rank, share in enumerate(shares):
-            keep_own_rows(share, rank, num_shards)
-        return shares
+
+def module_of(episode: object) -> str | None:
+    return episode.module_id if isinstance(episode, SingleAgentEpisode) else None
 
 
 def share_out(episodes: Sequence[Any], learners: int) -> list[list[Any]]:
     """Return each learner's run of whole episodes, or a WholeBatch where those would be uneven."""
     by_module = collections.defaultdict(list)
     for episode in episodes:  # A replay buffer's come one module after another.
-        by_module[getattr(episode, "module_id", None)].append(episode)
+        by_module[module_of(episode)].append(episode)
     shares: list[list[Any]] = [[] for _ in range(learners)]
     for run in by_module.values():
         total, start = max(sum(map(len, run)), 1), 0

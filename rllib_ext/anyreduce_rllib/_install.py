@@ -1,166 +1,255 @@
-"""Installs our hooks in RLlib. They act only on a config that has opted in."""
+"""All that the adapter patches in Ray, and every private name of Ray's that it relies on.
 
-import functools
-import weakref
-from collections.abc import Callable
-from typing import Any
+A config that has not opted in gets stock behaviour from each patch, unless its row says otherwise.
+"""
 
-import ray
-from ray.exceptions import RayTaskError
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.appo.appo_learner import APPOLearner
+from ray.rllib.algorithms.cql.torch.cql_torch_learner import CQLTorchLearner
+from ray.rllib.algorithms.dqn.dqn_learner import DQNLearner
+from ray.rllib.algorithms.impala import IMPALA
+from ray.rllib.algorithms.impala.impala_learner import IMPALALearner, _LearnerThread
+from ray.rllib.algorithms.impala.torch.impala_torch_learner import IMPALATorchLearner
+from ray.rllib.algorithms.marwil.marwil_learner import MARWILLearner
+from ray.rllib.algorithms.marwil.torch import marwil_torch_learner
+from ray.rllib.algorithms.ppo.ppo_learner import PPOLearner
+from ray.rllib.algorithms.ppo.torch import ppo_torch_learner
+from ray.rllib.algorithms.sac.sac_learner import SACLearner
+from ray.rllib.algorithms.sac.torch.sac_torch_learner import SACTorchLearner
+from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
+from ray.rllib.core.learner import learner_group as stock_group
+from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.learner_group import LearnerGroup
+from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.core.rl_module.rl_module import RLModule
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
+from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.offline.offline_data import OfflineData
+from ray.rllib.policy.sample_batch import SampleBatch
+from ray.rllib.utils import checkpoints
+from ray.rllib.utils.actor_manager import FaultTolerantActorManager
+from ray.rllib.utils.filter import RunningStat
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+from ray.rllib.utils.minibatch_utils import MiniBatchCyclicIterator
+from ray.rllib.utils.replay_buffers import MultiAgentPrioritizedEpisodeReplayBuffer as Buffer
+from ray.train._internal import backend_executor, worker_group
 
-from anyreduce import AnyReduceError, OptionError, Plan
-from anyreduce._adapter import announce
-from anyreduce_rllib._algorithm import complete_state, outlast_learners
-from anyreduce_rllib._cluster import (
-    amend_trial_resources,
-    require_room,
-    samplers,
-    warn_if_gpus_are_taken,
-)
-from anyreduce_rllib._devices import (
-    gpus_per_learner,
-    place_env_runner,
-    require_devices,
-    require_placed_as_asked,
-)
-from anyreduce_rllib._episodes import patch_sharding
-from anyreduce_rllib._extra_state import pickle_it_inside_msgpack
-from anyreduce_rllib._learner import (
-    AnyReduceLearner,
-    patch_passes_in_any_order,
-    plan_of_learner,
-    with_anyreduce,
-)
-from anyreduce_rllib._opening import patch_saving_and_opening
-from anyreduce_rllib._rendezvous import RendezvousBackendConfig
-from anyreduce_rllib._reservation import release_gpu, reserve_own_gpu
-from anyreduce_rllib._restarts import restart_lost_learners, restarts_of
-from anyreduce_rllib._results import report
-from anyreduce_rllib._settings import KEY, Settings
-from anyreduce_rllib._upstream import (
-    algorithm,
-    checkpoints,
-    impala,
-    learner_manager,
-    metrics,
-    minibatches,
-    offline,
-)
+from anyreduce._adapter import Name, Patch, Table
+from anyreduce_rllib import _compat
+from anyreduce_rllib._checkpoints import from_checkpoint
+from anyreduce_rllib._driver import algorithm, building, learner_group
+from anyreduce_rllib._driver.replay import STORE_BUFFER, WARM_UP
+from anyreduce_rllib._episodes import shard_batch, shard_episodes
+from anyreduce_rllib._learner import impala, mixin, uneven_shards
+from anyreduce_rllib._learner.metrics import explained_variance
+from anyreduce_rllib._runner import get_device
+from anyreduce_rllib._stored_state import PICKLE, import_msgpack
 
-_plans: "weakref.WeakKeyDictionary[LearnerGroup, Plan]" = weakref.WeakKeyDictionary()
+_ONE_PASS = "To average once, since each learner makes its backward passes in another order"
+_NO_COPY = "Stock copies a constant to the GPU for each minibatch"
+_FINISH = "For any config: to finish an interrupted save, and to take a relative path"
+_IN_STEP = "To keep the learners' threads in step"
+_PREPARE = "To serve `prepare_model()` in workers without `torch.distributed`"
+_SHARDING = "ray.rllib.core.learner.training_data" if _compat.HAS_TRAINING_DATA else stock_group
+_OF_A_RUNNER = "_device _weights_seq_no _env_to_module _module_to_env"
+_OF_PPO = "curr_kl_coeffs_per_module entropy_coeff_schedulers_per_module _update_module_kl_coeff"
 
+_PATCHES = [
+    Patch(AlgorithmConfig, "learner_class", "To mix in our Learner", building.learner_class),
+    Patch(AlgorithmConfig, "build_learner", "To opt in a lone Learner", building.build_learner),
+    Patch(AlgorithmConfig, "validate", "To turn `device` into reserved GPUs", building.validate),
+    Patch(
+        Algorithm, "default_resource_request", "To refuse a trial that cannot fit", building.request
+    ),
+    Patch(Algorithm, "setup", "To check for room, and reserve the driver's GPU", building.setup),
+    Patch(Algorithm, "__init__", "To end the actors of a failed build", building.init),
+    Patch(Algorithm, "cleanup", "To end actors that stock leaves running", building.cleanup),
+    Patch(Algorithm, "step", "To name a dead learner behind another error", algorithm.step),
+    Patch(Algorithm, "restore_from_path", "Stock fails with no env runners", algorithm.restore),
+    Patch(
+        Algorithm.__module__,
+        "make_callback",
+        "To add our results, and to send filters before an evaluation, also in a Tune trial",
+        algorithm.make_callback,
+    ),
+    Patch(Algorithm, "from_checkpoint", _FINISH, from_checkpoint),
+    Patch(checkpoints.Checkpointable, "from_checkpoint", _FINISH, from_checkpoint),
+    Patch(checkpoints, "try_import_msgpack", "It lacks our state's types", import_msgpack),
+    Patch(
+        checkpoints,
+        "pickle",
+        "For any config: to store an actor's own class. Ray's subclass would bring our bytecode.",
+        value=PICKLE,
+    ),
+    Patch(LearnerGroup, "__init__", "To check the config and mix in our class", learner_group.init),
+    Patch(stock_group, "_get_backend_config", "To open our group, not NCCL", learner_group.backend),
+    Patch(_SHARDING, "ShardEpisodesIterator", "To keep episodes whole, in order", shard_episodes),
+    Patch(_SHARDING, "ShardBatchIterator", "To keep sequences whole, in order", shard_batch),
+    Patch(SingleAgentEnvRunner.__module__, "get_device", "To take the right GPU", get_device),
+    Patch(MultiAgentEnvRunner.__module__, "get_device", "To take the right GPU", get_device),
+    Patch(CQLTorchLearner, "compute_gradients", _ONE_PASS, mixin.compute_gradients),
+    Patch(SACTorchLearner, "compute_gradients", _ONE_PASS, mixin.compute_gradients),
+    Patch(ppo_torch_learner, "explained_variance", _NO_COPY, explained_variance),
+    Patch(marwil_torch_learner, "explained_variance", _NO_COPY, explained_variance),
+    Patch(
+        MiniBatchCyclicIterator,
+        "__init__",
+        "To agree on the number of minibatches",
+        uneven_shards.init_iterator,
+        takes="num_epochs minibatch_size num_total_minibatches",
+        before="2.61",
+    ),
+    Patch(
+        IMPALATorchLearner,
+        "_uncompiled_update",
+        "It needs `torch.distributed`",
+        mixin.uncompiled_update,
+        since="2.54",
+    ),
+    Patch(
+        IMPALALearner.__module__,
+        "torch",
+        "To hide the process group. It may be missing, and barriers would cross our collectives.",
+        value=impala.TorchWithoutGroup(),
+    ),
+]
 
-def install() -> None:
-    algorithm.wrap_learner_class(with_anyreduce)
-    algorithm.before_validation(_apply_device_option)
-    algorithm.amend_resource_request(amend_trial_resources)
-    # Before the env runners start, so that an error comes at once.
-    algorithm.before_algorithm_setup(_prepare)
-    algorithm.place_env_runners(place_env_runner)
-    algorithm.around_learner_group_init(_build_learners)
-    algorithm.replace_train_backend(AnyReduceLearner, RendezvousBackendConfig)
-    algorithm.clean_up_failed_builds()
-    algorithm.after_cleanup(offline.release_data, impala.end_state_server, release_gpu)
-    algorithm.before_callbacks(
-        on_algorithm_init=_amend,
-        on_evaluate_start=_before_evaluation,
-        on_train_result=_report,
-    )
-    checkpoints.store_classes_without_actor_wrappers()
-    offline.restore_without_env_runners()
-    impala.hide_the_process_group()
-    impala.leave_averaging_to(AnyReduceLearner)
-    metrics.keep_explained_variance_on_the_device()
-    minibatches.even_out_minibatches()
-    learner_manager.handle_lost_learners()
-    patch_sharding()
-    patch_passes_in_any_order()
-    patch_saving_and_opening()
-    pickle_it_inside_msgpack()
+_IN_THE_DRIVER = [
+    Patch(Algorithm, "get_state set_state", "To save the replay buffer, and to set every copy"),
+    Patch(Algorithm, "training_step", "To refill a buffer, and to repeat a step after a restart"),
+    Patch(Algorithm, "set_weights", "To bring the weights to every copy"),
+    Patch(Algorithm, "save_to_path restore_from_path", "To save whole, and to restore every copy"),
+    Patch(Algorithm, "add_module", "To put the module on each env runner's GPU"),
+    Patch(EnvRunnerGroup, "sync_weights sync_env_runner_states", "To set every runner's copy"),
+    Patch(ConnectorPipelineV2, "merge_states", "Stock merges filters wrongly"),
+    Patch(Buffer, "sample", "To keep its rows in the order of their priorities"),
+    Patch(LearnerGroup, "_worker_manager", "To raise the first cause of a failure"),
+]
 
+_IN_A_LEARNER = [
+    Patch(TorchLearner, "_module_optimizers", "Grad scalers fail on optimizers with no gradients"),
+    Patch(RLModule, "no_sync", "Learners call it on what they take for DDP", adds=True),
+    Patch(IMPALALearner, "_agg_event _rank", _IN_STEP, since="2.54"),
+    Patch(_LearnerThread, "_update_method", _IN_STEP),
+    Patch("ray._private.auto_init_hook", "enable_auto_connect", "Stock starts a cluster at exit"),
+]
 
-def plan_of_learners(learners: object) -> Plan | None:
-    return _plans.get(learners) if isinstance(learners, LearnerGroup) else None
+_OVERRIDES = [
+    Name(LearnerGroup, "update", "To share out whole episodes and sequences", since="2.44"),
+    Name(LearnerGroup, "_update", "To share out whole episodes and sequences", before="2.44"),
+    Name(LearnerGroup, "get_state save_to_path", "To save whole, and from a survivor"),
+    Name(LearnerGroup, "set_state restore_from_path foreach_learner", "To replace a lost learner"),
+    Name(LearnerGroup, "shutdown", "Stock would start a new cluster at exit", takes="self"),
+    Name(
+        FaultTolerantActorManager,
+        "_fetch_result",
+        "To raise the first cause of a failure",
+        takes="remote_actor_ids remote_calls tags timeout_seconds return_obj_refs mark_healthy",
+    ),
+    Name(FaultTolerantActorManager, "healthy_actor_ids num_healthy_actors", "To keep survivors"),
+    Name(Learner, "compute_losses should_module_be_updated", "To weigh each module's samples"),
+    Name(TorchLearner, "_device", "Stock can choose the CPU when a GPU was asked for"),
+    Name(TorchLearner, "distributed _make_modules_ddp_if_necessary", "To wrap nothing in DDP"),
+    Name(Learner, " ".join(_compat.UPDATE_METHODS), "To keep the learners in step for an update"),
+    Name(TorchLearner, "_update postprocess_gradients apply_gradients", "To average gradients"),
+    Name(Learner, "after_gradient_based_update", "To share coefficients", takes="timesteps"),
+    Name(Learner, "_set_slicing_by_batch_id", "To count a shard's samples", takes="batch value"),
+    Name(Learner, "_update_from_batch_or_episodes", "To keep a learner's rows", before="2.44"),
+    Name(Learner, "_make_batch_if_necessary", "To keep a learner's rows", since="2.44"),
+    Name(Learner, "_create_iterator_if_necessary", "For a learner with no data", since="2.45"),
+    Name(Learner, "_log_metrics", "For a learner with no data", since="2.51"),
+    Name(Learner, "_sync_update_plan", "To agree on the minibatches", takes="plan", since="2.61"),
+    Name(TorchLearner, "_get_clip_function _get_global_norm_function", "To clip with no wait"),
+    Name(TorchLearner, "_set_optimizer_state", "Stock puts step counts on the GPU", takes="state"),
+    Name(Learner, "before_gradient_based_update", "To log only once", takes="timesteps"),
+    Name(TorchLearner, "_compute_off_policyness _log_steps_trained_metrics", "To log only once"),
+]
 
+_NAMES = [
+    Name("ray._private.worker", "_global_node global_worker WORKER_MODE", "Which process this is"),
+    Name("ray._private.state:GlobalState", "get_cluster_config", "Whether the cluster can grow"),
+    Name("ray._private.state", "actors", "To find a lost learner's process"),
+    Name("ray.actor:ActorHandle", "_actor_id", "To find a lost learner's process"),
+    Name("ray.actor", "_modify_class", "It keeps an actor's own class as `__ray_actor_class__`"),
+    Name(worker_group, "RayTrainWorker Worker construct_metadata", "A learner's actor"),
+    Name(worker_group.WorkerGroup, "_remote_cls _placement_group workers", "To start a learner"),
+    Name(backend_executor.BackendExecutor, "_placement_group worker_group", "To start a learner"),
+    Name("torch", "_foreach_mul_ _foreach_norm", "To clip all gradients in a few kernels"),
+    Name(AlgorithmConfig, "_is_frozen", "Whether we may still change a config"),
+    Name(Algorithm, "_should_create_evaluation_env_runners", "To count the env runners"),
+    Name(Algorithm, "_check_component _time_total local_replay_buffer", "The state that we add"),
+    Name(Algorithm, "_aggregator_actor_manager _aggregator_actor_to_learner", "To share them out"),
+    Name(Algorithm, "config learner_group offline_data", "To clean up after a failed build"),
+    Name(IMPALA, "_env_runner_state_server", "To end that actor", since="2.57"),
+    Name(OfflineData, "batch_iterators", "To end Ray Data's actors"),
+    Name(
+        "ray.rllib.utils.minibatch_utils:MiniBatchRayDataIterator",
+        "_epoch_iterator",
+        "To end Ray Data's actors",
+        since="2.45",
+    ),
+    Name("ray.data._internal.block_batching.util", "iter_threaded", "To join it", since="2.56"),
+    Name(LearnerGroup, "_backend_executor _workers _learner _is_shut_down", "To end learners"),
+    Name(LearnerGroup, "_update_request_tags _update_request_results", "To restart", before="2.43"),
+    Name(FaultTolerantActorManager, "_in_flight_req_to_actor_id", "To send to all or to none"),
+    Name(Learner, "_set_learner_index_and_placement_group", "To start a learner", since="2.47"),
+    Name(Learner, "_named_optimizers _optimizer_name_to_module _params", "To average and step"),
+    Name(Learner, "_learner_connector _weights_seq_no", "To get and set a Learner's state"),
+    Name(TorchLearner, "_lr_schedulers _lr_scheduler_classes _grad_scalers", "To save them"),
+    Name(TorchLearner, "_uncompiled_update", "To tell whether a user's Learner has its own step"),
+    Name(PPOLearner, _OF_PPO, "To share and save its coefficients"),
+    Name(APPOLearner, _OF_PPO, "To share and save its coefficients"),
+    Name(APPOLearner, "_last_update_ts_by_mid", "To save target updates", since="2.53"),
+    Name(DQNLearner, "last_update_ts_by_mid", "To save target updates", since="2.53"),
+    Name(SACLearner, "curr_log_alpha", "To save alpha"),
+    Name(MARWILLearner, "moving_avg_sqd_adv_norms_per_module", "To average and save these norms"),
+    Name(IMPALALearner, "_learner_thread _learner_thread_in_queue", _IN_STEP),
+    Name(IMPALALearner, "_model_io_lock", "To pause the thread", since="2.54"),
+    Name(MetricsLogger, "_threading_lock stats", "To pause the thread, and to drop metrics"),
+    Name(
+        _compat.STATS,
+        "id_ _prev_merge_values _reduce_method _clear_on_reduce",
+        "To count lifetime sums once",
+        since="2.50",
+        before="2.53",
+    ),
+    Name(SampleBatch, "_slice_seq_lens_in_B", "To count minibatches", before="2.61"),
+    Name(RunningStat, f"num_pushes mean_array {_compat.SQUARES}", "To merge filters"),
+    Name(SingleAgentEnvRunner, _OF_A_RUNNER, "To keep its copies up to date"),
+    Name(MultiAgentEnvRunner, _OF_A_RUNNER, "To keep its copies up to date"),
+    Name("ray.rllib.algorithms.dqn:DQNConfig", f"{STORE_BUFFER} {WARM_UP}", "To save or refill"),
+    Name(Buffer, "_sample_idx_to_tree_idx _alpha sampled_timesteps_per_module", "To save it whole"),
+    Name(Buffer, "_module_to_last_sampled_indices", "To forget a batch that got no priorities"),
+]
 
-def _amend(**event: Any) -> None:
-    impala.feed_every_learner(event["algorithm"])
-    algorithm.move_added_modules(event["algorithm"])
-    complete_state(event["algorithm"])
-    if restarts := restarts_of(event["algorithm"].learner_group):
-        outlast_learners(event["algorithm"], restarts)
+_DREAMER = [
+    Name(f"{_compat.DREAMER}:DreamerV3", "replay_buffer", "To save it", since="2.49"),
+    Name(
+        f"{_compat.DREAMER}.torch.models.actor_network:ActorNetwork",
+        "ema_value_target_pct5 ema_value_target_pct95",
+        "To average these percentiles",
+        since="2.49",
+    ),
+]
 
+RAY_TRAIN = [
+    Name("ray.train.torch.config", "_set_torch_distributed_env_vars", "To set `RANK` and the rest"),
+    Patch("ray.train.torch.train_loop_utils", "DistributedDataParallel", _PREPARE),
+    Patch("ray.train.v2.torch.train_loop_utils", "DistributedDataParallel", _PREPARE, since="2.51"),
+]
 
-def _before_evaluation(**event: Any) -> None:
-    event["algorithm"]._anyreduce_runners.before_evaluation()
+TABLE: Table = {
+    "On import": _PATCHES,
+    "On each Algorithm that has opted in, and on its parts": _IN_THE_DRIVER,
+    "In each learner of a config that has opted in": _IN_A_LEARNER,
+    "Overridden in our subclasses, for a config that has opted in": _OVERRIDES,
+    "Read or called, for a config that has opted in": _NAMES,
+    "Read only in DreamerV3": _DREAMER,
+    "With `AnyReduceConfig`, for Ray Train": RAY_TRAIN,
+}
 
-
-def _report(**event: Any) -> None:
-    learners = event["algorithm"].learner_group
-    if restarts := restarts_of(learners):
-        entry = restarts.run(lambda: report(learners, _plans[learners], restarts.count))
-    else:
-        entry = report(learners, _plans[learners], restarts=0)
-    event["result"][KEY] = entry
-    event["algorithm"]._anyreduce_runners.refresh_local_runner()
-
-
-def _apply_device_option(config: AlgorithmConfig) -> None:
-    """Put our `device` into RLlib's own option, by which Ray and Tune reserve GPUs."""
-    if not config.enable_rl_module_and_learner:
-        raise OptionError(
-            "anyreduce works through the Learners of RLlib's new API stack, and this config is on "
-            "the old one.\nRemove the call to config.api_stack(), or the one to configure()."
-        )
-    if config.framework_str != "torch":
-        raise OptionError(f'anyreduce needs framework("torch"), not {config.framework_str!r}.')
-    if config.is_offline and config.num_learners and Settings.of(config).max_restarts:
-        raise OptionError(
-            "max_restarts cannot serve offline data, whose stream ends with a learner.\n"
-            "Remove the option, and resume from a checkpoint with anyreduce_rllib.restore()."
-        )
-    config.learners(num_gpus_per_learner=gpus_per_learner(config))
-
-
-def _prepare(algorithm: Any) -> None:
-    _check(algorithm.config)
-    reserve_own_gpu(algorithm)
-
-
-def _check(config: AlgorithmConfig) -> None:
-    has_actors = config.num_learners or any(each.num_env_runners for each in samplers(config))
-    if has_actors and not ray.is_initialized():
-        ray.init()  # As the first actor would, a moment later.
-    require_devices(config)
-    require_room(config)
-
-
-def _build_learners(
-    learners: LearnerGroup, config: AlgorithmConfig, build: Callable[[AlgorithmConfig], None]
-) -> None:
-    # A LearnerGroup can be built with no Algorithm, and so with no validation.
-    config = config.copy(copy_frozen=False)
-    _apply_device_option(config)
-    alone = config.copy(copy_frozen=False).env_runners(num_env_runners=0)
-    _check(alone.evaluation(evaluation_num_env_runners=0))
-    warn_if_gpus_are_taken(config)
-    try:
-        build(config)
-    except RayTaskError as error:
-        if isinstance(error.cause, AnyReduceError):
-            raise error.cause from error
-        raise
-    learner_manager.install_manager(learners)
-    _fetch_plan(learners)
-    if learners.is_remote and Settings.of(config).max_restarts:
-        restart_lost_learners(learners, functools.partial(_fetch_plan, learners))
-
-
-def _fetch_plan(learners: LearnerGroup) -> None:
-    plan = next(iter(learners.foreach_learner(plan_of_learner))).get()
-    require_placed_as_asked(learners.config, learners)
-    earlier, _plans[learners] = _plans.get(learners), plan
-    if str(earlier) != str(plan):
-        announce(plan)
+# Not every torch can import Ray Train's module for it. Importing DreamerV3 needs Pillow, and warns.
+# So train.py installs the one section, and only the tests check the other.
+ON_IMPORT = [rows for rows in TABLE.values() if rows not in (RAY_TRAIN, _DREAMER)]

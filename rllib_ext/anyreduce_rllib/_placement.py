@@ -18,10 +18,9 @@ from anyreduce._adapter import (
     resolve,
     this_machine,
 )
-from anyreduce_rllib._cluster import cluster_gpus
+from anyreduce_rllib._compat import COPIES_THE_LOCAL_LEARNER
+from anyreduce_rllib._resources import cluster_gpus, cluster_is_this_process, in_ray_worker
 from anyreduce_rllib._settings import Settings
-from anyreduce_rllib._upstream.cluster import cluster_is_this_process, in_ray_worker
-from anyreduce_rllib._upstream.offline import copies_the_local_learner
 
 
 def gpus_per_learner(config: AlgorithmConfig) -> float:
@@ -30,7 +29,7 @@ def gpus_per_learner(config: AlgorithmConfig) -> float:
     learners = max(config.num_learners or 0, 1)
     if device is None:
         return config.num_gpus_per_learner or _from_the_old_stack(config, learners)
-    if kind := other_gpu(device, this_machine()):
+    if kind := _other_gpu(device, this_machine()):
         # Ray hides an XPU from an actor that reserved none. RLlib takes a local one for CUDA's.
         reserve = kind == "xpu" and config.num_learners == 1 and ray.is_initialized()
         return min(cluster_gpus(), own or 1) if reserve else 0
@@ -45,7 +44,7 @@ def gpus_per_learner(config: AlgorithmConfig) -> float:
     return 0 if device == "cpu" else own or 1
 
 
-def other_gpu(device: str, machine: Machine) -> str | None:
+def _other_gpu(device: str, machine: Machine) -> str | None:
     """Return "mps" or "xpu", if `device` resolves to one of those."""
     if device.startswith(("mps", "xpu")):
         return device.partition(":")[0]
@@ -57,14 +56,18 @@ def require_devices(config: AlgorithmConfig) -> None:
     """Raise now, in the driver, any placement error that a learner would be sure to raise."""
     if not config.num_learners:
         on_gpu = place_learner(config, this_machine()).device != "cpu"
-        if on_gpu and copies_the_local_learner(config):
+        if on_gpu and config.is_offline and COPIES_THE_LOCAL_LEARNER:
             raise PlacementError(
                 f"Ray {ray.__version__} cannot feed offline data to a local learner on a GPU.\n"
                 "Use num_learners=1, or a newer Ray."
             )
         return
     device, asked = _request(config)
-    if config.num_learners > 1 and device != "auto" and (kind := other_gpu(device, this_machine())):
+    if (
+        config.num_learners > 1
+        and device != "auto"
+        and (kind := _other_gpu(device, this_machine()))
+    ):
         raise PlacementError(
             f"{asked} was asked for, but {kind} serves one learner, and num_learners="
             f'{config.num_learners}.\nUse num_learners=0, or device="cpu".'
@@ -83,7 +86,7 @@ def place_learner(config: AlgorithmConfig, machine: Machine) -> RankFacts:
     """Choose a learner's device. This runs in the learner's own process."""
     device, asked = _request(config)
     concrete = device
-    if kind := other_gpu(device, machine):
+    if kind := _other_gpu(device, machine):
         if config.num_learners > 1:
             facts = locate(torch.device("cpu"), machine, device)
             return dataclasses.replace(facts, note=f"{kind} serves one learner only")
@@ -109,7 +112,7 @@ def place_env_runner(config: AlgorithmConfig, reserved_gpus: float) -> torch.dev
     index = _assigned_gpu(machine)
     if not reserved_gpus:
         index = config.local_gpu_idx or index
-    device = other_gpu("gpu", machine) or f"cuda:{index}"
+    device = _other_gpu("gpu", machine) or f"cuda:{index}"
     return _resolve(device, machine, f"num_gpus_per_env_runner={gpus:g}")
 
 
@@ -117,17 +120,14 @@ def require_placed_as_asked(config: AlgorithmConfig, learners: Any) -> None:
     if not config.num_learners or Settings.of(config).device != "cuda:0":
         return
     meant = this_machine().id_in_masks(0)
-    for rank, result in enumerate(learners.foreach_learner(_gpu_of)):
+    # Number the GPUs as Ray does: the driver, which starts no CUDA, cannot go by UUID.
+    results = learners.foreach_learner(lambda each: this_machine().id_in_masks(each.device.index))
+    for rank, result in enumerate(results):
         if (found := result.get()) != meant:
             raise PlacementError(
                 f'device="cuda:0" is physical GPU {meant}, but Ray put learner {rank} on physical '
                 f'GPU {found}.\nFree that GPU, or use device="cuda" to take any.'
             )
-
-
-def _gpu_of(learner: Any) -> str:
-    """Number it as Ray does: the driver, which starts no CUDA, cannot go by UUID."""
-    return this_machine().id_in_masks(learner.device.index)
 
 
 def _from_the_old_stack(config: AlgorithmConfig, learners: int) -> float:

@@ -7,15 +7,16 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import ray
+from ray._private import auto_init_hook
 from ray.train.backend import Backend, BackendConfig
 from typing_extensions import override
 
 from anyreduce import AnyReduceError
-from anyreduce._adapter import BACKEND_VARIABLE, LOOPBACK, RendezvousConfig, host_id
-from anyreduce_rllib._upstream.cluster import never_start_a_cluster
+from anyreduce._adapter import BACKEND_VARIABLE, LOOPBACK, RendezvousConfig, host_id, replace
 
 # Calls a function of one argument, which it ignores, in the actors of some ranks.
 Call = Callable[[Callable[[Any], Any], Collection[int]], list[Any]]
+HasExited = Callable[[int], bool] | None  # Given a rank.
 
 # Each rank has an actor process to itself.
 _config: RendezvousConfig | None = None
@@ -31,21 +32,14 @@ class RendezvousBackendConfig(BackendConfig):
 class _RendezvousBackend(Backend):
     @override
     def on_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
-        prepare_learners(_through(worker_group), len(worker_group))
+        prepare_learners(calls_through(worker_group), len(worker_group))
 
 
-def prepare_learners(
-    call: Call, ranks: int, has_exited: Callable[[int], bool] | None = None
-) -> None:
+def prepare_learners(call: Call, ranks: int, has_exited: HasExited = None) -> None:
     """Prepare the learners' actors from the driver, before they open a group."""
     backend = os.environ.get(BACKEND_VARIABLE)
     call(lambda _: _prepare(backend), range(ranks))
-    _share_config(call, ranks, has_exited)
-
-
-def share_rendezvous_config(worker_group: Any) -> None:
-    """Store a RendezvousConfig in each of Ray Train's actors."""
-    _share_config(_through(worker_group), len(worker_group), None)
+    share_config(call, ranks, has_exited)
 
 
 def own_rendezvous_config() -> RendezvousConfig:
@@ -57,7 +51,7 @@ def own_rendezvous_config() -> RendezvousConfig:
     return _config
 
 
-def _through(worker_group: Any) -> Call:
+def calls_through(worker_group: Any) -> Call:
     def call(function: Callable[[Any], Any], ranks: Collection[int]) -> list[Any]:
         start = worker_group.execute_single_async
         return ray.get([start(rank, lambda: function(None)) for rank in ranks])
@@ -65,7 +59,8 @@ def _through(worker_group: Any) -> Call:
     return call
 
 
-def _share_config(call: Call, ranks: int, has_exited: Callable[[int], bool] | None) -> None:
+def share_config(call: Call, ranks: int, has_exited: HasExited = None) -> None:
+    """Store a RendezvousConfig in each actor."""
     if ranks == 1:
         return
     one_host = len(set(call(lambda _: host_id(), range(ranks)))) == 1
@@ -74,9 +69,7 @@ def _share_config(call: Call, ranks: int, has_exited: Callable[[int], bool] | No
         call(functools.partial(_store, config.for_rank(rank)), [rank])
 
 
-def _listen(
-    ranks: int, one_host: bool, has_exited: Callable[[int], bool] | None
-) -> RendezvousConfig:
+def _listen(ranks: int, one_host: bool, has_exited: HasExited) -> RendezvousConfig:
     address = LOOPBACK if one_host else ray.util.get_node_ip_address()
     config = RendezvousConfig.listening(ranks, address)
     _store(config := dataclasses.replace(config, has_exited=has_exited))
@@ -91,6 +84,7 @@ def _store(config: RendezvousConfig, *_: object) -> None:
 
 
 def _prepare(backend: str | None) -> None:
-    never_start_a_cluster()
+    # Ray Data's iterators would start a new cluster as a learner exits.
+    replace(auto_init_hook, "enable_auto_connect", False)
     if backend is not None:
         os.environ[BACKEND_VARIABLE] = backend  # Actors have the cluster's environment.

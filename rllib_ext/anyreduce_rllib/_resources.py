@@ -1,19 +1,30 @@
-"""Refuses a config that the Ray cluster has too few resources for, where Ray would hang."""
+"""What the Ray cluster has. Refuses a config that it has too little for, where Ray would hang."""
 
 import math
+import os
 import time
 
 import ray
+from ray._private import state, worker
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.tune import PlacementGroupFactory
 
 from anyreduce import PlacementError
 from anyreduce._adapter import count, log, this_machine
-from anyreduce_rllib._upstream.algorithm import has_evaluation_runners
-from anyreduce_rllib._upstream.cluster import cluster_can_grow
+from anyreduce_rllib._compat import HAS_IS_ONLINE
 
 _ROUNDING = 1e-6
 _BOOKKEEPING_LAG = 3.0  # Seconds for which Ray may still count the GPUs of actors that are gone.
+
+
+def in_ray_worker() -> bool:
+    return ray.is_initialized() and worker.global_worker.mode == worker.WORKER_MODE
+
+
+def cluster_is_this_process() -> bool:
+    """Whether ray.init() here started the cluster, which is then this machine and no other."""
+    node = worker._global_node
+    return node is not None and node.is_head()
 
 
 def cluster_gpus() -> float:
@@ -25,20 +36,9 @@ def require_room(config: AlgorithmConfig) -> None:
         _refuse_or_wait(_gpu_shortage(config) or _cpu_shortage(config))
 
 
-def amend_trial_resources(
-    config: AlgorithmConfig, request: PlacementGroupFactory
-) -> PlacementGroupFactory:
-    """Add the GPU of a local env runner, which runs in the trial's own process, and check."""
-    main, *others = request.bundles
-    local = [each.num_gpus_per_env_runner for each in samplers(config) if not each.num_env_runners]
-    if gpus := max([main.get("GPU", 0), *local]):
-        main = {**main, "GPU": gpus}
-    request = PlacementGroupFactory([main, *others], strategy=request.strategy)
-    require_room(config)
-    needed = request.required_resources.get("GPU", 0)
-    if ray.is_initialized() and needed > cluster_gpus() + _ROUNDING:
-        _refuse_or_wait(_too_few_gpus(f"A trial with {count(needed, 'GPU')}"))
-    return request
+def require_room_for_a_trial(gpus: float) -> None:
+    if ray.is_initialized() and gpus > cluster_gpus() + _ROUNDING:
+        _refuse_or_wait(_too_few_gpus(f"A trial with {count(gpus, 'GPU')}"))
 
 
 def warn_if_gpus_are_taken(config: AlgorithmConfig) -> None:
@@ -60,17 +60,35 @@ def warn_if_gpus_are_taken(config: AlgorithmConfig) -> None:
 
 
 def _refuse_or_wait(shortage: str | None) -> None:
-    if shortage and not cluster_can_grow():
+    if shortage and not _cluster_can_grow():
         raise PlacementError(shortage)
     if shortage:
         log.warning("Waiting for the Ray cluster to grow. %s", shortage)
 
 
+def _cluster_can_grow() -> bool:
+    if cluster_is_this_process():
+        return False
+    # The cluster launcher and KubeRay leave these marks, also with the older autoscaler.
+    launched = os.path.exists(os.path.expanduser("~/ray_bootstrap_config.yaml"))
+    if launched or "RAY_USAGE_STATS_KUBERAY_IN_USE" in os.environ:
+        return True
+    config = state.state.get_cluster_config()
+    limits = [group.max_count for group in config.node_group_configs] if config else []
+    return -1 in limits or sum(limits) > sum(node["Alive"] for node in ray.nodes())
+
+
+def is_online(config: AlgorithmConfig) -> bool:
+    return not HAS_IS_ONLINE or config.is_online
+
+
 def samplers(config: AlgorithmConfig) -> list[AlgorithmConfig]:
     """Return the config of each group of env runners: for training, and for evaluation."""
+    groups = [config] if is_online(config) else []
     evaluation = config.get_evaluation_config_object()
-    groups = [config] if getattr(config, "is_online", True) else []
-    return [*groups, evaluation] if evaluation and has_evaluation_runners(evaluation) else groups
+    if evaluation and Algorithm._should_create_evaluation_env_runners(evaluation):
+        groups.append(evaluation)
+    return groups
 
 
 def _for_env_runners(config: AlgorithmConfig, option: str) -> float:

@@ -4,16 +4,18 @@ That dict survives everything that Tune and checkpoints do to a config. It is st
 checkpoints, so its form must stay readable.
 """
 
+import contextlib
 import dataclasses
 import functools
 import pydoc
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from numbers import Integral
 from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.tune.search.sample import Domain
+from ray.tune.search.sample import Categorical, Domain
 
 from anyreduce import OptionError
 from anyreduce._adapter import (
@@ -30,6 +32,10 @@ KEY = "anyreduce"
 _MARKER_KEY = "plugin"
 _OPTIONS = ("device", "backend", "reduction", "timeout", "max_restarts")
 _GRID = "grid_search"
+_say_once = functools.cache(announce)
+
+# For patched functions that are given no config: whether the caller's has opted in.
+CALLER_OPTED_IN = ContextVar("caller_opted_in", default=False)
 
 
 class _ImportsUsWhenLoaded(str):
@@ -89,8 +95,8 @@ def store(config: AlgorithmConfig, given: Mapping[str, Any]) -> None:
     refuse_unknown(given, _OPTIONS, "configure()")
     searched = {name: value for name, value in given.items() if _is_search_space(value)}
     for name, space in searched.items():
-        choices = space[_GRID] if isinstance(space, Mapping) else getattr(space, "categories", ())
-        for choice in choices:
+        grid = space[_GRID] if isinstance(space, Mapping) else ()
+        for choice in space.categories if isinstance(space, Categorical) else grid:
             Settings.parse({name: choice}, "configure()")
     fixed = {name: value for name, value in given.items() if name not in searched}
     settings = Settings.parse(fixed, "configure()")
@@ -113,13 +119,8 @@ def served(config: AlgorithmConfig, *, in_place: bool = False) -> AlgorithmConfi
         config = config if in_place else config.copy(copy_frozen=False)
         store(config, {})
         warn_if_untested(RAY)
-        _announce_opting_in()
+        _say_once("anyreduce: RLlib runs as if anyreduce_rllib.configure(config) had been called")
     return config
-
-
-@functools.cache
-def _announce_opting_in() -> None:
-    announce("anyreduce: RLlib runs as if anyreduce_rllib.configure(config) had been called")
 
 
 def renew_marker(trial_config: object) -> None:
@@ -131,7 +132,16 @@ def renew_marker(trial_config: object) -> None:
 
 
 def opted_in(config: object) -> bool:
-    return KEY in (getattr(config, "learner_config_dict", None) or ())
+    return isinstance(config, AlgorithmConfig) and KEY in (config.learner_config_dict or ())
+
+
+@contextlib.contextmanager
+def calling_as_opted_in() -> Iterator[None]:
+    earlier = CALLER_OPTED_IN.set(True)
+    try:
+        yield
+    finally:
+        CALLER_OPTED_IN.reset(earlier)
 
 
 def _is_search_space(value: object) -> bool:

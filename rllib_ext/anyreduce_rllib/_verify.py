@@ -1,6 +1,5 @@
 """Trains the model of `anyreduce test` through RLlib, on a Ray cluster of its own."""
 
-import inspect
 import os
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from anyreduce import Plan
 from anyreduce._adapter import parity
 from anyreduce_rllib._api import configure, plan_of
+from anyreduce_rllib._compat import HAS_TRAINING_DATA, LEARNERS_TAKE_THE_CLASS
 
 # RLlib asks for them. Nothing acts.
 _SPACES: tuple[Any, Any] = gym.spaces.Discrete(1), gym.spaces.Discrete(1)
@@ -48,8 +48,7 @@ def train(device: str, ranks: int) -> tuple[Plan, list[parity.Trained]]:
     if device == "xpu":
         raise parity.NotApplicable("Intel GPUs serve one learner only.")
     config = PPOConfig().learners(num_learners=ranks if ranks > 1 else 0)
-    is_newer = "learner_class" in inspect.signature(config.learners).parameters
-    (config.learners if is_newer else config.training)(learner_class=_Learner)
+    (config.learners if LEARNERS_TAKE_THE_CLASS else config.training)(learner_class=_Learner)
     config.add_default_connectors_to_learner_pipeline = False
     config.rl_module(rl_module_spec=RLModuleSpec(_Module, *_SPACES, model_config={}))
     configure(config, device, timeout=parity.TIMEOUT)
@@ -57,7 +56,7 @@ def train(device: str, ranks: int) -> tuple[Plan, list[parity.Trained]]:
     _start_ray(ranks)
     learners: Any = config.build_learner_group(spaces={DEFAULT_MODULE_ID: _SPACES})
     try:
-        update = learners.update if hasattr(TorchLearner, "update") else learners.update_from_batch
+        update = learners.update if HAS_TRAINING_DATA else learners.update_from_batch
         for _ in range(parity.STEPS):
             rows = SampleBatch({"obs": parity.whole_batch(ranks).numpy()})
             update(batch=MultiAgentBatch({DEFAULT_MODULE_ID: rows}, len(rows)))

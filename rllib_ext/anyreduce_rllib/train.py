@@ -1,6 +1,7 @@
 """AnyReduceConfig, which gives Ray Train's workers a backend that works."""
 
 import math
+import sys
 from typing import Any
 
 import ray
@@ -19,21 +20,24 @@ from anyreduce._adapter import (
     facts_of,
     init_group,
     init_single_rank,
+    install,
     refuse_unknown,
+    replace,
     resolve,
     this_machine,
     uses_torch_distributed,
     warn_if_untested,
 )
-from anyreduce_rllib._rendezvous import own_rendezvous_config, share_rendezvous_config
+from anyreduce_rllib._install import RAY_TRAIN
+from anyreduce_rllib._rendezvous import calls_through, own_rendezvous_config, share_config
 
 __all__ = ["AnyReduceConfig"]
 
 with RAY.adapting(extra="rllib"):
     from ray.train.backend import Backend, BackendConfig
-    from ray.train.torch import TorchConfig, get_device
+    from ray.train.torch import TorchConfig, config, get_device, prepare_model
 
-    from anyreduce_rllib._upstream.train import prepare_models_with, set_launcher_variables
+    install(RAY_TRAIN)
 
 
 class AnyReduceConfig(TorchConfig):
@@ -71,7 +75,7 @@ class _Backend(Backend):
     def on_training_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
         """Open the group, in the first hook where workers of either Ray Train know their ranks."""
         assert isinstance(backend_config, AnyReduceConfig)
-        share_rendezvous_config(worker_group)
+        share_config(calls_through(worker_group), len(worker_group))
         worker_group.execute(_join, backend_config._options, len(worker_group))
 
     @override
@@ -81,7 +85,8 @@ class _Backend(Backend):
 
 
 def _join(options: Options, workers: int) -> None:
-    set_launcher_variables()
+    # RANK, LOCAL_RANK and so on, by which libraries tell that they need start no ranks.
+    config._set_torch_distributed_env_vars()
     if workers == 1:
         group = init_single_rank(options, _place())
     else:
@@ -104,7 +109,8 @@ def _serve_prepare_model(group: Group) -> None:
     ) -> nn.Module:
         return group.wrap(model, **options)
 
-    prepare_models_with(replica)
+    # The module is that of Ray Train's first version, or of its second.
+    replace(sys.modules[prepare_model.__module__], "DistributedDataParallel", replica)
 
 
 def _leave() -> None:

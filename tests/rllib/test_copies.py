@@ -12,7 +12,7 @@ from ray.rllib.examples.multi_agent.utils.self_play_callback import SelfPlayCall
 
 from anyreduce_rllib import configure, restore
 from anyreduce_rllib._compat import MAY_LACK_A_LOCAL_RUNNER
-from anyreduce_rllib._filters import merge_states
+from anyreduce_rllib._driver.runners import merge_states
 from tests.rllib.algorithms import CONFIGS, with_two_agents
 from tests.rllib.runs import on_each, running, small_ppo
 from tests.rllib.test_algorithms import train_until_it_moves

@@ -10,7 +10,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from anyreduce._devices.discovery import Machine
 from anyreduce_rllib import configure
-from anyreduce_rllib._devices import place_learner
+from anyreduce_rllib._placement import place_learner
 from tests.rllib.algorithms import CONFIGS, with_two_agents
 from tests.rllib.runs import assert_trained_as_one_model, look, on_each, running, small_ppo, train
 from tests.support.clusters import cluster

@@ -1,7 +1,5 @@
 """Opting in, and what is refused before any training."""
 
-import importlib
-import inspect
 import json
 import logging
 import os
@@ -12,28 +10,14 @@ import pytest
 import ray
 import torch
 from ray.cluster_utils import Cluster
-from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.algorithms.appo.appo_learner import APPOLearner
-from ray.rllib.algorithms.impala import IMPALA, impala_learner
-from ray.rllib.algorithms.marwil.marwil_learner import MARWILLearner
 from ray.rllib.algorithms.ppo import PPOConfig
-from ray.rllib.algorithms.ppo.ppo_learner import PPOLearner
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
-from ray.rllib.algorithms.sac.sac_learner import SACLearner
 from ray.rllib.core.learner import learner_group
-from ray.rllib.core.learner.learner import Learner
-from ray.rllib.core.learner.torch.torch_learner import TorchLearner
-from ray.rllib.env import multi_agent_env_runner, single_agent_env_runner
-from ray.rllib.offline.offline_data import OfflineData
-from ray.rllib.utils import minibatch_utils
-from ray.rllib.utils.actor_manager import FaultTolerantActorManager
-from ray.rllib.utils.replay_buffers import MultiAgentPrioritizedEpisodeReplayBuffer
 from ray.train.torch import TorchConfig
 
 import anyreduce
 from anyreduce_rllib import configure, plan_of
-from anyreduce_rllib._cluster import require_room
+from anyreduce_rllib._resources import require_room
 from tests.rllib.runs import small_ppo
 from tests.support.clusters import cluster
 from tests.support.machines import CPU, Host
@@ -172,54 +156,3 @@ def test_no_name_of_ours_can_hide_one_of_a_users_learner():
     ours = configure(PPOConfig()).learner_class
     added = set(dir(ours)) - {*dir(PPOConfig().learner_class), "_device"}  # Stock sets that one.
     assert [name for name in added if not name.startswith(("_anyreduce", "__"))] == []
-
-
-@pytest.mark.old_releases
-def test_the_private_names_of_ray_that_we_rely_on():
-    for owner, names in {
-        learner_group.LearnerGroup.__init__: (
-            "_get_backend_config( _backend_executor _is_shut_down _workers _worker_manager"
-        ),
-        FaultTolerantActorManager: "self._fetch_result( _in_flight_req_to_actor_id[call]",
-        impala_learner.IMPALALearner.build: (
-            "self._learner_thread_in_queue self._learner_thread metrics._threading_lock"
-        ),
-        impala_learner: "self._update_method( timesteps=",
-        single_agent_env_runner: (
-            "get_device( self._weights_seq_no self._env_to_module self._module_to_env"
-        ),
-        multi_agent_env_runner: "self._device = get_device(",
-        Algorithm: (
-            "_should_create_evaluation_env_runners( self.config.get_state() make_callback( "
-            "self._aggregator_actor_to_learner"
-        ),
-        MultiAgentPrioritizedEpisodeReplayBuffer: "self._module_to_last_sampled_indices",
-        OfflineData: "self.batch_iterators",
-        PPOLearner: "curr_kl_coeffs_per_module LEARNER_RESULTS_KL_KEY",
-        APPOLearner: "curr_kl_coeffs_per_module",
-        SACLearner: "curr_log_alpha",
-        MARWILLearner: "moving_avg_sqd_adv_norms_per_module",
-        TorchLearner.build: "self._device _make_modules_ddp_if_necessary()",
-        TorchLearner.apply_gradients: (
-            "self._grad_scalers self.config.torch_skip_nan_gradients self._params[ "
-            "self._module_optimizers.items() self._lr_scheduler_classes"
-        ),
-        Learner.postprocess_gradients_for_module: "self._get_clip_function()(",
-        TorchLearner.add_module: "self.distributed",
-        Learner: "self._named_optimizers self._set_optimizer_state( self._update( self._device",
-        AlgorithmConfig: "self._is_frozen",
-    }.items():
-        source = inspect.getsource(owner)
-        assert [name for name in names.split() if name not in source] == []
-    if hasattr(Learner, "_sync_update_plan"):  # The newest Ray has more.
-        for name in ("self._agg_event.wait()", "self.learner._rank", "learner._model_io_lock"):
-            assert name in inspect.getsource(impala_learner)
-        assert "self._env_runner_state_server" in inspect.getsource(IMPALA)
-        assert "self._make_batch_if_necessary(training_data=" in inspect.getsource(Learner)
-        assert "self._epoch_iterator" in inspect.getsource(minibatch_utils)
-        actor = importlib.import_module("ray.rllib.algorithms.dreamerv3.torch.models.actor_network")
-        assert "self.ema_value_target_pct95 =" in inspect.getsource(actor)
-    assert "if enable_auto_connect" in inspect.getsource(ray._private.auto_init_hook)
-    assert hasattr(ray._private.worker, "_global_node")
-    assert hasattr(ray._private.worker, "WORKER_MODE")
-    assert callable(ray._private.state.state.get_cluster_config)

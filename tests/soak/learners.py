@@ -17,7 +17,7 @@ import torch
 from tabulate import tabulate
 
 from anyreduce_rllib import configure
-from anyreduce_rllib._restarts import Restarts
+from anyreduce_rllib._driver.restarts import Restarts
 from tests.rllib.runs import look, on_each, running, small_ppo
 from tests.soak.endurance import Resources
 from tests.support.clusters import cluster, living_actors

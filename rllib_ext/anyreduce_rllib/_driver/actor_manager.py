@@ -4,16 +4,14 @@ Stock takes any learner that raises out of service, and with it the weights that
 """
 
 import collections
-import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
-from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.core.learner.learner_group import LearnerGroup
 from ray.rllib.utils.actor_manager import (
     FaultTolerantActorManager,
     RemoteCallResults,
@@ -24,18 +22,13 @@ from typing_extensions import override
 from anyreduce import CollectiveError
 from anyreduce._adapter import (
     Failure,
-    Stock,
     Stopwatch,
     first_cause,
     is_secondary,
-    patch,
-    replace,
-    require_attributes,
     summarize,
+    timeout_error,
 )
 from anyreduce_rllib._settings import Settings
-
-require_attributes(FaultTolerantActorManager, "_fetch_result")
 
 # How long a learner's own error may take to arrive, after another has complained of it.
 _CAUSE_TIMEOUT = 3.0
@@ -47,6 +40,7 @@ class LearnerManager(FaultTolerantActorManager):
     """An actor manager that raises the first cause of a failure, and keeps live learners.
 
     Attributes:
+        handles: The learners' actors, by rank.
         lost: The cause for each learner that is dead, or has been given up on.
         has_failed: Whether a call has ended in a CollectiveError.
         abandoned: Calls that were still under way when another failed.
@@ -56,6 +50,7 @@ class LearnerManager(FaultTolerantActorManager):
     def __init__(self, actors: list[Any], config: AlgorithmConfig) -> None:
         self._most_in_flight = config.max_requests_in_flight_per_learner
         super().__init__(actors, max_remote_requests_in_flight_per_actor=self._most_in_flight)
+        self.handles = dict(enumerate(actors))
         self.lost: dict[int, BaseException] = {}
         self.has_failed = False
         self.abandoned: list[Any] = []
@@ -66,13 +61,31 @@ class LearnerManager(FaultTolerantActorManager):
             self.patience = self._timeout if len(actors) == 1 else 2 * self._timeout
         self._since_sent = Stopwatch()
 
-    def mark_lost(self, learner: int, cause: BaseException) -> None:
+    def _mark_lost(self, learner: int, cause: BaseException) -> None:
         self.lost[learner], self.has_failed = cause, True
         self.set_actor_state(learner, healthy=False)
 
-    def timeout_error(self, learner: int, timeout: float) -> CollectiveError:
-        self.has_failed = True
-        return _timeout_error(learner, timeout)
+    def ask_each(self, question: Callable[[Any], Any]) -> list[Any]:
+        results: Any = self.foreach_actor(question, timeout_seconds=self._timeout)
+        answers = {result.actor_id: result.get() for result in results}
+        if silent := self.handles.keys() - answers.keys():
+            raise self._timeout_error(min(silent), self._timeout)
+        return list(answers.values())
+
+    def ask_the_living(self, question: Callable[[Any], None], timeout: float) -> None:
+        """Count as lost each learner that does not answer."""
+        living = {rank: actor for rank, actor in self.handles.items() if rank not in self.lost}
+        pending = {actor.apply.remote(question): rank for rank, actor in living.items()}
+        for learner, error in _errors_of(pending, timeout):
+            self._mark_lost(learner, error)
+        for learner in pending.values():
+            self._mark_lost(learner, TimeoutError("it has stopped answering"))
+
+    def raise_any_loss_behind(self, error: RayError) -> None:
+        # A known loss must not hide the error of a replacement that cannot be built.
+        is_its_own = isinstance(error, RayTaskError) and not is_secondary(error.cause)
+        if not (self.lost and is_its_own):
+            self.foreach_actor(lambda _: None, timeout_seconds=_CAUSE_TIMEOUT)
 
     @override
     def healthy_actor_ids(self) -> list[int]:
@@ -102,7 +115,7 @@ class LearnerManager(FaultTolerantActorManager):
                 continue
             # The driver samples between two calls. A much longer gap was a pause of the job.
             if self._since_sent.read(blocked=self._timeout / 4) > self._timeout:
-                raise self.timeout_error(learner, self._timeout)
+                raise self._timeout_error(learner, self._timeout)
             return 0
         self._since_sent = Stopwatch()
         return super().foreach_actor_async(*args, **kwargs)
@@ -131,7 +144,7 @@ class LearnerManager(FaultTolerantActorManager):
                 raise cause from error
         if pending and timeout_seconds is None:
             self._abandon(pending)
-            raise self.timeout_error(min(pending.values()), limit)
+            raise self._timeout_error(min(pending.values()), limit)
         results = RemoteCallResults()
         for call, learner, tag in zip(remote_calls, remote_actor_ids, tags, strict=True):
             if call in answers:
@@ -142,117 +155,47 @@ class LearnerManager(FaultTolerantActorManager):
         """Fetch those that a loss has led to. Ray would print each that nobody has fetched."""
         calls = dict.fromkeys([*self.abandoned, *self._in_flight_req_to_actor_id], 0)
         self.abandoned.clear()
-        for _, call in _as_ready(calls, timeout=0):
-            with contextlib.suppress(RayError):
-                ray.get(call)
+        list(_errors_of(calls, timeout=0))
+
+    def _timeout_error(self, learner: int, timeout: float) -> CollectiveError:
+        self.has_failed = True
+        return timeout_error(
+            f"Learner {learner} has not answered for {timeout:g} s.\n"
+            "See what that process is doing. If it is only slow, give a longer timeout."
+        )
 
     def _abandon(self, calls: Iterable[Any]) -> None:
         if self.patience < math.inf:  # Otherwise, nothing would discard them.
             self.abandoned.extend(calls)
 
     def _first_cause(self, learner: int, error: RayError, pending: dict[Any, int]) -> BaseException:
-        failure = first_cause(_failures(learner, error, pending))
+        errors = itertools.chain([(learner, error)], _errors_of(pending, _CAUSE_TIMEOUT))
+        failure = first_cause(Failure(rank, e, is_secondary(cause_of(e))) for rank, e in errors)
         assert failure
         assert isinstance(failure.error, RayError)
         learner, error = failure.rank, failure.error
         if isinstance(error, RayActorError | OutOfMemoryError):
-            self.mark_lost(learner, error)
+            self._mark_lost(learner, error)
             return self.loss_error()
         self.has_failed |= failure.secondary
         return error.as_instanceof_cause() if isinstance(error, RayTaskError) else error
+
+    def describe_losses(self) -> str:
+        """Return a line for each, by rank: the order in which Ray reports deaths is chance."""
+        lost = sorted(self.lost.items())
+        return "\n".join(f"Lost learner {rank}: {summarize(cause)}" for rank, cause in lost)
 
     def loss_error(self) -> CollectiveError:
         if len(self.lost) < self.num_actors():
             advice = "The others still hold the model: call save_to_path(),"
         else:
             advice = "No learner is left to save the model. Find your last checkpoint,"
-        return CollectiveError(f"{describe_losses(self.lost)}\n{advice} {_RESUME}")
+        return CollectiveError(f"{self.describe_losses()}\n{advice} {_RESUME}")
 
 
-def describe_losses(lost: Mapping[int, BaseException]) -> str:
-    """Return a line for each learner, by rank: the order in which Ray reports deaths is chance."""
-    return "\n".join(f"Lost learner {rank}: {summarize(lost[rank])}" for rank in sorted(lost))
-
-
-def install_manager(learners: LearnerGroup) -> None:
-    if learners.is_remote:
-        manager = LearnerManager(list(learners._workers or ()), learners.config)
-        replace(learners, "_worker_manager", manager)
-
-
-def manager_of(learners: object) -> LearnerManager | None:
-    manager = getattr(learners, "_worker_manager", None)
-    return manager if isinstance(manager, LearnerManager) else None
-
-
-def ask_each(learners: LearnerGroup, question: Callable[[Any], Any], timeout: float) -> list[Any]:
-    manager = manager_of(learners)
-    assert manager
-    results: Any = manager.foreach_actor(question, timeout_seconds=timeout)
-    answers = {result.actor_id: result.get() for result in results}
-    for learner in range(learners.config.num_learners or 0):
-        if learner not in answers:
-            raise manager.timeout_error(learner, timeout)
-    return list(answers.values())
-
-
-def outcomes_of(
-    actors: Mapping[int, Any], question: Callable[[Any], Any], timeout: float
-) -> dict[int, Any]:
-    """Return each learner's answer, or the error that it has in place of one."""
-    pending = {actor.apply.remote(question): learner for learner, actor in actors.items()}
-    outcomes = {}
-    for learner, call in _as_ready(pending, timeout):
-        try:
-            outcomes[learner] = ray.get(call)
-        except RayError as error:
-            outcomes[learner] = error
-    return outcomes | dict.fromkeys(pending.values(), TimeoutError("it has stopped answering"))
-
-
-def handle_lost_learners() -> None:
-    @patch(Algorithm, "step")
-    def step(stock: Stock, algorithm: Algorithm) -> Any:
-        """Look for a dead learner after any error of Ray's, where a death can first show."""
-        try:
-            return stock(algorithm)
-        except RayError as error:
-            manager = manager_of(algorithm.learner_group)
-            # A known loss must not hide the error of a replacement that cannot be built.
-            is_its_own = isinstance(error, RayTaskError) and not is_secondary(error.cause)
-            if manager and not (manager.lost and is_its_own):
-                manager.foreach_actor(lambda _: None, timeout_seconds=_CAUSE_TIMEOUT)
-            raise
-
-    @patch(LearnerGroup, "get_state")
-    @patch(LearnerGroup, "save_to_path")
-    def retry(stock: Stock, learners: LearnerGroup, *args: Any, **kwargs: Any) -> Any:
-        """Ask a survivor, if the first learner turns out to be dead."""
-        while manager := manager_of(learners):
-            known = len(manager.lost)
-            # Saving takes the state apart, and with none left would skip the learner in silence.
-            fresh = {"state": dict(kwargs["state"])} if kwargs.get("state") else {}
-            try:
-                return stock(learners, *args, **kwargs | fresh)
-            except CollectiveError:
-                if len(manager.lost) == known:
-                    raise
-        return stock(learners, *args, **kwargs)
-
-    @patch(LearnerGroup, "shutdown")
-    def shutdown(stock: Stock, learners: LearnerGroup) -> None:
-        """Keep __del__ from starting a new cluster, to end learners that are gone already."""
-        if manager_of(learners) and not ray.is_initialized():
-            learners._is_shut_down = True
-        else:
-            stock(learners)
-
-
-def _timeout_error(learner: int, timeout: float) -> CollectiveError:
-    return CollectiveError(
-        f"Learner {learner} has not answered for {timeout:g} s.\n"
-        "See what that process is doing. If it is only slow, give a longer timeout."
-    )
+def cause_of(error: BaseException) -> BaseException:
+    """Return what a learner raised, if `error` is Ray's report of that."""
+    return error.cause if isinstance(error, RayTaskError) else error
 
 
 def _as_ready(pending: dict[Any, int], timeout: float) -> Iterator[tuple[int, Any]]:
@@ -267,11 +210,10 @@ def _as_ready(pending: dict[Any, int], timeout: float) -> Iterator[tuple[int, An
             return
 
 
-def _failures(learner: int, error: RayError, pending: dict[Any, int]) -> Iterator[Failure]:
-    """Yield `learner`'s failure, and then those of the `pending` calls as they arrive."""
-    yield Failure(learner, error, is_secondary(getattr(error, "cause", None)))
-    for other, call in _as_ready(pending, _CAUSE_TIMEOUT):
+def _errors_of(pending: dict[Any, int], timeout: float) -> Iterator[tuple[int, RayError]]:
+    """Yield the error of each call that fails, with its learner, as the calls end."""
+    for learner, call in _as_ready(pending, timeout):
         try:
             ray.get(call)
-        except RayError as its:
-            yield Failure(other, its, is_secondary(getattr(its, "cause", None)))
+        except RayError as error:
+            yield learner, error

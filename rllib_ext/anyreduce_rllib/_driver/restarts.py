@@ -1,29 +1,28 @@
-"""Replaces lost learners from the driver, in the LearnerGroup that they were part of."""
+"""Replaces lost learners and their actors, in the LearnerGroup that they were part of."""
 
 import contextlib
 import functools
+import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar, cast
 
+import ray
+from ray._private import state
 from ray.exceptions import RayError
-from ray.rllib.core.learner.learner_group import LearnerGroup
+from ray.train._internal.worker_group import Worker, construct_metadata
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from anyreduce import AnyReduceError, CollectiveError
-from anyreduce._adapter import Stock, log, patch, summarize
-from anyreduce_rllib._learner import join_new_group, sync_of
+from anyreduce._adapter import is_timeout, log, summarize
+from anyreduce_rllib._compat import COUNTS_ANSWERS, KNOWS_ITS_INDEX
+from anyreduce_rllib._driver.actor_manager import LearnerManager, cause_of
+from anyreduce_rllib._learner.mixin import join_new_group, sync_of
+from anyreduce_rllib._learner.sync import Snapshot
 from anyreduce_rllib._rendezvous import prepare_learners
 from anyreduce_rllib._settings import Settings
-from anyreduce_rllib._sync import Snapshot
-from anyreduce_rllib._upstream import learner_actors
-from anyreduce_rllib._upstream.learner_manager import (
-    LearnerManager,
-    describe_losses,
-    install_manager,
-    manager_of,
-    outcomes_of,
-)
 
 T = TypeVar("T")
 
@@ -33,12 +32,7 @@ _START_TIMEOUT = 300.0
 _GRACE = 5.0
 # The most of the driver's time that goes on copies of the learners' state.
 _SHARE_FOR_COPIES = 0.05
-
-
-class _Copy(NamedTuple):
-    snapshot: Snapshot
-    made_at: float
-    seconds: float
+_KILL_TIMEOUT = 60.0
 
 
 class Restarts:
@@ -48,15 +42,14 @@ class Restarts:
         count: The restarts so far.
     """
 
-    def __init__(self, learners: LearnerGroup, after_restart: Callable[[], None]) -> None:
+    def __init__(self, learners: Any) -> None:
         self.count = 0
-        self._learners, self._after_restart = learners, after_restart
+        self._learners = learners
         self._settings = Settings.of(learners.config)
-        self._actors = learner_actors.LearnerActors(learners)
         self._lock = threading.RLock()  # Evaluation may run on another thread.
         self._is_restarting = False
         self._raised: BaseException | None = None
-        self._copy = self._fetch_state()
+        self.keep_copy()
 
     def run(self, call: Callable[[], T]) -> T:
         """Make the call, and again after each restart that it leads to."""
@@ -74,24 +67,25 @@ class Restarts:
 
     def replace_the_lost(self) -> None:
         if not self._is_restarting:
-            self.run(lambda: self._manager.foreach_actor(_answer))
+            self.run(lambda: self._manager.foreach_actor(lambda _: None))
 
-    def keep_copy(self, *, only_if_due: bool = False) -> None:
+    def keep_copy(self) -> None:
         """Copy the state to the driver, for when no learner survives."""
-        age = time.monotonic() - self._copy.made_at
-        if not (only_if_due and age * _SHARE_FOR_COPIES < self._copy.seconds):
-            self._copy = self._fetch_state()
+        started, first = time.monotonic(), self._manager.healthy_actor_ids()[:1]
+        (answer,) = self._manager.foreach_actor(
+            lambda each: sync_of(each).snapshot(), remote_actor_ids=first
+        )
+        self._copy: Snapshot = answer.get()
+        self._copied_at = time.monotonic()
+        self._next_copy_at = self._copied_at + (self._copied_at - started) / _SHARE_FOR_COPIES
+
+    def keep_copy_if_due(self) -> None:
+        if time.monotonic() >= self._next_copy_at:
+            self.run(self.keep_copy)
 
     @property
     def _manager(self) -> LearnerManager:
-        manager = manager_of(self._learners)
-        assert manager
-        return manager
-
-    def _fetch_state(self) -> _Copy:
-        started, first = time.monotonic(), self._manager.healthy_actor_ids()[:1]
-        (answer,) = self._manager.foreach_actor(_snapshot, remote_actor_ids=first)
-        return _Copy(answer.get(), now := time.monotonic(), now - started)
+        return cast(LearnerManager, self._learners.manager)  # Each restart makes a new one.
 
     def _recover(self, error: BaseException) -> None:
         self._is_restarting = True
@@ -106,117 +100,104 @@ class Restarts:
 
     def _restart(self, error: BaseException) -> BaseException | None:
         """Return what this restart failed with. Raise if a restart is no cure for `error`."""
-        if not isinstance(getattr(error, "cause", None) or error, CollectiveError | RayError):
+        if not isinstance(cause_of(error), CollectiveError | RayError):
             raise error  # From the user's own code.
-        is_timeout = "a longer timeout" in str(error)
-        self._ask_the_living(_answer, _GRACE if is_timeout else self._manager.patience)
-        if not (self._manager.lost or is_timeout):
+        manager, timed_out = self._manager, is_timeout(cause_of(error))
+        manager.ask_the_living(lambda _: None, _GRACE if timed_out else manager.patience)
+        if not (manager.lost or timed_out):
             raise error
-        self._ask_the_living(_leave, self._manager.patience)
-        self._manager.discard_errors()
-        for rank in self._manager.lost:
-            learner_actors.end(self._actors.current()[rank])
+        manager.ask_the_living(lambda each: sync_of(each).leave(), manager.patience)
+        manager.discard_errors()
+        for rank in manager.lost:
+            _end(manager.handles[rank])
         if self.count >= self._settings.max_restarts:
             raise CollectiveError(
                 f"The learners have had all of their max_restarts={self.count}.\n"
-                f"{self._manager.loss_error() if self._manager.lost else error}"
+                f"{manager.loss_error() if manager.lost else error}"
             ) from error
 
         self.count += 1
-        lost, newcomers = dict(self._manager.lost), {}
-        self._warn(lost, error)
+        lost, newcomers = list(manager.lost), {}
+        has_survivors = len(lost) < len(self._learners)
+        copy = f"a copy that is {time.monotonic() - self._copied_at:.1f} s old"
+        log.warning(
+            "%s\nRestart %d of %d: the learners go on from %s.",
+            manager.describe_losses() or summarize(error),
+            self.count,
+            self._settings.max_restarts,
+            "a survivor's last whole update" if has_survivors else copy,
+        )
         try:
-            if len(lost) < len(self._actors):
+            if has_survivors:
                 self.keep_copy()
             for rank in lost:
-                newcomers[rank] = self._actors.start(rank, self._copy.snapshot.arguments)
+                newcomers[rank] = self._start_actor(rank)
             self._open_group(newcomers)
             newcomers.clear()  # They are the group's now.
-            self._after_restart()
+            self._learners.fetch_plan()
         except BaseException as failure:
             for actor in newcomers.values():
-                learner_actors.end(actor)
+                _end(actor)
             if isinstance(failure, AnyReduceError | RayError):
                 return failure
             raise
         return None
 
-    def _ask_the_living(self, question: Callable[[Any], None], timeout: float) -> None:
-        """Count as lost each learner that does not answer."""
-        living = {k: v for k, v in self._actors.current().items() if k not in self._manager.lost}
-        for rank, outcome in outcomes_of(living, question, timeout).items():
-            if isinstance(outcome, BaseException):
-                self._manager.mark_lost(rank, outcome)
+    def _start_actor(self, rank: int) -> Any:
+        """Start one with the same class and resources as the others, as Ray Train did."""
+        executor = self._learners._backend_executor
+        workers = executor.worker_group
+        options = workers._remote_cls.options(placement_group=workers._placement_group)
+        actor = options.remote(**self._copy.arguments)
+        if KNOWS_ITS_INDEX:
+            actor._set_learner_index_and_placement_group.remote(
+                learner_index=rank, placement_group=executor._placement_group
+            )
+        return actor
 
     def _open_group(self, newcomers: Mapping[int, Any]) -> None:
-        actors = self._actors.current() | dict(newcomers)
-        trial = LearnerManager(list(actors.values()), self._learners.config)
+        learners, actors = self._learners, self._manager.handles | dict(newcomers)
+        trial = LearnerManager(list(actors.values()), learners.config)
         trial.patience += _START_TIMEOUT
         trial.abandoned = self._manager.abandoned
 
         def call(function: Callable[[Any], Any], ranks: Collection[int]) -> list[Any]:
             return [each.get() for each in trial.foreach_actor(function, remote_actor_ids=[*ranks])]
 
-        processes = call(learner_actors.describe_process, actors)
-        prepare_learners(call, len(actors), learner_actors.death_check(actors))
-        call(functools.partial(join_new_group, snapshot=self._copy.snapshot), actors)
-        self._actors.adopt(actors, processes)
-        install_manager(self._learners)
-
-    def _warn(self, lost: Mapping[int, BaseException], error: BaseException) -> None:
-        if len(lost) < len(self._actors):
-            source = "a survivor's last whole update"
-        else:
-            source = f"a copy that is {time.monotonic() - self._copy.made_at:.1f} s old"
-        log.warning(
-            "%s\nRestart %d of %d: the learners go on from %s.",
-            describe_losses(lost) or summarize(error),
-            self.count,
-            self._settings.max_restarts,
-            source,
-        )
+        processes = call(lambda _: construct_metadata(), actors)
+        prepare_learners(call, len(actors), _death_check(actors))
+        call(functools.partial(join_new_group, snapshot=self._copy), actors)
+        workers = learners._backend_executor.worker_group.workers
+        for rank, actor in actors.items():
+            workers[rank], learners._workers[rank] = Worker(actor, processes[rank]), actor
+        if COUNTS_ANSWERS:  # It would wait for those of the old actors.
+            learners._update_request_tags.clear()
+            learners._update_request_results.clear()
+        learners.manage_actors()
 
 
-def restarts_of(learners: object) -> Restarts | None:
-    return getattr(learners, "_anyreduce_restarts", None)
+def _end(actor: Any) -> None:
+    """End an actor, and its process. One that is frozen would ignore Ray, and keep its GPU."""
+    found: Any = state.actors(actor._actor_id.hex())
+    if found["State"] == "ALIVE":
+
+        def kill(pid: int) -> None:  # Nested, so that the task does not import RLlib.
+            os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+        address = found["Address"]
+        node = NodeAffinitySchedulingStrategy(address["NodeID"], soft=False)
+        task = ray.remote(kill).options(num_cpus=0, scheduling_strategy=node, max_retries=0)
+        with contextlib.suppress(RayError):  # The process or its node is gone already.
+            ray.get(task.remote(found["Pid"]), timeout=_KILL_TIMEOUT)
+    ray.kill(actor)
 
 
-def restart_lost_learners(learners: Any, after_restart: Callable[[], None]) -> None:
-    """Give `learners` their Restarts, and use it for the calls between two training steps."""
-    learners._anyreduce_restarts = restarts = Restarts(learners, after_restart)
+def _death_check(actors: Mapping[int, Any]) -> Callable[[int], bool]:
+    """Return a function, for any process of the cluster, that says whether a rank has died."""
+    ids = {rank: actor._actor_id.hex() for rank, actor in actors.items()}
 
-    def keep_copy() -> None:
-        with contextlib.suppress(CollectiveError):  # The next call will find that loss.
-            restarts.keep_copy()
+    def has_died(rank: int) -> bool:
+        found: Any = state.actors(ids[rank])
+        return bool(found["State"] == "DEAD")
 
-    @patch(learners, "get_state")
-    @patch(learners, "save_to_path")
-    def read(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        return restarts.run(lambda: stock(*args, **kwargs))
-
-    @patch(learners, "set_state")
-    @patch(learners, "restore_from_path")
-    def write(stock: Stock, *args: Any, **kwargs: Any) -> None:
-        restarts.replace_the_lost()
-        restarts.run(lambda: stock(*args, **kwargs))
-        keep_copy()
-
-    @patch(learners, "foreach_learner")
-    def foreach_learner(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        """Never call the function twice, since it may change the learners."""
-        restarts.replace_the_lost()
-        results = stock(*args, **kwargs)
-        keep_copy()
-        return results
-
-
-def _answer(_: object) -> None:
-    pass
-
-
-def _leave(learner: object) -> None:
-    sync_of(learner).leave()
-
-
-def _snapshot(learner: object) -> Snapshot:
-    return sync_of(learner).snapshot()
+    return has_died

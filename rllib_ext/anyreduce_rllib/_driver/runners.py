@@ -6,26 +6,33 @@ drop a state for a remote runner that is still setting the one before.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import tree
 from ray.rllib.algorithms.impala import IMPALA
+from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core import (
     COMPONENT_ENV_TO_MODULE_CONNECTOR,
     COMPONENT_LEARNER,
     COMPONENT_MODULE_TO_ENV_CONNECTOR,
     COMPONENT_RL_MODULE,
 )
+from ray.rllib.utils.filter import RunningStat
 from ray.rllib.utils.metrics import (
     ENV_RUNNER_RESULTS,
+    LEARNER_RESULTS,
     NUM_ENV_STEPS_SAMPLED_LIFETIME,
     WEIGHTS_SEQ_NO,
 )
 
 from anyreduce._adapter import Stock, patch, replace
-from anyreduce_rllib._compat import MAY_LACK_A_LOCAL_RUNNER
-from anyreduce_rllib._filters import merge_states
-from anyreduce_rllib._upstream.lifetime_sums import mark_as_counted
+from anyreduce_rllib._compat import MAY_LACK_A_LOCAL_RUNNER, MERGES_SUMS_BY_ID, SQUARES
+from anyreduce_rllib._resources import is_online
+from anyreduce_rllib._runner import accept_any_weights, forget_step_count, move_modules
+
+State = dict[Any, Any]
 
 
 class Runners:
@@ -34,25 +41,26 @@ class Runners:
     def __init__(self, algorithm: Any) -> None:
         self._algorithm = algorithm
         self._is_setting = self._is_training = False
-        self._training, self._evaluation = (
-            algorithm.env_runner_group,
-            algorithm.eval_env_runner_group,
-        )
+        self._training = algorithm.env_runner_group
+        self._evaluation = algorithm.eval_env_runner_group
         self._groups = [each for each in (self._training, self._evaluation) if each is not None]
         for group in self._groups:
             self._patch(group)
         for pipeline in self.pipelines().values():
             replace(pipeline, "merge_states", functools.partial(merge_states, pipeline))
+        configs = algorithm.config, algorithm.evaluation_config
+        if any(each.num_gpus_per_env_runner for each in configs):
+            patch(algorithm, "add_module")(self._add_module)
 
     def pipelines(self) -> dict[str, Any]:
         """Return the connectors that hold the state of all training runners, and are saved."""
         algorithm = self._algorithm
         names = COMPONENT_ENV_TO_MODULE_CONNECTOR, COMPONENT_MODULE_TO_ENV_CONNECTOR
-        if self._training is None or not getattr(algorithm.config, "is_online", True):
+        if self._training is None or not is_online(algorithm.config):
             return {}
         if (runner := self._training.local_env_runner) is None:
             found = algorithm.env_to_module_connector, algorithm.module_to_env_connector
-        else:  # A runner of the user's own may have none.
+        else:  # A runner of the user's own may have none. The table checks that stock's have.
             found = vars(runner).get("_env_to_module"), vars(runner).get("_module_to_env")
         return {name: each for name, each in zip(names, found, strict=True) if each is not None}
 
@@ -83,7 +91,7 @@ class Runners:
                 self._send_connectors(group)
         if steps:
             self._send_step_count()
-            mark_as_counted(self._algorithm)
+            self._mark_sums_as_counted()
 
     def set_own_state(self, training: Mapping[str, Any], evaluation: Mapping[str, Any]) -> None:
         """Set the parts of an Algorithm's state that are for its runners alone."""
@@ -104,9 +112,29 @@ class Runners:
             state = algorithm.learner_group.get_state(weights, inference_only=True)
             self._training.local_env_runner.set_state(state[COMPONENT_LEARNER])
 
-    def before_evaluation(self) -> None:
+    def send_filters(self) -> None:
+        """Bring the evaluation's runners up to date, before they start."""
         if self._evaluation is not None and self._evaluation_follows():
             self._send_connectors(self._evaluation)
+
+    def after_restart(self) -> None:
+        """Send the weights under a new number. Runners ignore one that they have passed."""
+        runners, learners = self._training, self._algorithm.learner_group
+        newest = max(runners.foreach_env_runner(lambda runner: runner._weights_seq_no), default=0)
+
+        def advance(learner: Any) -> None:
+            learner._weights_seq_no = max(learner._weights_seq_no, newest + 1)
+
+        learners.manager.foreach_actor(advance)
+        runners.sync_weights(from_worker_or_learner_group=learners, inference_only=True)
+        self._mark_sums_as_counted()
+
+    def _add_module(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        """Move the module to each runner's GPU. Stock leaves it behind."""
+        spec = stock(*args, **kwargs)
+        for group in self._groups:
+            group.foreach_env_runner(move_modules)
+        return spec
 
     def _patch(self, group: Any) -> None:
         @patch(group, "sync_weights")
@@ -116,9 +144,9 @@ class Runners:
             if self._is_training and group is self._training:  # An update has made them newer.
                 stock(*args, **kwargs)
                 return
-            self._on_each(group, _accept_any_weights)
+            self._on_each(group, accept_any_weights)
             stock(*args, **kwargs)
-            self._on_each(group, _answer)
+            self._on_each(group, lambda _: None)
 
         @patch(group, "sync_env_runner_states")
         def sync_env_runner_states(stock: Stock, **kwargs: Any) -> None:
@@ -145,30 +173,88 @@ class Runners:
         """Exploration schedules go by it."""
         if self._training is None:
             return
-        algorithm, key = self._algorithm, (ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME)
+        algorithm = self._algorithm
         # Older Rays keep it in a metric, which cannot go down.
-        self._on_each(self._training, _forget_step_count)
+        self._on_each(self._training, forget_step_count)
         pipelines = {}
         if self._training.local_env_runner is None:
             pipelines["env_to_module"] = algorithm.env_to_module_connector
             pipelines["module_to_env"] = algorithm.module_to_env_connector
         self._training.sync_env_runner_states(
             config=algorithm.config,
-            env_steps_sampled=algorithm.metrics.peek(key, default=0),
+            env_steps_sampled=steps_sampled(algorithm),
             connector_states=[],
             **pipelines,
         )
         # They would also report it as newly sampled.
         self._on_each(self._training, lambda runner: bool(runner.get_metrics()))
 
+    def _mark_sums_as_counted(self) -> None:
+        """Keep some Rays from counting a learner's or runner's lifetime sums again, once set."""
+        if not MERGES_SUMS_BY_ID:
+            return
+        learners, runners = self._algorithm.learner_group, self._training
+        parts = {
+            LEARNER_RESULTS: [each.get() for each in learners.foreach_learner(_sums)],
+            ENV_RUNNER_RESULTS: runners.foreach_env_runner(_sums) if runners else [],
+        }
+        totals = dict(tree.flatten_with_path(self._algorithm.metrics.stats))
+        for key, of_each in parts.items():
+            for path, identity, value in (each for sums in of_each for each in sums):
+                if (key, *path) in totals:
+                    totals[(key, *path)]._prev_merge_values[identity] = value
 
-def _accept_any_weights(runner: Any) -> None:
-    runner._weights_seq_no = 0
+
+def steps_sampled(algorithm: Any) -> Any:
+    return algorithm.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME), default=0)
 
 
-def _forget_step_count(runner: Any) -> None:
-    runner.metrics.stats.pop(NUM_ENV_STEPS_SAMPLED_LIFETIME, None)
+def _sums(owner: Any) -> list[tuple[Any, str, Any]]:
+    return [
+        (path, stats.id_, stats.peek())
+        for path, stats in tree.flatten_with_path(owner.metrics.stats)
+        if stats._reduce_method == "sum" and not stats._clear_on_reduce
+    ]
 
 
-def _answer(_: object) -> None:
-    pass
+def merge_states(pipeline: Any, states: Sequence[Mapping[str, State]]) -> dict[str, State]:
+    """Merge the connector states of remote env runners, which stock gets wrong in three ways.
+
+    It hands a state to the wrong connector if one without state comes first. Older Rays count a
+    MeanStdFilter's earlier observations again at each merge, and newer ones pull its mean to zero.
+    """
+    merged = {}
+    for connector in pipeline.connectors:
+        name = type(connector).__name__
+        if not (own := [state[name] for state in states if name in state]):
+            continue
+        if type(connector).merge_states is MeanStdFilter.merge_states:
+            merged[name] = {
+                agent: _merge_filters([each[agent] for each in own]) for agent in own[0]
+            }
+            connector.set_state(merged[name])
+        elif state := connector.merge_states(own):
+            merged[name] = state
+    return merged
+
+
+def _merge_filters(filters: Sequence[State]) -> State:
+    leaves = zip(*(each["running_stats"] for each in filters), strict=True)
+    stats = [_average(list(map(RunningStat.from_state, leaf))).to_state() for leaf in leaves]
+    return filters[0] | {"running_stats": stats}
+
+
+def _average(parts: Sequence[Any]) -> Any:
+    """Return the statistics of all parts, with the count of an average one.
+
+    Each part holds the last merge and its own new observations. So with that count, the earlier
+    observations weigh as much as the new ones at the next merge, and none need telling apart.
+    """
+    merged: Any = RunningStat(parts[0].shape)
+    if total := sum(each.num_pushes for each in parts):
+        mean = sum(each.num_pushes * each.mean_array for each in parts) / total
+        within = sum(vars(each)[SQUARES] for each in parts)
+        between = sum(each.num_pushes * (each.mean_array - mean) ** 2 for each in parts)
+        merged.num_pushes, merged.mean_array = total / len(parts), np.asarray(mean)
+        setattr(merged, SQUARES, np.asarray((within + between) / len(parts)))
+    return merged

@@ -1,42 +1,52 @@
 """Syncs and saves what Learners adapt outside their RLModules. In stock, each keeps its own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from ray.rllib.algorithms.appo.appo_learner import APPOLearner
+from ray.rllib.algorithms.impala.impala_learner import IMPALALearner
+from ray.rllib.algorithms.marwil.marwil_learner import MARWILLearner
 from ray.rllib.algorithms.ppo.ppo import LEARNER_RESULTS_KL_KEY
+from ray.rllib.algorithms.ppo.ppo_learner import PPOLearner
+from ray.rllib.algorithms.sac.sac_learner import SACLearner
 from torch import Tensor
 
 from anyreduce._adapter import Backend, gather_objects
-from anyreduce_rllib._shares import Shares
+from anyreduce_rllib._compat import is_dreamer
+from anyreduce_rllib._learner.shares import Shares
 
-# Attributes of a Learner, each with a tensor for each module. The names are in users' checkpoints.
-_KL_COEFFICIENTS = "curr_kl_coeffs_per_module"  # PPO and APPO
-_LOG_ALPHAS = "curr_log_alpha"  # SAC and CQL
-_ADVANTAGE_NORMS = "moving_avg_sqd_adv_norms_per_module"  # MARWIL
-_STARTS_AT = {
-    _KL_COEFFICIENTS: "kl_coeff",
-    _LOG_ALPHAS: "initial_alpha",
-    _ADVANTAGE_NORMS: "moving_average_sqd_adv_norm_start",
+_KL_COEFFICIENTS = "curr_kl_coeffs_per_module"
+# Attributes with a tensor for each module, whose names are in users' checkpoints. Each comes with
+# the Learners that have it, and the setting at which it starts.
+_ADAPTED: dict[str, tuple[Any, str]] = {
+    _KL_COEFFICIENTS: (PPOLearner | APPOLearner, "kl_coeff"),
+    "curr_log_alpha": (SACLearner, "initial_alpha"),
+    "moving_avg_sqd_adv_norms_per_module": (MARWILLearner, "moving_average_sqd_adv_norm_start"),
 }
-# Attributes of DreamerV3's actor.
-_PERCENTILES = ("ema_value_target_pct5", "ema_value_target_pct95")
 
 Saved = dict[str, dict[str, Any]]
 
 
 def average_running_means(learner: Any, backend: Backend, shares: Shares) -> None:
     for module_id in shares.with_data():
-        for running_mean in _running_means(learner, module_id):
+        running_means: list[Any] = []
+        if isinstance(learner, MARWILLearner):
+            running_means = [learner.moving_avg_sqd_adv_norms_per_module[module_id]]
+        elif is_dreamer(learner.config):
+            actor = learner.module[module_id].actor
+            running_means = [actor.ema_value_target_pct5, actor.ema_value_target_pct95]
+        for running_mean in running_means:
             backend.all_reduce(running_mean.data.mul_(shares.weight(module_id)), "mean")
 
 
 def average_kl(learner: Any, backend: Backend, shares: Shares, module_ids: list[str]) -> None:
     """Average the KL metric, so that every learner adapts its coefficient to the whole batch."""
-    if not hasattr(learner, _KL_COEFFICIENTS):
+    if _KL_COEFFICIENTS not in _adapted(learner):
         return
     keys = [(module_id, LEARNER_RESULTS_KL_KEY) for module_id in module_ids]
-    own = {key: _number(learner.metrics.peek(key)) for key in keys if key in learner.metrics}
+    found = {key: learner.metrics.peek(key) for key in keys if key in learner.metrics}
+    own = {key: float(kl.item() if isinstance(kl, Tensor) else kl) for key, kl in found.items()}
     everyone = gather_objects(backend, own)
     for key in keys:
         weighted = zip(shares.fractions(key[0]), everyone, strict=True)
@@ -46,8 +56,8 @@ def average_kl(learner: Any, backend: Backend, shares: Shares, module_ids: list[
 
 def share_kl_coefficients(learner: Any, backend: Backend, shares: Shares) -> None:
     """Copy each from a learner that had data for it, since the others may skip adapting theirs."""
-    if hasattr(learner, _KL_COEFFICIENTS):
-        for rank, saved in enumerate(gather_objects(backend, _save(learner, _KL_COEFFICIENTS))):
+    if _KL_COEFFICIENTS in _adapted(learner):
+        for rank, saved in enumerate(gather_objects(backend, save(learner))):
             entries = saved[_KL_COEFFICIENTS].items()
             its = {name: entry for name, entry in entries if shares.first_with_data(name) == rank}
             load(learner, {_KL_COEFFICIENTS: its})
@@ -56,61 +66,51 @@ def share_kl_coefficients(learner: Any, backend: Backend, shares: Shares) -> Non
 def train_the_alpha_in_use(learner: Any, module_id: str) -> None:
     """Give the loss the optimizer's alpha. SAC's add_module() makes a separate one for each."""
     optimizer = dict(learner.get_optimizers_for_module(module_id)).get("alpha")
-    if optimizer and hasattr(learner, _LOG_ALPHAS):
-        getattr(learner, _LOG_ALPHAS)[module_id] = optimizer.param_groups[0]["params"][0]
+    if optimizer and isinstance(learner, SACLearner):
+        learner.curr_log_alpha[module_id] = optimizer.param_groups[0]["params"][0]
 
 
 def make_removable(learner: Any, module_id: str) -> None:
     """Create the entries that APPO and IMPALA delete, which exist only after training."""
-    for name in (_KL_COEFFICIENTS, "entropy_coeff_schedulers_per_module"):
-        if hasattr(learner, name):
-            getattr(learner, name)[module_id]
+    if _KL_COEFFICIENTS in _adapted(learner):
+        learner.curr_kl_coeffs_per_module[module_id]
+    if isinstance(learner, PPOLearner | IMPALALearner):
+        learner.entropy_coeff_schedulers_per_module[module_id]
 
 
 def save(learner: Any) -> Saved:
-    return _save(learner, *_STARTS_AT)
+    return {
+        name: {
+            module_id: {"value": tensor.tolist(), "setting": _setting(learner, name, module_id)}
+            for module_id, tensor in list(values.items())
+        }
+        for name, values in _adapted(learner).items()
+    }
 
 
 def reset(learner: Any, optimizers: Mapping[str, Any]) -> None:
     """Start afresh the values of the modules of these saved optimizers. A state may lack some."""
     module_ids = {saved.get("module_id") for saved in optimizers.values()}
-    for values in (getattr(learner, name) for name in _STARTS_AT if hasattr(learner, name)):
+    for values in _adapted(learner).values():
         for module_id in module_ids & values.keys():
             values[module_id].data.copy_(values.default_factory(module_id))
 
 
 def load(learner: Any, saved: Mapping[str, Mapping[str, Any]]) -> None:
     """Restore saved values, but not where their setting has changed, as under PBT."""
-    for name in saved.keys() & _STARTS_AT.keys():
-        for module_id, entry in saved[name].items():
-            if not hasattr(learner, name) or module_id not in learner.module:
-                continue
-            if entry["setting"] == _setting(learner, name, module_id):
-                tensor = getattr(learner, name)[module_id]
+    for name, values in _adapted(learner).items():
+        for module_id, entry in saved.get(name, {}).items():
+            if module_id in learner.module and entry["setting"] == _setting(
+                learner, name, module_id
+            ):
+                tensor = values[module_id]
                 tensor.data.copy_(torch.tensor(entry["value"], dtype=tensor.dtype, device="cpu"))
 
 
-def _save(learner: Any, *names: str) -> Saved:
-    return {
-        name: {
-            module_id: {"value": tensor.tolist(), "setting": _setting(learner, name, module_id)}
-            for module_id, tensor in list(getattr(learner, name).items())
-        }
-        for name in names
-        if hasattr(learner, name)
-    }
+def _adapted(learner: object) -> dict[str, Any]:
+    names = (name for name, (kinds, _) in _ADAPTED.items() if isinstance(learner, kinds))
+    return {name: getattr(learner, name) for name in names}
 
 
 def _setting(learner: Any, name: str, module_id: str) -> Any:
-    return getattr(learner.config.get_config_for_module(module_id), _STARTS_AT[name], None)
-
-
-def _running_means(learner: Any, module_id: str) -> Iterator[Tensor]:
-    if hasattr(learner, _ADVANTAGE_NORMS):
-        yield getattr(learner, _ADVANTAGE_NORMS)[module_id]
-    actor = getattr(learner.module[module_id], "actor", None)
-    yield from (getattr(actor, name) for name in _PERCENTILES if hasattr(actor, name))
-
-
-def _number(metric: Any) -> float:
-    return float(metric.detach() if isinstance(metric, Tensor) else metric)
+    return getattr(learner.config.get_config_for_module(module_id), _ADAPTED[name][1])

@@ -6,43 +6,69 @@ that, since the driver may need it to get the other learners their batches.
 """
 
 import contextlib
+import functools
 import math
 import threading
 import time
+import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from queue import Queue
 from typing import Any
 
+import torch
+
 from anyreduce import AnyReduceError
-from anyreduce._adapter import POLL_INTERVAL, Backend, call_timeout, gather_objects
+from anyreduce._adapter import POLL_INTERVAL, Backend, call_timeout, gather_objects, replace
+from anyreduce_rllib._compat import THREAD_REPORTS
+from anyreduce_rllib._settings import CALLER_OPTED_IN
 
 _LATE_AFTER = 1.0
 # A thread that has had no batch for this long has none left. Not every Ray's queue can say so.
 _IDLE_AFTER = 0.1
 
 
+class TorchWithoutGroup:
+    """torch as impala_learner.py sees it. For our Learners, it has no process group.
+
+    That keeps build() and the thread off torch.distributed, which may be missing. Where it is
+    there, the thread of Ray 2.54 to 2.60 calls barrier() after each few batches. It counts those
+    that we drop, so its barrier would meet another learner's other collective.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "distributed" and CALLER_OPTED_IN.get():
+            return types.SimpleNamespace(is_initialized=lambda: False)
+        return getattr(torch, name)
+
+
 class BackgroundUpdates:
-    """The updates on one learner's thread.
+    """Takes over the updates on one learner's thread.
 
     Attributes:
         updating: Held during an update, and not while the thread waits for the other learners.
     """
 
     def __init__(
-        self, backend: Backend, one_update: Callable[[], AbstractContextManager[None]], queue: Any
+        self, learner: Any, backend: Backend, one_update: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        self.progress = _Progress(gives_up=self._is_held_up)
-        self._backend, self._one_update, self._queue = backend, one_update, queue
+        self._learner, self._backend, self._one_update = learner, backend, one_update
+        self._queue = learner._learner_thread_in_queue  # Its type varies with the release.
         self._turn, self.updating = threading.Condition(), threading.RLock()
         self._is_paused = self._awaits_pause = self._is_stopped = False
         self._thread: threading.Thread | None = None
         self._waiting_since: float | None = None
         self._idle_since = self._submitted_at = -math.inf
         self._failure: Exception | None = None
+        thread = learner._learner_thread
+        replace(thread, "_update_method", functools.partial(self._run, thread._update_method))
+        if THREAD_REPORTS:
+            replace(learner, "_agg_event", _Progress(gives_up=self._is_held_up))
+            replace(learner, "_rank", backend.rank)
 
-    def run(self, update: Callable[..., object], /, **arguments: Any) -> None:
+    def _run(self, update: Callable[..., object], /, **arguments: Any) -> None:
         """Make one update, on the thread. It never raises: an unread queue would block for ever."""
+        CALLER_OPTED_IN.set(True)  # For the rest of the thread's life.
         self._thread, self._idle_since = threading.current_thread(), math.inf
         with self._turn:
             try:
@@ -74,8 +100,12 @@ class BackgroundUpdates:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Train on what has been queued, and then hold every learner before the same update."""
+        # Under these locks, the thread reads the modules and metrics after each update.
+        modules = self._learner._model_io_lock if THREAD_REPORTS else contextlib.nullcontext()
+        metrics = self._learner.metrics._threading_lock
         if self._is_paused or self._is_stopped or threading.current_thread() is self._thread:
-            yield
+            with modules, metrics:
+                yield
             return
         while not (self._awaits_pause or self._is_idle()):
             time.sleep(POLL_INTERVAL / 100)
@@ -84,7 +114,8 @@ class BackgroundUpdates:
             try:
                 while any(other is not None for other in gather_objects(self._backend, None)):
                     pass  # Another learner's thread came, and its main thread has yet to.
-                yield
+                with modules, metrics:
+                    yield
             finally:
                 self._is_paused = self._awaits_pause = False
                 self._turn.notify()

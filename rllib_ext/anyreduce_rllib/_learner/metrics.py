@@ -1,25 +1,21 @@
-"""Spares a minibatch the kernels and copies of stock's metrics. The values stay stock's."""
+"""Spares a minibatch the kernels and copies of stock's metrics, and drops stray TD errors."""
 
+import collections
 import contextlib
-import contextvars
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
-from ray.rllib.algorithms.marwil.torch import marwil_torch_learner
-from ray.rllib.algorithms.ppo.torch import ppo_torch_learner
+from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.utils.metrics import TD_ERROR_KEY
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.rllib.utils.numpy import SMALL_NUMBER
 from torch import Tensor
 
-from anyreduce._adapter import Stock, patch, require_attributes
-
-require_attributes(TorchLearner, "_compute_off_policyness", "_log_steps_trained_metrics")
-
-# Older Rays take tensors as metrics only during a minibatch.
-CAN_LOG_LATER = not hasattr(MetricsLogger, "tensors_to_numpy")
-_is_ours = contextvars.ContextVar("is_ours", default=False)
+from anyreduce._adapter import Stock
+from anyreduce_rllib._compat import CAN_LOG_LATER, STATS
+from anyreduce_rllib._settings import CALLER_OPTED_IN
 
 
 class MetricHooks(TorchLearner):
@@ -83,23 +79,54 @@ class _With:
         return getattr(self._learner, name)
 
 
+def explained_variance(stock: Stock, y: Tensor, pred: Tensor) -> Any:
+    """Stock copies its lower limit to the GPU, which is a wait."""
+    if not CALLER_OPTED_IN.get():
+        return stock(y, pred)
+    with torch.no_grad():
+        y = y.squeeze()
+        unexplained = (y - pred.squeeze()).var(dim=0) / (y.var(dim=0) + SMALL_NUMBER)
+        return (1 - unexplained).clamp(min=-1).reshape(-1)[0]
+
+
+def fetch_scalars(*tables: dict[Any, Any]) -> None:
+    """Move the tables' scalar tensors to the host, by one copy for each device and dtype."""
+    alike = collections.defaultdict(list)
+    for table in tables:
+        for key, value in table.items():
+            if isinstance(value, torch.Tensor) and value.ndim == 0 and not value.is_cpu:
+                alike[value.device, value.dtype].append((table, key))
+    for places in alike.values():
+        fetched = torch.stack([table[key].detach() for table, key in places]).cpu()
+        for (table, key), scalar in zip(places, fetched, strict=True):
+            table[key] = scalar
+
+
 @contextlib.contextmanager
-def in_our_minibatch() -> Iterator[None]:
-    earlier = _is_ours.set(True)
+def discarding_metrics(learner: Any, module_ids: Collection[str]) -> Iterator[None]:
+    """Forget what the block logs for these modules. DQN would take its TD errors for new ones."""
+    stats = learner.metrics.stats
+    kept = {module_id: stats.pop(module_id) for module_id in module_ids if module_id in stats}
     try:
         yield
     finally:
-        _is_ours.reset(earlier)
+        for module_id in module_ids:
+            stats.pop(module_id, None)
+        stats.update(kept)
 
 
-def keep_explained_variance_on_the_device() -> None:
-    @patch(ppo_torch_learner, "explained_variance")
-    @patch(marwil_torch_learner, "explained_variance")
-    def explained_variance(stock: Stock, y: Tensor, pred: Tensor) -> Any:
-        """Stock copies its lower limit to the GPU, which is a wait."""
-        if not _is_ours.get():
-            return stock(y, pred)
-        with torch.no_grad():
-            y = y.squeeze()
-            unexplained = (y - pred.squeeze()).var(dim=0) / (y.var(dim=0) + SMALL_NUMBER)
-            return (1 - unexplained).clamp(min=-1).reshape(-1)[0]
+def forget_td_errors(learner: Learner) -> None:
+    """Drop those of an update that was cut short, which would be taken for the next batch's."""
+    for metrics in learner.metrics.stats.values():
+        if isinstance(metrics, dict):
+            metrics.pop(TD_ERROR_KEY, None)
+
+
+def drop_empty_td_errors(result: object) -> None:
+    """Drop the lone NaN or empty list of a module with no data, on which DQN and SAC fail."""
+    for metrics in result.values() if isinstance(result, dict) else ():
+        errors = metrics.get(TD_ERROR_KEY) if isinstance(metrics, dict) else None
+        if isinstance(errors, STATS):
+            values = errors.peek()
+            if isinstance(values, float) or (isinstance(values, list) and not values):
+                del metrics[TD_ERROR_KEY]

@@ -3,18 +3,23 @@
 Stock loses the first. It also loads an optimizer's old settings over those of the new config.
 """
 
+import copy
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ray.rllib.algorithms.appo.appo_learner import APPOLearner
+from ray.rllib.algorithms.dqn.dqn_learner import DQNLearner
+from ray.rllib.algorithms.impala.impala_learner import IMPALALearner
+from ray.rllib.algorithms.ppo.ppo_learner import PPOLearner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 from ray.rllib.utils.schedules.scheduler import Scheduler
 from torch.optim import Optimizer
 
-from anyreduce_rllib._extra_state import saved_if_possible
-from anyreduce_rllib._upstream import schedules as upstream
-from anyreduce_rllib._upstream.learner import optimizers_in_order
+from anyreduce_rllib._compat import KEEPS_TARGET_UPDATES
+from anyreduce_rllib._learner.modules import name_of, optimizers_in_order
+from anyreduce_rllib._stored_state import saved_if_possible
 
 Saved = dict[str, Any]
 
@@ -29,9 +34,7 @@ class Schedules:
         self._unrecorded: set[str] = set()  # Optimizers from stock, or from release 0.1.0.
 
     def on_register(self, optimizer: Optimizer, lr_or_lr_schedule: object) -> None:
-        name = next(
-            k for k, each in optimizers_in_order(self._learner).items() if each is optimizer
-        )
+        name = name_of(self._learner, optimizer)
         own_lr = {} if lr_or_lr_schedule is None else {"lr": lr_or_lr_schedule}
         self._configured[name] = [group | own_lr for group in optimizer.param_groups]
 
@@ -40,24 +43,30 @@ class Schedules:
 
     def save(self) -> Saved:
         optimizers = {
-            name: {
-                **self._record_of(name, self._configured[name]),
-                "schedulers": _save_schedulers(upstream.schedulers(self._learner, name)),
-            }
+            name: self._record_of(name) | {"schedulers": self._save_schedulers(name)}
             for name in self._optimizers()
         }
-        counters = upstream.save_counters(self._learner)
-        return {"timestep": self._timestep, "optimizers": optimizers, **counters}
+        scalers = self._learner._grad_scalers or {}
+        return {
+            "timestep": self._timestep,
+            "optimizers": optimizers,
+            "target_updates": dict(_target_updates(self._learner)),
+            "grad_scalers": {name: _save_scaler(each) for name, each in scalers.items()},
+        }
 
     def load(self, saved: Mapping[str, Any], optimizers: Mapping[str, object]) -> None:
         """Call this once stock has loaded the state of `optimizers`."""
-        upstream.load_counters(self._learner, saved)
+        if "target_updates" in saved:
+            _target_updates(self._learner).clear()
+            _target_updates(self._learner).update(saved["target_updates"])
+        if "grad_scalers" in saved and self._learner._grad_scalers is not None:
+            _load_scalers(self._learner._grad_scalers, saved["grad_scalers"])
         self._go_to(saved.get("timestep"))
         records = saved.get("optimizers", {})
         loaded = self._optimizers().keys() & optimizers.keys()
         self._unrecorded = loaded - records.keys()
         for name in loaded:
-            self._resume(name, records.get(name) or self._record_of(name, self._configured[name]))
+            self._resume(name, records.get(name) or self._record_of(name))
 
     def apply_config(self, timestep: int) -> None:
         """Where a checkpoint does not say what was configured, take it to be what was loaded."""
@@ -74,35 +83,36 @@ class Schedules:
 
     def _go_to(self, timestep: int | None) -> None:
         self._timestep = timestep
-        entropy = getattr(self._learner, "entropy_coeff_schedulers_per_module", None)
-        if entropy is not None:
+        if isinstance(self._learner, PPOLearner | IMPALALearner):
+            entropy = self._learner.entropy_coeff_schedulers_per_module
             for module_id in self._learner.module.keys():  # noqa: SIM118
                 entropy[module_id].update(timestep=timestep or 0)
 
-    def _record_of(self, name: str, configured: list[Saved]) -> Saved:
+    def _record_of(self, name: str, groups: list[Saved] | None = None) -> Saved:
         return {
-            "configured": list(map(_settings_of, configured)),
-            "scheduler_classes": self._scheduler_classes(name),
+            "configured": list(map(_settings_of, groups or self._configured[name])),
+            "scheduler_classes": _describe(_scheduler_classes(self._learner, name)),
         }
 
     def _resume(self, name: str, record: Mapping[str, Any]) -> None:
         groups, configured = self._optimizers()[name].param_groups, self._configured[name]
-        lr_has_changed = record["scheduler_classes"] != self._scheduler_classes(name)
+        classes = _describe(_scheduler_classes(self._learner, name))
+        lr_has_changed = record["scheduler_classes"] != classes
         for group, was, now in zip(groups, record["configured"], configured, strict=False):
             changed = {key for key in now.keys() & was.keys() if _describe(now[key]) != was[key]}
             lr_has_changed |= "lr" in changed
             group.update({key: now[key] for key in changed - {"lr"}})
 
         states = record.get("schedulers")
-        steps = upstream.scheduler_steps(self._learner, name, states)
+        steps = self._steps_so_far(name, states)
         loaded = [dict(group) for group in groups]
         if lr_has_changed:
             # RLlib's own schedule stands still where there are schedulers of torch's.
-            timestep = 0 if self._scheduler_classes(name) else self._timestep or 0
+            timestep = 0 if classes else self._timestep or 0
             for group, now in zip(groups, configured, strict=False):
                 group.pop("initial_lr", None)
                 group["lr"] = Scheduler(now["lr"]).update(timestep=timestep)
-        schedulers = upstream.renew_schedulers(self._learner, name, wanted=steps is not None)
+        schedulers = _renew_schedulers(self._learner, name, wanted=steps is not None)
         if lr_has_changed or states is None:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", UserWarning)  # That the optimizer has not stepped.
@@ -115,12 +125,75 @@ class Schedules:
             for group, as_loaded in zip(groups, loaded, strict=True):
                 group.update(as_loaded)
 
-    def _scheduler_classes(self, name: str) -> list[Any]:
-        return [_describe(each) for each in upstream.scheduler_classes(self._learner, name)]
+    def _steps_so_far(self, name: str, states: list[Any] | None) -> int | None:
+        """Return how often schedulers had stepped, or None if there were none."""
+        updates: int = self._learner._weights_seq_no
+        if states is not None:
+            return states[0].get("last_epoch", updates) if states else None
+        # None were saved. They step once for each update.
+        return updates if "initial_lr" in self._optimizers()[name].param_groups[0] else None
+
+    def _save_schedulers(self, name: str) -> list[Any] | None:
+        schedulers = _schedulers(self._learner, name)
+        return saved_if_possible("a scheduler", lambda: [each.state_dict() for each in schedulers])
 
 
-def _save_schedulers(schedulers: list[Any]) -> list[Any] | None:
-    return saved_if_possible("a scheduler", lambda: [each.state_dict() for each in schedulers])
+def make_missing_schedulers(learner: Any, optimizers: Iterable[str]) -> None:
+    """Where a module has several optimizers, stock would make theirs anew at every step."""
+    for name in optimizers if learner._lr_scheduler_classes else ():
+        if not _schedulers(learner, name):
+            _renew_schedulers(learner, name, wanted=True)
+
+
+def _scheduler_classes(learner: Any, optimizer: str) -> list[Any]:
+    classes = learner._lr_scheduler_classes or []
+    module_id = learner._optimizer_name_to_module[optimizer]
+    return list(classes.get(module_id, []) if isinstance(classes, dict) else classes)
+
+
+def _schedulers(learner: Any, optimizer: str) -> list[Any]:
+    module_id = learner._optimizer_name_to_module[optimizer]
+    return list(learner._lr_schedulers.get(module_id, {}).get(optimizer, []))
+
+
+def _renew_schedulers(learner: Any, optimizer: str, *, wanted: bool) -> list[Any]:
+    """Make them, as stock would at the first step, or else leave that to it."""
+    module_id = learner._optimizer_name_to_module[optimizer]
+    classes = _scheduler_classes(learner, optimizer) if wanted else []
+    made = [each(learner._named_optimizers[optimizer]) for each in classes]
+    of_module = learner._lr_schedulers.pop(module_id, {})
+    of_module.pop(optimizer, None)
+    if of_module := of_module | ({optimizer: made} if made else {}):
+        learner._lr_schedulers[module_id] = of_module
+    return made
+
+
+def _save_scaler(scaler: Any) -> Any:
+    get_state = scaler.state_dict if _has_state_dict(scaler) else lambda: vars(scaler)
+    return saved_if_possible("a grad scaler", get_state)
+
+
+def _load_scalers(scalers: dict[str, Any], states: Mapping[str, Any]) -> None:
+    scalers.clear()
+    for module_id, state in states.items():
+        scaler = scalers[module_id]
+        if state and _has_state_dict(scaler):  # That of a disabled scaler is empty.
+            scaler.load_state_dict(state)
+        elif state:
+            vars(scaler).update(copy.deepcopy(state))
+
+
+def _has_state_dict(scaler: object) -> bool:
+    """RLlib asks only scale(), get_scale(), step() and update() of a scaler."""
+    return hasattr(scaler, "state_dict") and hasattr(scaler, "load_state_dict")
+
+
+def _target_updates(learner: object) -> dict[str, int]:
+    if KEEPS_TARGET_UPDATES and isinstance(learner, DQNLearner):  # SAC's is one too.
+        return learner.last_update_ts_by_mid
+    if KEEPS_TARGET_UPDATES and isinstance(learner, APPOLearner):
+        return learner._last_update_ts_by_mid
+    return {}
 
 
 def _settings_of(group: Mapping[str, Any]) -> Saved:

@@ -1,12 +1,17 @@
-"""Weighs each learner by its share of a module's samples, so that all samples count alike."""
+"""Weighs each learner by its share of a module's samples, so that all samples count alike.
 
+A learner with none borrows rows, with a weight of zero. So every learner runs the user's code on
+the same modules, and makes the same collectives.
+"""
+
+import io
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from ray.rllib.core.columns import Columns
 
-from anyreduce._adapter import Backend
+from anyreduce._adapter import Backend, broadcast_object
 
 
 class Shares:
@@ -58,6 +63,31 @@ class Shares:
 
     def first_with_data(self, module_id: str) -> int:
         return next(rank for rank, fraction in enumerate(self.fractions(module_id)) if fraction)
+
+    def borrow(self, minibatch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+        """Return rows of each module that only others have data for. All learners call this."""
+        borrowed = {}
+        for name, samples in self._by_module.items():
+            if not all(samples):
+                rows = _lend(self._backend, minibatch.get(name), self.first_with_data(name), device)
+                if not samples[self._backend.rank]:
+                    borrowed[name] = rows
+        return borrowed
+
+
+def _lend(backend: Backend, rows: Any, source: int, device: torch.device) -> Any:
+    """Return the `rows` of learner `source`, on this learner's device."""
+    file = io.BytesIO()
+    if backend.rank == source:
+        torch.save(rows, file)
+    data = broadcast_object(backend, file.getvalue(), source)
+    if backend.rank == source:
+        return rows
+
+    def place(storage: Any, where: str) -> Any:
+        return storage if where == "cpu" else storage.to(device=device)
+
+    return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
 
 
 def _count(batches: Mapping[str, Any]) -> dict[str, int]:

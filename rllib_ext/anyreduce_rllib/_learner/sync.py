@@ -4,15 +4,16 @@ import contextlib
 import copy
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import torch
+from ray.rllib.algorithms.impala.impala_learner import IMPALALearner
 from ray.rllib.core import COMPONENT_METRICS_LOGGER
 from torch import Tensor
-from torch.optim import Optimizer
 
-from anyreduce import Group
+from anyreduce import CollectiveError, Group
 from anyreduce._adapter import (
     backend_of,
     broadcast_all,
@@ -22,22 +23,24 @@ from anyreduce._adapter import (
     synchronize_state,
     this_machine,
 )
-from anyreduce_rllib._background import BackgroundUpdates
-from anyreduce_rllib._devices import place_learner
-from anyreduce_rllib._divergence import require_one_model
-from anyreduce_rllib._gradients import parameters_of
-from anyreduce_rllib._modes import Modes
-from anyreduce_rllib._modules import require_trainable, torch_modules
+from anyreduce_rllib._compat import QUEUEING_METHODS
+from anyreduce_rllib._learner.impala import BackgroundUpdates
+from anyreduce_rllib._learner.modules import (
+    Modes,
+    optimizers_in_order,
+    parameters_of,
+    require_trainable,
+    torch_modules,
+)
+from anyreduce_rllib._learner.schedules import Schedules
+from anyreduce_rllib._learner.update import UpdateSync, no_sync
+from anyreduce_rllib._placement import place_learner
 from anyreduce_rllib._rendezvous import own_rendezvous_config
-from anyreduce_rllib._schedules import Schedules
-from anyreduce_rllib._settings import Settings
-from anyreduce_rllib._uneven_shards import UnevenShards
-from anyreduce_rllib._update import UpdateSync, no_sync
-from anyreduce_rllib._upstream import impala
-from anyreduce_rllib._upstream.learner import optimizers_in_order, overwrite_state
-from anyreduce_rllib._upstream.minibatches import AGREES_ON_UPDATES
+from anyreduce_rllib._settings import Settings, calling_as_opted_in
 
 _UPDATES_BETWEEN_CHECKS = 10
+# Of a parameter's norm. Unlike GPUs round the same step differently, by far less than this.
+_TOLERANCE = 1e-5
 
 State = dict[str, Any]
 
@@ -59,7 +62,6 @@ class LearnerSync:
         removed_modules: Batches in a queue, and replay buffers, can still have their data.
     """
 
-    _is_replacement = False
     _before_failed_update: State | None = None
 
     def __init__(self, learner: Any) -> None:
@@ -70,34 +72,19 @@ class LearnerSync:
         self._timings = (0.0, 0.0)
         self._use(_open_group(learner.config))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"modes": Modes(state["_learner"])} | state)  # Up to release 0.2.0.
-        if "_lockstep" in state:  # From release 0.1.0. Only a lone learner can be pickled.
-            del vars(self)["_lockstep"], vars(self)["_collectives"]
-            self.schedules = Schedules(self._learner)
-            self._use(self.group)
-
-    def build(self, stock_build: Callable[[], None], *, is_replacement: bool) -> None:
-        self._is_replacement = is_replacement
+    def build(self, stock_build: Callable[[], None]) -> None:
         with self.reporting_errors():
-            if impala.trains_on_a_thread(self._learner):
-                with impala.no_process_group_needed():
-                    stock_build()
-                updates = self._background = BackgroundUpdates(
-                    self._backend, self._one_update, impala.queue_of(self._learner)
-                )
-                impala.take_over_thread(
-                    self._learner, self.group.rank, updates.run, updates.progress
-                )
-            else:
+            with calling_as_opted_in():
                 stock_build()
-            self._check_modules()
+            if isinstance(self._learner, IMPALALearner):
+                self._background = BackgroundUpdates(self._learner, self._backend, self._one_update)
+            require_trainable(self._learner, self.group)
         self.modes.on_build()
 
     def share_modules(self, only: str | None = None) -> None:
-        self._check_modules()
-        if not self.has_peers or self._is_replacement:  # Its peers are not building.
-            return
+        require_trainable(self._learner, self.group)
+        if not self.has_peers or self._learner._anyreduce_is_replacement:
+            return  # A replacement's peers are not building.
         for module_id, module in torch_modules(self._learner):
             if only in (None, module_id):
                 synchronize_state(module, self._backend)
@@ -106,13 +93,10 @@ class LearnerSync:
         broadcast_all(self._backend, self._outside_modules())
 
     def on_update_request(self, method: str, update: Callable[[], Any]) -> Any:
-        if self._background and impala.hands_to_the_thread(method):
+        if self._background and method in QUEUEING_METHODS:
             return self._background.submit(update)
         with self._one_update():
             return update()
-
-    def before_step(self, optimizer: Optimizer, *_: object) -> None:
-        self.update.average_if_skipped(optimizer)
 
     def take_timings(self) -> tuple[float, float]:
         """Return the seconds of the updates since the last call: in collectives, and in all."""
@@ -123,13 +107,8 @@ class LearnerSync:
         """Report an error in the block to the other learners, which may be waiting for this one."""
         return self._backend.guarded() if self.has_peers else contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def between_updates(self) -> Iterator[None]:
-        if self._background is None:
-            yield
-            return
-        with self._background.paused(), impala.hold_back_reports(self._learner):
-            yield
+    def between_updates(self) -> AbstractContextManager[None]:
+        return self._background.paused() if self._background else contextlib.nullcontext()
 
     def at_rest(self) -> AbstractContextManager[object]:
         """Keep this learner's thread out of its updates. No other learner is needed."""
@@ -153,7 +132,7 @@ class LearnerSync:
             self._background.stop()
         self.group.close()
         if state := self._before_failed_update:
-            overwrite_state(self._learner, state)
+            self._overwrite_state(state)
             self._before_failed_update = None
 
     def rejoin(self) -> None:
@@ -163,9 +142,9 @@ class LearnerSync:
         """Go on from `snapshot`, in a new group. All learners call this at once."""
         if self._background:
             self._background.stop()
-        self._is_replacement, self.removed_modules = False, snapshot.removed_modules
+        self.removed_modules = snapshot.removed_modules
         with self.reporting_errors():
-            overwrite_state(self._learner, snapshot.state)
+            self._overwrite_state(snapshot.state)
             for name, buffer in self._unsaved_buffers():
                 buffer.copy_(snapshot.unsaved_buffers.get(name, buffer))
             self.share_modules()
@@ -175,10 +154,7 @@ class LearnerSync:
     def _use(self, group: Group) -> None:
         self.group, self._backend = group, backend_of(group)
         self.has_peers = self._backend.world_size > 1
-        self._uneven_shards = UnevenShards(
-            self._backend, needed=self.has_peers and not AGREES_ON_UPDATES
-        )
-        self.update = UpdateSync(self._learner, self._backend, self._uneven_shards)
+        self.update = UpdateSync(self._learner, self._backend)
         self._updates_so_far = 0
 
     @contextlib.contextmanager
@@ -188,10 +164,10 @@ class LearnerSync:
             try:
                 yield
             finally:
-                self.update = UpdateSync(self._learner, self._backend, self._uneven_shards)
-            self._uneven_shards.end_update()
+                ended, self.update = self.update, UpdateSync(self._learner, self._backend)
+            ended.uneven_shards.end_update()
             if self.has_peers and self._updates_so_far % _UPDATES_BETWEEN_CHECKS == 0:
-                require_one_model(self.group, self._named_parameters())
+                _require_one_model(self.group, self._named_parameters())
         self._updates_so_far += 1
         communicating, busy = self._backend.seconds - before[0], time.perf_counter() - before[1]
         self._timings = self._timings[0] + communicating, self._timings[1] + busy
@@ -204,9 +180,9 @@ class LearnerSync:
         yield
         self._before_failed_update = None
 
-    def _check_modules(self) -> None:
-        for module_id, module in torch_modules(self._learner):
-            require_trainable(module_id, module, self.group)
+    def _overwrite_state(self, state: State) -> None:
+        self._learner._weights_seq_no = 0  # So that it takes the state's own sequence number.
+        self._learner.set_state(state)
 
     def _unsaved_buffers(self) -> Iterator[tuple[str, Tensor]]:
         """Yield those that were registered with persistent=False."""
@@ -240,3 +216,26 @@ def _open_group(config: Any) -> Group:
         backend_of(group).monitor_calls()
         return group
     return init_single_rank(options, place())
+
+
+@torch.no_grad()
+def _require_one_model(group: Group, parameters: Mapping[str, Tensor]) -> None:
+    """Check that the learners are still one model, from two numbers for each parameter."""
+    if not parameters:
+        return
+    own = torch.stack([_fingerprint(parameter) for parameter in parameters.values()])
+    everyone = group.all_gather(own).cpu().nan_to_num()
+    differences = (everyone - everyone[0]).abs().amax(dim=2)
+    for learner, position in (differences > _TOLERANCE * everyone[0, :, 1]).nonzero().tolist():
+        raise CollectiveError(
+            f"The learners are no longer one model: {list(parameters)[position]} differs between "
+            f"learner 0 and learner {learner}.\nChange parameters only through optimizers given "
+            "to register_optimizer(), or else in the same way on every learner."
+        )
+    if differences.any():  # Rounding would add up over a long run.
+        broadcast_all(backend_of(group), list(parameters.values()))
+
+
+def _fingerprint(parameter: Tensor) -> Tensor:
+    total = parameter.sum(dtype=torch.float64)
+    return torch.stack([total, torch.linalg.vector_norm(parameter, dtype=torch.float64)])

@@ -5,21 +5,30 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from anyreduce._adapter import Backend, after_backward, broadcast_all, describe_set, shared_buffers
-from anyreduce_rllib import _coefficients
-from anyreduce_rllib._borrowing import discarding_metrics, lend
-from anyreduce_rllib._gradients import Gradients, average, parameters_of
-from anyreduce_rllib._modules import torch_modules
-from anyreduce_rllib._shares import Shares
-from anyreduce_rllib._uneven_shards import UnevenShards
-from anyreduce_rllib._upstream.learner import (
-    has_custom_step,
-    module_of_each_optimizer,
-    optimizers_in_order,
+from anyreduce._adapter import (
+    Backend,
+    after_backward,
+    average_gradients,
+    broadcast_all,
+    describe_set,
+    shared_buffers,
 )
+from anyreduce_rllib._learner import coefficients
+from anyreduce_rllib._learner.metrics import discarding_metrics
+from anyreduce_rllib._learner.modules import (
+    Gradients,
+    name_of,
+    optimizers_in_order,
+    parameters_of,
+    torch_modules,
+)
+from anyreduce_rllib._learner.shares import Shares
+from anyreduce_rllib._learner.uneven_shards import UnevenShards
+from anyreduce_rllib._stored_state import own_class
 
 _open_no_syncs = 0  # One of several learners has a process to itself.
 
@@ -40,21 +49,31 @@ class UpdateSync:
 
     Attributes:
         averaged: Whether this minibatch's gradients have been averaged.
+        minibatches: How many the learners have agreed on, from Ray 2.61.
     """
 
-    def __init__(self, learner: Any, backend: Backend, uneven_shards: UnevenShards) -> None:
-        self._learner, self._backend, self._uneven_shards = learner, backend, uneven_shards
+    def __init__(self, learner: Any, backend: Backend) -> None:
+        self._learner, self._backend = learner, backend
         self._has_peers = backend.world_size > 1
-        self._shares = Shares(backend)
+        self.shares, self.uneven_shards = Shares(backend), UnevenShards(backend)
         self._trained: set[str] | None = None  # Until the first minibatch.
         self._lent: dict[str, Any] = {}
         self.averaged = self._losses_are_weighted = False
+        self.minibatches = 0
 
-    def on_shard(self, batches: Mapping[str, Any]) -> None:
-        self._shares.count_shard(batches)
-
-    def agree_on_minibatches(self, own: int) -> int:
-        return self._uneven_shards.most_minibatches(own)
+    def agree_on(self, plan: Any) -> Any:
+        """Stock needs torch.distributed, and leaves out a module that a learner has no data for."""
+        if not self._has_peers:
+            return plan
+        if self._learner.config.never_skip_update:  # The user wants an error for missing data.
+            return _largest(plan, self._backend)
+        own = plan._replace(
+            skip=plan.skip and any(plan.modules_with_data),
+            modules_without_data=(False,) * len(plan.modules_without_data),
+        )
+        agreed = _largest(own, self._backend)
+        self.minibatches = agreed.num_minibatches
+        return agreed._replace(skip=agreed.skip or not any(agreed.modules_with_data))
 
     def on_minibatch(self, train: Callable[[Any], Any], minibatch: Mapping[str, Any]) -> Any:
         """Return what `train` does, or None where no learner trains."""
@@ -63,11 +82,11 @@ class UpdateSync:
             trained.update(minibatch)
             self._forget_gradients(but_not=minibatch)
             return train(minibatch) if minibatch else None
-        if not self._uneven_shards.may_train():
+        if not self.uneven_shards.may_train():
             return None
-        if self._shares.gather(self._learner.module.keys(), minibatch):
-            self._lend_rows(minibatch)
-        if not (module_ids := self._shares.with_data()):
+        if self.shares.gather(self._learner.module.keys(), minibatch):
+            self._lent = self.shares.borrow(minibatch, self._learner.device)
+        if not (module_ids := self.shares.with_data()):
             return None
         trained.update(module_ids)
         rows = {**minibatch, **self._lent}
@@ -76,7 +95,7 @@ class UpdateSync:
         with self._averaging_in_backward(), discarding_metrics(self._learner, self._lent):
             outcome = train({name: rows[name] for name in module_ids})
         self._share_buffers()
-        _coefficients.average_running_means(self._learner, self._backend, self._shares)
+        coefficients.average_running_means(self._learner, self._backend, self.shares)
         return [self._without_lent(each) for each in outcome]
 
     def had_no_data(self, module_id: str) -> bool:
@@ -89,7 +108,7 @@ class UpdateSync:
             self._losses_are_weighted = True  # SAC makes its gradients from other losses.
             return gradient * weight
 
-        weights = {name: self._shares.weight(name) for name in losses} if self._has_peers else {}
+        weights = {name: self.shares.weight(name) for name in losses} if self._has_peers else {}
         if set(weights.values()) <= {1}:
             return losses
         weighted = dict(losses)
@@ -107,7 +126,7 @@ class UpdateSync:
 
     def as_one_pass(self, compute_gradients: Callable[[], Gradients]) -> Gradients:
         """Average once after these backward passes, which come in another order on each learner."""
-        if not (self._has_peers and has_custom_step(self._learner.__class__)) or _open_no_syncs:
+        if not (self._has_peers and _has_custom_step(self._learner.__class__)) or _open_no_syncs:
             return compute_gradients()
         with no_sync():
             gradients = compute_gradients()
@@ -117,29 +136,17 @@ class UpdateSync:
     def average_if_skipped(self, optimizer: Optimizer) -> None:
         """Average now, if a custom update has skipped postprocess_gradients() and relies on DDP."""
         if not self.averaged:
-            named = optimizers_in_order(self._learner).items()
-            name = next((name for name, each in named if each is optimizer), "")
-            self._average({name: optimizer}, {})
+            self._average({name_of(self._learner, optimizer): optimizer}, {})
 
     def adapt_coefficients(self, adapt: Callable[[], None]) -> None:
         learner = self._learner
         if not self._has_peers:
             adapt()
-        elif self._uneven_shards.may_finish():
+        elif self.uneven_shards.may_finish():
             trained = [name for name in sorted(learner.module.keys()) if not self.had_no_data(name)]
-            _coefficients.average_kl(learner, self._backend, self._shares, trained)
+            coefficients.average_kl(learner, self._backend, self.shares, trained)
             adapt()
-            _coefficients.share_kl_coefficients(learner, self._backend, self._shares)
-
-    def _lend_rows(self, minibatch: Mapping[str, Any]) -> None:
-        self._lent = {}
-        for name in self._shares.with_data():
-            fractions = self._shares.fractions(name)
-            if not all(fractions):
-                source = self._shares.first_with_data(name)
-                rows = lend(self._backend, minibatch.get(name), source, self._learner.device)
-                if not fractions[self._backend.rank]:
-                    self._lent[name] = rows
+            coefficients.share_kl_coefficients(learner, self._backend, self.shares)
 
     def _without_lent(self, table: Any) -> Any:
         """Its keys are modules' ids, or the keys of metrics, which start with one."""
@@ -167,8 +174,8 @@ class UpdateSync:
                 after_backward(0, average_now)
 
         with contextlib.ExitStack() as hooks:
-            if has_custom_step(self._learner.__class__):
-                modules = module_of_each_optimizer(self._learner)
+            if _has_custom_step(self._learner.__class__):
+                modules = self._learner._optimizer_name_to_module
                 for name, optimizer in optimizers_in_order(self._learner).items():
                     hook = functools.partial(on_gradient, modules[name])
                     for each in parameters_of([optimizer]):
@@ -178,7 +185,7 @@ class UpdateSync:
 
     def _forget_gradients(self, but_not: Collection[str]) -> None:
         """Clear what SAC leaves from the last minibatch, or it would be stepped on again."""
-        modules = module_of_each_optimizer(self._learner)
+        modules = self._learner._optimizer_name_to_module
         for name, optimizer in optimizers_in_order(self._learner).items():
             if modules[name] in self._learner.module and modules[name] not in but_not:
                 optimizer.zero_grad()
@@ -186,15 +193,53 @@ class UpdateSync:
     def _average(
         self, optimizers: Mapping[str, Optimizer], gradients: Gradients, label: str = ""
     ) -> Gradients:
-        modules = {} if self._losses_are_weighted else module_of_each_optimizer(self._learner)
-        weights = {name: self._shares.weight(module_id) for name, module_id in modules.items()}
-        uneven = {name: weight for name, weight in weights.items() if weight != 1}
-        return average(self._backend, optimizers, gradients, uneven, label)
+        """Average over the learners, which raise unless they have the same `label`.
+
+        Also set `.grad`, which steps wherever the dict has no entry.
+        """
+        parameters = parameters_of(optimizers.values())
+        unweighted: Gradients = {each: gradients.get(each, each.grad) for each in parameters}
+        own = dict(unweighted)
+        modules = {} if self._losses_are_weighted else self._learner._optimizer_name_to_module
+        for name in optimizers.keys() & modules.keys():
+            if (weight := self.shares.weight(modules[name])) != 1:
+                for each in parameters_of([optimizers[name]]):
+                    if unweighted[each] is not None:
+                        own[each] = unweighted[each] * weight
+        contents = describe_set("gradients of optimizers", list(optimizers)) + label
+        means = average_gradients(self._backend, parameters, list(own.values()), contents)
+        for parameter, mean in zip(parameters, means, strict=True):
+            parameter.grad = mean
+        return {each: each.grad for each in parameters if each.grad is not None}
 
     def _share_buffers(self) -> None:
         by_source: dict[int, list[Tensor]] = {}
         for module_id, module in torch_modules(self._learner):
-            source = self._shares.first_with_data(module_id)
+            source = self.shares.first_with_data(module_id)
             by_source.setdefault(source, []).extend(shared_buffers(module).values())
         for source, buffers in by_source.items():
             broadcast_all(self._backend, buffers, source=source)
+
+
+@functools.cache
+def _has_custom_step(learner_class: type) -> bool:
+    """Whether code of the user's can see a minibatch's gradients before postprocess_gradients()."""
+    ours = (__name__.partition(".")[0], "ray.rllib.algorithms.", "ray.rllib.core.")
+    return any(
+        {"_update", "_uncompiled_update", "compute_gradients"} & vars(each).keys()
+        for each in own_class(learner_class).__mro__
+        if not each.__module__.startswith(ours)
+    )
+
+
+def _largest(plan: Any, backend: Backend) -> Any:
+    """Return the maximum over the learners, of each field."""
+    fields = [field if isinstance(field, tuple) else (field,) for field in plan]
+    numbers = torch.tensor([int(number) for field in fields for number in field], device="cpu")
+    backend.all_reduce(numbers, "max")
+    most = iter(numbers.tolist())
+
+    def agreed(own: Any) -> Any:
+        return tuple(map(agreed, own)) if isinstance(own, tuple) else type(own)(next(most))
+
+    return type(plan)(*map(agreed, plan))
