@@ -38,7 +38,7 @@ from anyreduce._options import (
     refuse_unknown,
     suggest,
 )
-from anyreduce._patch import Stock, named_arguments, patch, replace
+from anyreduce._patch import Stock, named_arguments, patch, replace, setting
 from anyreduce._plan import announce_once, uses_torch_distributed
 from anyreduce._process.serving import is_serving
 from anyreduce._process.supervisor import Failure, first_cause, is_secondary

@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from anyreduce._backends.interface import Backend
-from anyreduce._backends.single_rank import SingleRank
+from anyreduce._backends.interface import Backend, SingleRank
 from anyreduce._c10d.async_saves import finish_saves, track_saves
 from anyreduce._ddp.replica import Replica, backends_for_copies
 from anyreduce._devices.placement import require_on_device

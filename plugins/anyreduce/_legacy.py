@@ -29,5 +29,5 @@ class Membership:
 
 OldModule("anyreduce._startup", init="anyreduce:init")
 OldModule("anyreduce._membership", Membership=Membership)
-_SINGLE_RANK = "anyreduce._backends.single_rank:SingleRank"
+_SINGLE_RANK = "anyreduce._backends.interface:SingleRank"
 OldModule("anyreduce._backends.base", SingleRank=_SINGLE_RANK, Alone=_SINGLE_RANK)

@@ -78,9 +78,6 @@ class Name:
             if [each for each in found if each in takes] != takes:
                 raise AttributeError(f"{name} of {self.path} no longer takes {', '.join(takes)}.")
 
-    def install(self) -> None:
-        self.check()
-
 
 @dataclasses.dataclass(frozen=True)
 class Patch(Name):
@@ -104,14 +101,6 @@ class Patch(Name):
         if not self.adds:
             super().check()
 
-    def install(self) -> None:
-        self.check()
-        for name in self.names.split():
-            if self.handler:
-                patch(self.resolve(), name)(self.handler)
-            elif self.value is not None:
-                replace(self.resolve(), name, self.value, must_exist=not self.adds)
-
 
 # The rows, under a heading that says when they are in force.
 Table = Mapping[str, Sequence[Name]]
@@ -119,10 +108,13 @@ Table = Mapping[str, Sequence[Name]]
 
 def install(*sections: Sequence[Name]) -> None:
     """Check each row that is for the installed release, and make its patches."""
-    for rows in sections:
-        for row in rows:
-            if row.applies:
-                row.install()
+    for row in filter(lambda row: row.applies, itertools.chain(*sections)):
+        row.check()
+        for name in row.names.split():
+            if isinstance(row, Patch) and row.handler:
+                patch(row.resolve(), name)(row.handler)
+            elif isinstance(row, Patch) and row.value is not None:
+                replace(row.resolve(), name, row.value, must_exist=not row.adds)
 
 
 def install_on_import(rows: Sequence[Name], handlers: Mapping[str, Handler] = {}) -> None:
@@ -134,8 +126,8 @@ def install_on_import(rows: Sequence[Name], handlers: Mapping[str, Handler] = {}
     def install_row(row: Name, _: object) -> None:
         prefix = f"{row.path.partition(':')[2]}." if ":" in row.path else ""
         try:
+            install([row])
             for name in row.names.split() if row.applies else ():
-                row.check()
                 if handler := handlers.get(prefix + name):
                     patch(row.resolve(), name)(handler)
         except (ImportError, AttributeError) as error:

@@ -57,9 +57,8 @@ class Dependency:
 TORCH = Dependency("torch", "torch", "2.4", "2.16")
 RAY = Dependency("ray", "ray[rllib]", "2.41", "2.61")
 LIGHTNING = Dependency("lightning", "lightning", "2.4", "2.6")
-LIGHTNING_PACKAGES = "lightning", "pytorch_lightning", "lightning_fabric"
-# By name, since they import the core. Only the start-up hook and `anyreduce test` import them.
-ADAPTERS = {"lightning": "anyreduce_lightning", "rllib": "anyreduce_rllib"}
+# The packages that each adapter serves. The core has the adapters' names only, as anyreduce_NAME.
+ADAPTERS = {"lightning": ("lightning", "pytorch_lightning"), "rllib": ("ray",)}
 
 
 @functools.cache

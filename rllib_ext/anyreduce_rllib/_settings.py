@@ -4,12 +4,11 @@ That dict survives everything that Tune and checkpoints do to a config. It is st
 checkpoints, so its form must stay readable.
 """
 
-import contextlib
 import dataclasses
 import functools
 import pydoc
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from numbers import Integral
 from typing import Any
@@ -25,6 +24,7 @@ from anyreduce._adapter import (
     is_serving,
     parse_device,
     refuse_unknown,
+    setting,
     warn_if_untested,
 )
 
@@ -36,6 +36,7 @@ _say_once = functools.cache(announce)
 
 # For patched functions that are given no config: whether the caller's has opted in.
 CALLER_OPTED_IN = ContextVar("caller_opted_in", default=False)
+calling_as_opted_in = functools.partial(setting, CALLER_OPTED_IN, True)
 
 
 class _ImportsUsWhenLoaded(str):
@@ -133,15 +134,6 @@ def renew_marker(trial_config: object) -> None:
 
 def opted_in(config: object) -> bool:
     return isinstance(config, AlgorithmConfig) and KEY in (config.learner_config_dict or ())
-
-
-@contextlib.contextmanager
-def calling_as_opted_in() -> Iterator[None]:
-    earlier = CALLER_OPTED_IN.set(True)
-    try:
-        yield
-    finally:
-        CALLER_OPTED_IN.reset(earlier)
 
 
 def _is_search_space(value: object) -> bool:

@@ -31,7 +31,7 @@ CHOOSES = "torch.cuda.set_device(RANK); torch.ones(1).cuda()\n"
 # Only the probe's children read these, since this process has started CUDA and made its choice.
 NO_PROBE = "os.environ['SIMGPU_DRIVER'] = '470.82.01'"
 PROBE_PASSES = """
-from anyreduce._init.probe import distributed as probing
+from anyreduce._init.probe import cache as probing
 probing.run_probe = lambda *_: probing.ProbeResult(None)
 """
 WAS_ALONE = """

@@ -174,7 +174,9 @@ class Execution:
                 family = [each for each in self.family() if not each.closed]
                 for backend in family:
                     backend.queue.finish_own_calls()
-                if senders := [each for each in family if each._has_sends_to_finish()]:
+                if senders := [
+                    each for each in family if each._unwaited_sends and not each._failure
+                ]:
                     for backend in family:
                         backend._announce_closing()
                     for backend in senders:
@@ -206,9 +208,6 @@ class Execution:
 
     def _leave_callers_streams(self) -> None:
         """Called before a background call, which must not wait for the caller's later work."""
-
-    def _has_sends_to_finish(self) -> bool:
-        return bool(self._unwaited_sends) and self._failure is None
 
     def _announce_closing(self) -> None:
         """Called before a close waits for sends, so that no peer waits for more than those."""

@@ -14,7 +14,7 @@ from anyreduce._errors import AnyReduceError, CollectiveError
 from anyreduce._log import descriptor_advice, name_ranks, summarize
 
 _HOOK = re.compile(r"on_\w+|\w+_step")  # As training frameworks name them.
-_OURS = ("anyreduce", "anyreduce_lightning", "anyreduce_rllib")
+OURS = ("anyreduce", "anyreduce_lightning", "anyreduce_rllib")
 
 _progress: Callable[[], str] = str
 
@@ -73,7 +73,7 @@ def describe_location() -> str:
         if _is_a_librarys_public_function(frame):
             called.append(frame)
     hooks = [frame for frame in called if _HOOK.fullmatch(frame.f_code.co_name)]
-    above_torch = [frame for frame in called if _package(frame) != "torch"]
+    above_torch = [frame for frame in called if package_of(frame) != "torch"]
     shown = called[-1:] + hooks[:1] + above_torch[:1]
     chain = " > ".join(line + [_name(frame) for frame in reversed(called) if frame in shown])
     location = f"{chain} ({progress})" if (progress := _progress()) else chain
@@ -86,7 +86,7 @@ def _stack_of(thread: threading.Thread) -> list[FrameType]:
     return [each for each, _ in traceback.walk_stack(frame)] if frame else []
 
 
-def _package(frame: FrameType) -> str:
+def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
@@ -94,16 +94,17 @@ def _name(frame: FrameType) -> str:
     return getattr(frame.f_code, "co_qualname", frame.f_code.co_name)  # From Python 3.11.
 
 
-def _is_installed(frame: FrameType) -> bool:
+def is_installed(frame: FrameType) -> bool:
+    """Whether the code is a library's, and not the user's own."""
     folders = PurePath(frame.f_code.co_filename).parts
-    return _package(frame) == "torch" or "site-packages" in folders or "dist-packages" in folders
+    return package_of(frame) == "torch" or "site-packages" in folders or "dist-packages" in folders
 
 
 def _is_the_users(frame: FrameType) -> bool:
-    package = _package(frame)
-    return not (package in _OURS or package in sys.stdlib_module_names or _is_installed(frame))
+    package = package_of(frame)
+    return not (package in OURS or package in sys.stdlib_module_names or is_installed(frame))
 
 
 def _is_a_librarys_public_function(frame: FrameType) -> bool:
     is_public = all(part[0].isalpha() for part in _name(frame).split("."))
-    return is_public and _is_installed(frame) and _package(frame) not in _OURS
+    return is_public and is_installed(frame) and package_of(frame) not in OURS

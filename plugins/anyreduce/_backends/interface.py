@@ -1,4 +1,4 @@
-"""The interface of a backend: its collectives, and the checks of their arguments."""
+"""The interface of a backend, with the checks of its arguments, and the backend of one rank."""
 
 import abc
 import math
@@ -12,6 +12,7 @@ from torch import Tensor
 from anyreduce._backends.execution import Execution, Transfer
 from anyreduce._errors import BackendError, CollectiveError, OptionError
 from anyreduce._log import count
+from anyreduce._rendezvous.config import WHOLE_JOB
 from anyreduce._rendezvous.rendezvous import Rendezvous
 from anyreduce._tensors.aliasing import apart_from, writable
 from anyreduce._tensors.arithmetic import require_reducible
@@ -211,6 +212,39 @@ class Backend(Execution, abc.ABC):
                 f"This needs {self.world_size} tensors of {describe(like)}, one for each rank, "
                 f"but was given {found}."
             )
+
+
+class SingleRank(Backend):
+    """A group of one. It is backend "none", and it stands in for shm and for our Gloo."""
+
+    def __init__(self, timeout: float = math.inf, names: Sequence[int] = WHOLE_JOB) -> None:
+        super().__init__(0, 1, timeout, names)
+
+    def __reduce__(self) -> tuple[type["SingleRank"], tuple[()]]:
+        return SingleRank, ()  # Older Rays pickle a local Learner, and a lock cannot be.
+
+    def untimed_barrier(self) -> Callable[[], object]:
+        return self.barrier
+
+    def _all_reduce(self, tensor: Tensor, op: str) -> None:
+        pass
+
+    def _reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
+        self._all_gather([output], *inputs)
+
+    def _all_to_all(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], longest: int
+    ) -> None:
+        self._all_gather(outputs, *inputs)
+
+    def _broadcast(self, tensor: Tensor, source: int) -> None:
+        pass
+
+    def _all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+        outputs[0].copy_(tensor.reshape(outputs[0].shape))
+
+    def _barrier(self) -> None:
+        pass
 
 
 def broadcast_object(backend: Backend, value: T, source: int) -> T:

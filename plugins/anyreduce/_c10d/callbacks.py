@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyreduce._c10d.work import complete
 from anyreduce._patch import Stock, setting
 from anyreduce._queue.calls import CallQueue, refusal
 from anyreduce._queue.streams import on_this_threads_gpu
@@ -32,6 +31,15 @@ class _Origin(NamedTuple):
 
 
 _origins = weakref.WeakKeyDictionary[Any, _Origin]()
+
+
+def complete(future: Any, value: object, gpus: Sequence[torch.device]) -> None:
+    """A Future's callbacks run on the GPU that is current now, and would open a context there."""
+    if not gpus:
+        future.set_result(value)
+        return
+    with torch.cuda.device(gpus[0]):
+        future.set_result(value)
 
 
 def order_callbacks(future: Any, queue: CallQueue, gpus: Sequence[torch.device]) -> None:

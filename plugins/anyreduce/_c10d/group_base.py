@@ -15,8 +15,7 @@ from torch.distributed import distributed_c10d
 from typing_extensions import Self
 
 from anyreduce._backends.failures import errors_from
-from anyreduce._backends.interface import Backend
-from anyreduce._backends.single_rank import SingleRank
+from anyreduce._backends.interface import Backend, SingleRank
 from anyreduce._c10d.async_saves import finish_saves
 from anyreduce._c10d.work import completed_work
 from anyreduce._plan import Plan

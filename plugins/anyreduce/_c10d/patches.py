@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 from torch.distributed import distributed_c10d as c10d
 
-from anyreduce._c10d import background, callbacks
+from anyreduce._c10d import callbacks, work
 from anyreduce._c10d.async_saves import track_saves
 from anyreduce._c10d.group_base import GroupBase
 from anyreduce._c10d.process_group import ProcessGroup
@@ -31,11 +31,11 @@ def install_patches() -> None:
         "DistributedDataParallel._check_comm_hook": _check_comm_hook,
         "DistributedDataParallel._register_builtin_comm_hook": _register_builtin_comm_hook,
         "DefaultAllGather.__call__": _prefetch,
-        "Work.wait": background.wait,
-        **{f"Work.{name}": background.redirected for name in background.WORK_METHODS},
-        "Reducer._set_forward_pass_work_handle": background.set_forward_pass_work,
-        "_cuda_synchronize": background.synchronize,
-        "_accelerator_synchronizeDevice": background.synchronize,
+        "Work.wait": work.wait,
+        **{f"Work.{name}": work.redirected for name in work.WORK_METHODS},
+        "Reducer._set_forward_pass_work_handle": work.set_forward_pass_work,
+        "_cuda_synchronize": work.synchronize,
+        "_accelerator_synchronizeDevice": work.synchronize,
         "Future.then": callbacks.then,
         "Future.add_done_callback": callbacks.add_callback,
         "_collect_all": callbacks.collect_all,

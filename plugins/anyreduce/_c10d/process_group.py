@@ -12,9 +12,18 @@ from torch import Tensor
 
 from anyreduce._backends.execution import Transfer
 from anyreduce._c10d.async_saves import is_for_a_checkpoint
-from anyreduce._c10d.background import Caller, caller_of, runs_at_once, started_work
 from anyreduce._c10d.group_base import GroupBase
-from anyreduce._c10d.work import Results, TransferWork, completed_work, finish_gpu_work, seconds_of
+from anyreduce._c10d.work import (
+    Caller,
+    Results,
+    TransferWork,
+    caller_of,
+    completed_work,
+    finish_gpu_work,
+    runs_at_once,
+    seconds_of,
+    started_work,
+)
 from anyreduce._errors import OptionError
 from anyreduce._queue.streams import gpu_among, tensors_in
 from anyreduce._rendezvous.deadline import call_timeout

@@ -9,7 +9,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from anyreduce._backends.single_rank import SingleRank
+from anyreduce._backends.interface import SingleRank
 from anyreduce._devices.placement import (
     DeviceLike,
     make_current,

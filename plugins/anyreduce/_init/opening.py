@@ -10,17 +10,16 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from anyreduce._backends.interface import Backend, BackendContext
+from anyreduce._backends.interface import Backend, BackendContext, SingleRank
 from anyreduce._backends.registry import BACKENDS, NCCL
 from anyreduce._backends.self_test import check_values
-from anyreduce._backends.single_rank import SingleRank
 from anyreduce._ddp.metrics import redirect_torchmetrics
 from anyreduce._devices.placement import make_current
 from anyreduce._errors import BackendError, CollectiveError
 from anyreduce._facts import RankFacts, on_one_host, ranks_by_host
 from anyreduce._group import Group
 from anyreduce._init.choose import choose
-from anyreduce._init.probe.distributed import Probe
+from anyreduce._init.probe.cache import Probe
 from anyreduce._options import Options
 from anyreduce._plan import Plan, uses_torch_distributed
 from anyreduce._queue.timing import timesheet_for

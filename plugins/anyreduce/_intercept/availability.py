@@ -10,10 +10,10 @@ import traceback
 from collections.abc import Callable
 from types import FrameType, ModuleType
 
+from anyreduce._backends.failures import is_installed
 from anyreduce._errors import OptionError
 from anyreduce._intercept.callers import (
     is_being_imported,
-    is_installed,
     is_ours_or_torchs,
     module_of,
     statement_in,

@@ -9,7 +9,8 @@ import sys
 import warnings
 from types import FrameType
 
-_OURS_AND_TORCH = ("torch", "anyreduce", "anyreduce_rllib", "anyreduce_lightning")
+from anyreduce._backends.failures import OURS, package_of
+
 _IN_A_FINDER = ("find_spec", "<genexpr>")
 _NCCL_API = {"nccl", "ProcessGroupNCCL", "_nccl_version"}  # The first is torch.cuda.nccl.
 _CATCHES_ABSENCE = re.compile(
@@ -44,22 +45,17 @@ def module_of(frame: FrameType) -> str:
 
 def is_ours_or_torchs(frame: FrameType) -> bool:
     """Such code goes on to use what is really built in, or reports on it."""
-    return module_of(frame).partition(".")[0] in _OURS_AND_TORCH
+    return package_of(frame) in ("torch", *OURS)
 
 
 def is_being_imported(name: str) -> bool:
     return getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False)
 
 
-def is_installed(frame: FrameType) -> bool:
-    """Whether the code is a library's, and not the user's own."""
-    return "-packages" in frame.f_code.co_filename  # Debian's are in dist-packages.
-
-
 def outside_importlib(frame: FrameType) -> FrameType:
     """Return the frame of the import statement. A finder may start a search of its own."""
     while frame.f_back and (
-        "importlib" in module_of(frame).partition(".")[0] or frame.f_code.co_name in _IN_A_FINDER
+        "importlib" in package_of(frame) or frame.f_code.co_name in _IN_A_FINDER
     ):
         frame = frame.f_back
     return frame

@@ -21,7 +21,7 @@ from anyreduce._errors import BackendError, CollectiveError
 from anyreduce._facts import RankFacts
 from anyreduce._group import Group, lifetime_of
 from anyreduce._init.opening import open_first_working
-from anyreduce._init.probe.distributed import Probe
+from anyreduce._init.probe.cache import Probe
 from anyreduce._init.probe.runner import probe_timeout
 from anyreduce._intercept.checking import check_at_first_use, check_now
 from anyreduce._intercept.idle_gpus import note_if_crowded

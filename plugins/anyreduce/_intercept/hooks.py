@@ -23,8 +23,9 @@ from anyreduce._process.shutdown import uncaught_error
 from anyreduce._process.supervisor import is_secondary
 from anyreduce._table import install_on_import
 from anyreduce._torch.table import SERVED
-from anyreduce._versions import ADAPTERS, LIGHTNING_PACKAGES
+from anyreduce._versions import ADAPTERS
 
+_LIGHTNING_PACKAGES = {*ADAPTERS["lightning"], "lightning_fabric"}
 _GLOO_LOST_PEER = re.compile(r"gloo.*(by peer|Broken pipe)")  # In a plain RuntimeError.
 
 
@@ -34,7 +35,7 @@ def install() -> Callable[[], None]:
         serving.has_hooks = True
         wrapt.register_post_import_hook(_patch_package, "torch.distributed")
         wrapt.register_post_import_hook(_import_rllib_adapter, "ray.rllib")
-        for package in set(LIGHTNING_PACKAGES) - sys.modules.keys():  # Else it is half-way.
+        for package in _LIGHTNING_PACKAGES - sys.modules.keys():  # Else it is half-way.
             wrapt.register_post_import_hook(_import_lightning_adapter, package)
         if _is_watched_rank():
             wrapt.register_post_import_hook(idle_gpus.check_at_first_step, "torch.optim.optimizer")
@@ -61,14 +62,14 @@ def _open_group(*args: Any, **kwargs: Any) -> Any:
 
 def _import_lightning_adapter(package: ModuleType) -> None:
     """Register the strategies' names, unless another of the packages is importing this one."""
-    if not any(map(is_being_imported, set(LIGHTNING_PACKAGES) - {package.__name__})):
+    if not any(map(is_being_imported, _LIGHTNING_PACKAGES - {package.__name__})):
         with contextlib.suppress(DependencyError):  # Only asking for a strategy is an error.
-            importlib.import_module(ADAPTERS["lightning"])
+            importlib.import_module("anyreduce_lightning")
 
 
 def _import_rllib_adapter(rllib: ModuleType) -> None:
     try:
-        importlib.import_module(ADAPTERS["rllib"])
+        importlib.import_module("anyreduce_rllib")
     except DependencyError as error:
         print_to_stderr(f"anyreduce: RLlib is not served, and runs as stock. {error}")
 

@@ -64,13 +64,8 @@ class Runners:
             found = vars(runner).get("_env_to_module"), vars(runner).get("_module_to_env")
         return {name: each for name, each in zip(names, found, strict=True) if each is not None}
 
-    @contextlib.contextmanager
-    def training(self) -> Iterator[None]:
-        self._is_training = True
-        try:
-            yield
-        finally:
-            self._is_training = False
+    def training(self) -> contextlib.ExitStack:
+        return replace(self, "_is_training", True)
 
     @contextlib.contextmanager
     def setting(self, *, weights: bool, connectors: bool, steps: bool = False) -> Iterator[None]:
@@ -78,11 +73,8 @@ class Runners:
         if self._is_setting:
             yield
             return
-        self._is_setting = True
-        try:
+        with replace(self, "_is_setting", True):
             yield
-        finally:
-            self._is_setting = False
         for group in self._groups:
             if weights:
                 source = self._algorithm.learner_group

@@ -17,7 +17,7 @@ from ray.rllib.utils.minibatch_utils import MiniBatchDummyIterator
 from typing_extensions import override
 
 from anyreduce import AnyReduceError, OptionError
-from anyreduce._adapter import Stock
+from anyreduce._adapter import Stock, replace
 from anyreduce_rllib._checkpoints import missing_from_learner, open_whole, save_whole
 from anyreduce_rllib._compat import AGREES_ON_UPDATES, HAS_TRAINING_DATA, UPDATE_METHODS
 from anyreduce_rllib._episodes import WholeBatch, keep_own_rows, module_of
@@ -109,11 +109,8 @@ class AnyReduceLearner(_Learner):
     def add_module(self, **kwargs: Any) -> Any:
         module_id = kwargs["module_id"]
         with self._anyreduce.between_updates():
-            self._anyreduce_hides_distribution = True  # Or stock would wrap the module in DDP.
-            try:
+            with replace(self, "_anyreduce_hides_distribution", True):  # Or stock would use DDP.
                 spec = super().add_module(**kwargs)
-            finally:
-                self._anyreduce_hides_distribution = False
             self._anyreduce.removed_modules.discard(module_id)
             self._anyreduce.modes.on_build(only=module_id)
             coefficients.train_the_alpha_in_use(self, module_id)

@@ -12,6 +12,7 @@ import functools
 import mmap
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ def buffer_bytes(world_size: int, lanes: int, slot_bytes: int) -> int:
     return _STAGES * lanes * world_size * slot_bytes
 
 
-class SharedBuffer:
+class SharedBuffer(PinnedMemory):
     """One rank's view of the buffer.
 
     Attributes:
@@ -53,7 +54,7 @@ class SharedBuffer:
         whole = torch.frombuffer(memory, dtype=torch.uint8).view(
             -1, _STAGES, world_size, slot_bytes
         )
-        self._pinned_memory = PinnedMemory(whole)
+        super().__init__(whole)
         # Making a view takes as long as adding a few thousand numbers.
         self._views = functools.lru_cache(256)(functools.partial(_views, whole))
         self._steps = self._calls = 0
@@ -70,16 +71,10 @@ class SharedBuffer:
         """Return each rank's slot: whole and flat, or its start in the given shape."""
         return self._views(lane, (self._steps + stage) % _STAGES, dtype, shape)
 
-    def put(self, tensor: Tensor, start: int, slot: Tensor) -> None:
-        self._pinned_memory.put(tensor, start, slot)
-
-    def put_result(self, result: Tensor, slot: Tensor, *, temporary: bool) -> None:
-        """Put a tensor that this call has just computed."""
-        self._pinned_memory.hand_over(result, temporary=temporary)
-        self._pinned_memory.put(result, 0, slot)
-
-    def take(self, tensor: Tensor, start: int, slot: Tensor) -> None:
-        self._pinned_memory.take(tensor, start, slot)
+    def duplex(self, tensor: Tensor) -> Any:
+        """Only a tensor of several slots gains by it."""
+        is_large = tensor.nbytes > self.slot_bytes
+        return super().duplex(tensor) if is_large else contextlib.nullcontext()
 
     def fetch(self, slot: Tensor, device: torch.device) -> Tensor:
         """Return the slot itself for the host, and for another device a copy there."""
@@ -88,18 +83,9 @@ class SharedBuffer:
         self.take(part := torch.empty_like(slot, device=device), 0, slot)
         return part
 
-    def duplex(self, tensor: Tensor) -> contextlib.AbstractContextManager[None]:
-        """In this block, `put` runs beside `take`, if `tensor` is large enough to gain by it."""
-        if tensor.nbytes <= self.slot_bytes:
-            return contextlib.nullcontext()
-        return self._pinned_memory.duplex(tensor)
-
-    def leave_streams(self) -> None:
-        self._pinned_memory.leave_streams()
-
     def step(self, meanwhile: Callable[[], None] | None = None) -> None:
         """End the current stage. `meanwhile` fills the next, and is not waited for."""
-        fence = self._pinned_memory.fence()
+        fence = self.fence()
         if meanwhile:
             meanwhile()
         for event in fence:
@@ -115,8 +101,8 @@ class SharedBuffer:
         self._steps += 1
 
     def close(self) -> None:
-        self._pinned_memory.close()
-        del self._pinned_memory, self._views
+        super().close()
+        del self._memory, self._views
 
 
 def _views(

@@ -72,12 +72,13 @@ class PinnedMemory:
             finally:
                 self._duplex = None
 
-    def hand_over(self, result: Tensor, *, temporary: bool) -> None:
-        """Let `put` read a tensor that the current stream is still computing."""
+    def put_result(self, result: Tensor, slot: Tensor, *, temporary: bool) -> None:
+        """Put a tensor that the current stream is still computing."""
         if duplex := self._duplex:
             self._catch_up(duplex.current)  # With the sum.
             if temporary:
                 result.record_stream(duplex.to_host)
+        self.put(result, 0, slot)
 
     def fence(self) -> list[torch.cuda.Event]:
         """Return events that complete when the copies so far have finished."""

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 
 import msgspec
 
-from anyreduce._cli.verify.frameworks import FRAMEWORKS
 from anyreduce._cli.verify.results import FAIL, PASS, SKIP, Check
 from anyreduce._ddp import parity
 from anyreduce._errors import DependencyError
 from anyreduce._process.child import report_to_parent
+from anyreduce._versions import ADAPTERS
 
 _LONGEST_CAUSE = 600
 
@@ -24,7 +24,8 @@ def _check(name: str, devices: Sequence[str]) -> Check:
     os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
     kind = devices[0].partition(":")[0]
     device = devices[0] if len(set(devices)) == 1 else kind
-    plan, ranks = importlib.import_module(FRAMEWORKS[name].module).train(device, len(devices))
+    module = f"anyreduce_{name}._verify" if name in ADAPTERS else "anyreduce._cli.verify.pytorch"
+    plan, ranks = importlib.import_module(module).train(device, len(devices))
 
     error, cause = parity.compare_with_one_process(ranks)
     if (found := [rank.device_type for rank in ranks]) != [kind] * len(devices):

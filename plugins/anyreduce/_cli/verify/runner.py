@@ -15,23 +15,24 @@ from anyreduce._cli.doctor.gpus import USABLE, match_gpus
 from anyreduce._cli.doctor.privacy import anonymize
 from anyreduce._cli.doctor.text import describe_ranks
 from anyreduce._cli.output import show_progress
-from anyreduce._cli.verify.frameworks import FRAMEWORKS
 from anyreduce._cli.verify.results import FAIL, PASS, SKIP, Check, Results
 from anyreduce._init.probe.cache import installed_version
 from anyreduce._init.probe.runner import TIMEOUT_VARIABLE, probe_timeout
 from anyreduce._options import Options, parse_choice
 from anyreduce._process.child import ChildProcess
+from anyreduce._versions import ADAPTERS
 
 # Times the probe's timeout: a check imports a framework in every rank, and may probe twice.
 _FACTOR = 15
 _LINES_KEPT = 200
+_FRAMEWORKS = {"pytorch": ("torch",), **ADAPTERS}
 _DISTRIBUTIONS = ("anyreduce", "torch", "lightning", "pytorch-lightning", "ray")
 
 
 def verify(names: Sequence[str]) -> Results:
     """Run the checks of the named frameworks, or of all."""
-    names = [parse_choice("FRAMEWORK", name, FRAMEWORKS) for name in names]
-    names = list(dict.fromkeys(names or FRAMEWORKS))
+    names = [parse_choice("FRAMEWORK", name, _FRAMEWORKS) for name in names]
+    names = list(dict.fromkeys(names or _FRAMEWORKS))
     Options().with_environment()  # A mistyped variable is refused once, and not by each check.
     findings = collect_environment()
     gpus, problems = match_gpus(findings)
@@ -40,7 +41,7 @@ def verify(names: Sequence[str]) -> Results:
     checks = [Check("devices", FAIL, f"{each.cause}\n{each.fix}") for each in problems]
     devices = [each.device for each in findings.torch.devices] if findings.torch else []
     for name in () if problems else names:
-        if not any(map(importlib.util.find_spec, FRAMEWORKS[name].packages)):
+        if not any(map(importlib.util.find_spec, _FRAMEWORKS[name])):
             checks.append(Check(name, SKIP, "It is not installed."))
             continue
         for ranks in _placements(devices):

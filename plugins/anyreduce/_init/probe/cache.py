@@ -1,4 +1,4 @@
-"""Caches probe results for each user. Anything wrong with the cache is a miss."""
+"""Runs a probe from all ranks at once, through a cache of each user's. A faulty entry is a miss."""
 
 import contextlib
 import dataclasses
@@ -10,14 +10,18 @@ import shutil
 import sys
 import time
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 import platformdirs
 import psutil
 
+from anyreduce._backends.registry import BackendSpec
 from anyreduce._devices.nvml import installed
-from anyreduce._init.probe.runner import ProbeResult
+from anyreduce._facts import RankFacts
+from anyreduce._init.probe.runner import ProbeResult, probe_timeout, run_probe
+from anyreduce._rendezvous.rendezvous import Rendezvous
 
 FAILURE_LIFETIME = 3600.0
 _LONGEST_ENTRY = 1 << 16
@@ -31,6 +35,39 @@ _SETTINGS = (
 class _Entry:
     failure: str | None
     time: float
+
+
+class Probe:
+    """All ranks get the same result."""
+
+    def __init__(
+        self, spec: BackendSpec, ranks: Sequence[RankFacts], rendezvous: Rendezvous
+    ) -> None:
+        self._spec, self._ranks, self._rendezvous = spec, ranks, rendezvous
+        settings = rendezvous.gather_results(lambda: (probe_timeout(ranks), fingerprint()))
+        self._timeout: float = max(timeout for timeout, _ in settings)
+        # Hosts can share several networks, of which a firewall closes one.
+        addresses = rendezvous.gather(rendezvous.agree_on_own_address())
+        facts = [dataclasses.asdict(rank) for rank in ranks]
+        self._key = digest(spec.name, facts, settings, addresses)
+
+    def result(self) -> ProbeResult:
+        """Return the cached result if every rank has the same one, and otherwise a fresh one."""
+        own = recall(self._key)
+        answers = self._rendezvous.gather(own and [own.failure, str(folder())])
+        if own and all(answer and answer[0] == own.failure for answer in answers):
+            remembered = f" (remembered for an hour; delete {answers[0][1]} to try again now)"
+            return ProbeResult(own.failure and own.failure + remembered)
+        from anyreduce._devices.discovery import this_machine  # It imports torch.
+
+        same_gpus = this_machine().variables_in_force()
+        result = run_probe(self._spec, self._ranks, self._timeout, self._rendezvous, same_gpus)
+        if result.conclusive:
+            remember(self._key, result)
+        return result
+
+    def forget(self) -> None:
+        forget(self._key)
 
 
 def folder() -> Path:
