@@ -46,27 +46,31 @@ FINE_TUNERS = "trl==1.21.0", "peft==0.22.0", "diffusers==0.44.0", "torchao==0.18
 DEEPSPEED, LLAMA_FACTORY = "deepspeed==0.20.4", "llamafactory==0.9.5"
 TORCHVISION = "torchvision=0.28"  # The one for TORCH.
 VARY_WITH_TORCH = [
-    f"tests/core/test_{name}.py"
+    f"tests/core/{name}.py"
     for name in (
-        *("background", "conformance", "like_gloo", "overlap", "probe", "shards"),
-        *("cpp_callers", "torch_distributed", "waits", "wrap"),
+        *("test_table", "backends/test_conformance", "backends/test_shards", "ddp/test_wrap"),
+        *("c10d/test_cpp_callers", "c10d/test_like_gloo", "c10d/test_overlap"),
+        *("c10d/test_torch_distributed", "init/test_probe", "queue/test_background"),
+        "rendezvous/test_waits",
     )
 ]
 TRAINING_ON_CPUS = (
-    "tests/commands/test_starting.py::test_one_group_after_another_on_one_port",
-    "tests/commands/test_starting.py::test_ranks_of_which_only_one_is_served[gloo-0]",
-    "tests/commands/test_twins.py::test_where_gloo_works_a_program_does_as_without_us",
+    "tests/core/c10d/test_closing.py::test_a_save_that_nothing_waited_for_is_whole",
+    "tests/core/intercept/test_starting.py::test_one_group_after_another_on_one_port",
+    "tests/core/intercept/test_starting.py::test_ranks_of_which_only_one_is_served[gloo-0]",
+    "tests/core/intercept/test_twins.py::test_where_gloo_works_a_program_does_as_without_us",
     "tests/sharding/test_pytorch.py::test_under_init",
-    "tests/lightning/test_fabric.py::test_spawned_ranks_return_the_result_and_the_plan",
+    "tests/lightning/strategies/test_fabric.py::test_spawned_ranks_return_the_result_and_the_plan",
     "tests/rllib/test_training.py::test_two_cpu_learners_adapt_to_their_mean_kl_divergence",
 )
 TRAINING_ON_WINDOWS = (
-    "tests/commands/test_serving.py::test_on_the_windows_builds[-n2-nccl]",
-    "tests/commands/test_run_commands.py::test_a_batch_file",
+    "tests/core/intercept/test_serving.py::test_on_the_windows_builds[-n2-nccl]",
+    "tests/core/cli/test_run_commands.py::test_a_batch_file",
     "tests/sharding/test_pytorch.py::test_unedited_on_the_windows_builds",
-    "tests/lightning/test_training.py::test_where_gloo_is_dead_stock_fails_and_ours_trains",
+    "tests/lightning/strategies/test_training.py::test_where_gloo_is_dead_stock_fails_and_ours_trains",
 )
-NOT_ASCII = "tests/commands/test_starting.py::test_a_file_under_a_user_name_that_is_not_ascii"
+NOT_ASCII = "tests/core/intercept/test_starting.py::test_a_file_under_a_user_name_that_is_not_ascii"
+ON_EVERY_RAY = "tests/rllib/test_table.py", "tests/rllib/test_releases.py"
 EVERY_TIER = ("-m", "")
 ON_TWO_CORES = ("--numprocesses=2", "--dist=loadgroup")
 
@@ -181,7 +185,7 @@ def every_ray(session: nox.Session) -> None:
         undeclared = ["pydantic"] if release == "2.51" else []  # Stock fails to import without it.
         install_or_skip(session, "--upgrade", f"ray[rllib]=={release}.*", *undeclared)
         try:
-            run_pytest(session, "tests/rllib/test_releases.py", "-m", "every_ray")
+            run_pytest(session, *ON_EVERY_RAY, "-m", "every_ray")
         except CommandFailed:
             failed.append(release)
     if failed:
@@ -192,7 +196,11 @@ def every_ray(session: nox.Session) -> None:
 def hugging_face(session: nox.Session) -> None:
     """Accelerate and the Trainer, unedited. Apart, since they slow Lightning's import."""
     install(session, ACCELERATE, TRANSFORMERS, LIGHTNING, *TEST_TOOLS)
-    files = "tests/commands/test_serving.py", "tests/commands/test_one_process.py", "tests/sharding"
+    files = (
+        "tests/core/intercept/test_serving.py",
+        "tests/core/intercept/test_no_distributed.py",
+        "tests/sharding",
+    )
     run_pytest(session, *ON_TWO_CORES, "-m", "hugging_face", *files, *session.posargs)
 
 
@@ -273,7 +281,7 @@ def wine(session: nox.Session) -> None:
 @nox.session(python=False)
 def wine_newest(session: nox.Session) -> None:
     """What depends on torch's release, on its newest Windows build. After --: for pytest."""
-    tests = *VARY_WITH_TORCH, "tests/commands/test_serving.py", NOT_ASCII
+    tests = *VARY_WITH_TORCH, "tests/core/intercept/test_serving.py", NOT_ASCII
     chosen = "-k", "not test_serving or on_the_windows_builds"
     run_under_wine(session, NEWEST_TORCH, *tests, *chosen, *session.posargs)
 

@@ -1,7 +1,7 @@
 """The operators and waits of a PPO minibatch on a simulated GPU. Needs the tests' packages."""
 
 from benchmarks.comparison import print_table, require
-from tests.rllib.test_stepping import COUNTING_GPU, compare_ppo
+from tests.rllib.learner.test_stepping import COUNTING_GPU, compare_ppo
 from tests.support.processes import run
 
 COUNTS = {

@@ -18,7 +18,7 @@ from anyreduce._cli.bench.workloads import StepWorkload, Training
 from anyreduce._launch.api import run_ranks
 from anyreduce._rendezvous.environment import variables_for_ranks
 from benchmarks.comparison import checked, interleave, require, show
-from tests.commands.pythons import virtual_environment
+from tests.support.pythons import virtual_environment
 
 ROUNDS = 7
 

@@ -1,4 +1,4 @@
-"""What docs/architecture.md promises: a backend needs no other edit, and every patch is listed."""
+"""What docs/architecture.md promises: a backend needs no other edit, and every patch has a row."""
 
 import ast
 import importlib
@@ -10,14 +10,17 @@ import pytest
 import torch
 
 import anyreduce
-from anyreduce._intercept import checking
-from tests.core import test_conformance, test_wrap
+from anyreduce._table import Patch
+from tests.core.backends import test_conformance
+from tests.core.ddp import test_wrap
 from tests.evidence.supervisor import SOURCE_ROOTS
 from tests.support.hosts import results, start_ranks, two_hosts
 from tests.support.machines import Host
 from tests.support.processes import ROOT, Job, caught, run, run_ranks
-from tests.test_docs import PAGES, program
+from tests.test_docs import program
+from tools import tables
 
+PACKAGES = dict(zip(("plugins", "rllib_ext", "lightning_ext"), tables.TABLES.values(), strict=True))
 SOURCES = {
     path: ast.parse(path.read_text("utf-8"))
     for root in SOURCE_ROOTS
@@ -108,22 +111,63 @@ def test_bench_times_a_new_backend_and_doctor_tries_it(relay, empty_cache):
     assert (status["backend"], status["state"]) == ("relay", "works")
 
 
-def patched_names():
-    for path, tree in SOURCES.items():
-        for node in ast.walk(tree) if path.name != "_patch.py" else ():
-            if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("patch", "replace"):
-                if isinstance(name := node.args[1], ast.Constant):
-                    yield name.value
-                else:
-                    assert str(path) == checking.__file__, "give the name as a literal"
-                    yield from (name for names in checking.FIRST_CALLS.values() for name in names)
+def patches_in(tree):
+    """The names that a module gives to patch() or replace(), but for attributes of its own."""
+    own = {node.attr for node in ast.walk(tree) if stores(node, ast.Attribute)}
+    own |= {node.id for node in ast.walk(tree) if stores(node, ast.Name)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("patch", "replace"):
+            owner, name = node.args[:2]
+            if not isinstance(name, ast.Constant):
+                yield None
+            elif not (ast.unparse(owner) == "self" and name.value in own):
+                yield name.value
 
 
-def test_the_page_lists_exactly_what_is_replaced():
-    section = PAGES["architecture"].read_text("utf-8").partition("## What we replace")[2]
-    first_cells = "".join(re.findall(r"^\|(.*?)\|", section, re.M))
-    listed = {name.rpartition(".")[2] for name in re.findall(r"`(.*?)`", first_cells)}
-    assert listed - {"distributed", "build()"} == set(patched_names())
+def stores(node, kind):
+    return isinstance(node, kind) and isinstance(node.ctx, ast.Store)
+
+
+@pytest.mark.parametrize(("root", "table"), PACKAGES.items(), ids=PACKAGES)
+def test_every_patch_has_a_row_in_its_packages_table(root, table):
+    rows = [row for section in table.values() for row in section if isinstance(row, Patch)]
+    declared = {name for row in rows for name in row.names.split()}
+    read_a_table = ("_patch.py", "_table.py", "checking.py")
+    made = {
+        name
+        for path, tree in SOURCES.items()
+        if path.is_relative_to(ROOT / root) and path.name not in read_a_table
+        for name in patches_in(tree)
+    }
+    assert made
+    assert made - declared == set(), "add a row, and give the name as a literal"
+
+
+def test_the_page_lists_the_patches_of_the_tables():
+    assert tables.PAGE.read_text("utf-8") == tables.page(), "run python -m tools.tables"
+
+
+@pytest.mark.slow
+def test_the_page_names_only_files_that_exist():
+    text = tables.PAGE.read_text("utf-8").partition("## What we assume upstream")[0]
+    files = [path.as_posix() for path in (*SOURCES, *ROOT.glob("t*s/**/*.py"), ROOT / "noxfile.py")]
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", text)
+    assert len(named) > 50
+    assert [name for name in named if not any(f"/{name}" in file for file in files)] == [
+        "tests/core/cli/reports/"  # It has no Python.
+    ]
+
+
+def test_no_import_by_name_hides_a_circle_from_the_linter():
+    """The linter cannot see these, so each new one needs a look."""
+    by_name = {
+        path.relative_to(ROOT).as_posix().split("/", 2)[2]
+        for path, tree in SOURCES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module")
+        if "anyreduce" in ast.unparse(node)
+    }
+    assert by_name == {"__init__.py", "_intercept/hooks.py", "_discovery.py"}
 
 
 def test_the_adapters_use_every_name_of_their_interface():

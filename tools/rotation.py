@@ -5,6 +5,10 @@ import subprocess
 EXHAUSTIVE_SLICES = 14
 # Every minor release but the newest, which the tiers run on.
 OLDER_RAYS = [f"2.{minor}" for minor in range(41, 61)]
+# Of these, only the tests marked `wine` run there.
+_COMMANDS = [f"tests/core/{name}" for name in ("cli", "intercept", "launch")]
+_REST_OF_THE_CORE = " ".join(["tests/core", *(f"--ignore={folder}" for folder in _COMMANDS)])
+_MARKED = " ".join([*_COMMANDS, "tests/rigs", "tests/sharding"])
 _REHEARSE_COMMANDS = "rehearsal -- tests/gpu/test_commands.py"
 
 
@@ -28,10 +32,10 @@ SLICES = {
     "fine-tuning": "fine_tuning",
     "llama-factory": "llama_factory",
     "installed": "installed -- -k 'not wheel'",
-    **_in_parts("wine-core", "wine -- tests/core", 4),
-    "wine-commands": "wine -- -m wine tests/commands tests/rigs tests/sharding -k 'not verify'",
+    **_in_parts("wine-core", f"wine -- {_REST_OF_THE_CORE}", 4),
+    "wine-commands": f"wine -- -m wine {_MARKED} -k 'not verify'",
     "wine-frameworks": "wine -- -m wine tests/lightning tests/rllib",
-    "wine-verify": "wine -- -m wine tests/commands/test_verify.py",
+    "wine-verify": "wine -- -m wine tests/core/cli/test_verify.py",
     **_in_parts("wine-newest", "wine_newest --", 6),
     "soak-shm": "soak -- --only cpu first_gpu sharded hierarchical",
     "soak-gloo-and-cycles": "soak -- --only gloo cycles",

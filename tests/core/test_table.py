@@ -16,6 +16,7 @@ from anyreduce._torch import table
 from tests.support.processes import caught, run, run_ranks
 
 
+@pytest.mark.quick
 def test_every_row_resolves():
     for_gpus = (table.FOR_GPUS, table.OUR_GROUP_ON_GPUS)
     sections = (rows for rows in table.TABLE.values() if rows not in for_gpus)
@@ -30,6 +31,7 @@ def open_a_group_without(owner, name):
     return caught(anyreduce.init, "shm", "cpu")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 def test_a_torch_that_lacks_a_name_is_refused_when_a_group_needs_it():
     lacking = "torch.distributed.distributed_c10d", "_resolve_process_group"
@@ -45,6 +47,7 @@ def import_theirs(folder):
     return "theirs" in sys.modules, caught(importlib.import_module, "theirs")
 
 
+@pytest.mark.exhaustive
 def test_a_private_module_that_is_gone_is_noticed_when_its_package_is_imported(tmp_path):
     (tmp_path / "theirs").mkdir()
     (tmp_path / "theirs" / "__init__.py").write_text("__version__ = '3.1'")

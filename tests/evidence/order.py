@@ -32,7 +32,7 @@ PASSED = [
     "test_the_card_behaves_as_simgpu_does one_card",
     "test_stats.py one_card",
     "test_fabric.py test_one_gpu",
-    "lightning/test_training.py test_one_gpu",
+    "lightning/strategies/test_training.py test_one_gpu",
     "test_the_tuner_works",
     "test_masks_as_the_driver_reads_them",
     "test_gpus_are_counted_as_torch",

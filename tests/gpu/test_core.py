@@ -19,8 +19,9 @@ from anyreduce._devices.placement import facts_of
 from anyreduce._init.probe.runner import run_probe
 from anyreduce._rendezvous.config import RendezvousConfig
 from anyreduce._rendezvous.rendezvous import join_rendezvous
-from tests.commands.scripts import regression
-from tests.core import test_conformance, test_wrap
+from tests.core.backends import test_conformance
+from tests.core.ddp import test_wrap
+from tests.core.intercept.scripts import regression
 from tests.gpu.cards import each_backend, each_placement
 from tests.soak.endurance import SETTINGS
 from tests.support.machines import SIMGPU, Host, weights

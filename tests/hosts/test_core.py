@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import anyreduce
-from tests.core.test_conformance import CHECKS
+from tests.core.backends.test_conformance import CHECKS
 from tests.support.hosts import ADDRESSES, NAMES, results, start_ranks
 from tests.support.machines import weights
 from tests.support.processes import caught

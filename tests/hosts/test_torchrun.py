@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.commands.test_serving import NCCL, SCRIPTS, assert_as_one_process
+from tests.core.intercept.test_serving import NCCL, SCRIPTS, assert_as_one_process
 from tests.support.hosts import NAMES
 from tests.support.machines import Host
 

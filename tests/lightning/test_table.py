@@ -29,6 +29,7 @@ def parameters(function):
 
 
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.name)
+@pytest.mark.quick
 def test_every_row_resolves(package):
     for row in rows_for(package, has_distributed=False):
         if row.applies:
@@ -60,6 +61,7 @@ def ask_without(owner, name, maker):
     ],
     ids=["a name that is called", "a name that is patched"],
 )
+@pytest.mark.exhaustive
 def test_a_lightning_that_lacks_a_name_is_refused_when_a_strategy_is_asked_for(owner, name, maker):
     error = run(ask_without, owner, name, maker)
     assert isinstance(error, DependencyError)

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.commands.scripts import regression
-from tests.commands.test_one_process import JETSON
-from tests.commands.test_serving import WINDOWS_PC, train
+from tests.core.intercept.scripts import regression
+from tests.core.intercept.test_no_distributed import JETSON
+from tests.core.intercept.test_serving import WINDOWS_PC, train
 from tests.support.machines import CPU, Host
 
 SCRIPTS = Path(__file__).with_name("scripts")

@@ -9,9 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands.test_one_process import JETSON
-from tests.commands.test_serving import SCRIPTS, TORCHRUN, WINDOWS_PC, assert_as_one_process, train
-from tests.rllib.test_unedited import OPTED_IN, UTF8
+from tests.core.intercept.test_no_distributed import JETSON
+from tests.core.intercept.test_serving import (
+    SCRIPTS,
+    TORCHRUN,
+    WINDOWS_PC,
+    assert_as_one_process,
+    train,
+)
+from tests.rllib.driver.test_unedited import OPTED_IN, UTF8
 
 pytestmark = pytest.mark.projects
 

@@ -4,13 +4,13 @@ import pytest
 
 from anyreduce_rllib import configure
 from tests.rllib.algorithms import CONFIGS
-from tests.rllib.runs import assert_trained_as_one_model, look, on_each, running, small_ppo, train
-from tests.rllib.test_algorithms import train_until_it_moves
-from tests.rllib.test_shares import (
+from tests.rllib.learner.test_shares import (
     SharesAParameter,
     against_one_stock_learner,
     assert_matched_one_learner,
 )
+from tests.rllib.runs import assert_trained_as_one_model, look, on_each, running, small_ppo, train
+from tests.rllib.test_algorithms import train_until_it_moves
 from tests.rllib.test_twins import Draw, assert_twins_agree, run_draw
 from tests.support.clusters import living_actors
 from tests.support.machines import Host

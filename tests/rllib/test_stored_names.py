@@ -12,12 +12,12 @@ import pytest
 from ray import tune
 
 from anyreduce_rllib import configure
-from tests.commands.test_serving import WINDOWS_PC
+from tests.core.intercept.test_serving import WINDOWS_PC
 from tests.released.stored import pickles_in
 from tests.rllib.algorithms import CONFIGS
+from tests.rllib.driver.test_resuming import COSINE
+from tests.rllib.driver.test_unedited import UTF8
 from tests.rllib.runs import running, small_ppo
-from tests.rllib.test_resuming import COSINE
-from tests.rllib.test_unedited import UTF8
 from tests.support.clusters import cluster
 from tests.support.machines import CPU, Host
 from tests.support.processes import ROOT, Job, run

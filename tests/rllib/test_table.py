@@ -26,6 +26,7 @@ def rows():
     return [row for section in table.values() for row in section if row.applies]
 
 
+@pytest.mark.quick
 def test_every_row_resolves():
     assert [error for row in rows() if (error := error_of(row))] == []
 
@@ -63,6 +64,7 @@ def import_after_renaming(owner, name):
 @pytest.mark.parametrize(
     ("owner", "name"), [(SACLearner, "curr_log_alpha"), (TorchLearner, "_get_clip_function")]
 )
+@pytest.mark.exhaustive
 def test_a_ray_that_lacks_a_name_is_refused_on_import(owner, name):
     kind, message = run(import_after_renaming, owner, name)
     assert kind == "DependencyError"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.commands.test_serving import WINDOWS_PC, train
+from tests.core.intercept.test_serving import WINDOWS_PC, train
 from tests.sharding import plain
 from tests.support.processes import ROOT, Job
 

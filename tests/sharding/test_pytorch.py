@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import anyreduce
-from tests.commands.test_serving import WINDOWS_PC, train
+from tests.core.intercept.test_serving import WINDOWS_PC, train
 from tests.sharding import plain
 from tests.support.machines import CPU, Host
 from tests.support.processes import Job, run_ranks, wait_until

@@ -14,6 +14,7 @@ _SAVES = "To finish an async_save() before a close, and keep its thread on the r
 _SYNC = "A synchronize() covers NCCL's calls, so it must cover those in our queues"
 _KERNEL = "A kernel of ours, since torch's C++ does not forward this one to a Python group"
 _CHECK = "To check NCCL on the GPUs that the script has chosen since it opened the group"
+_REDUCER = "In manual optimization, Lightning would drive that reducer itself"
 
 ALWAYS = [
     Name(_C, "_current_graph_task_id _current_autograd_node", "Where a backward pass is"),
@@ -70,10 +71,15 @@ OUR_GROUP = [
 OUR_GROUP_ON_GPUS = [Patch(_C, "_cuda_synchronize", _SYNC)]
 OUR_GLOO = [Name(f"{_DIST}:ProcessGroupGloo", "_Options", "Chooses where Gloo listens")]
 DEEPSPEEDS_COPIES = Patch(
-    "deepspeed:comm.torch", "_needs_cpu_staging", "For Gloo, it gives wrong weights", since="0.19.6"
+    "deepspeed:comm.torch",
+    "_needs_cpu_staging",
+    "DeepSpeed's path for Gloo is wrong",
+    since="0.19.6",
 )
 BORROWED_NAME = [
-    Patch(_C, "_nccl_version _nccl_version_suffix", "The profiler and the log ask", adds=True),
+    Patch(
+        _C, "_nccl_version _nccl_version_suffix", "Its profiler asks a group named nccl", adds=True
+    ),
     DEEPSPEEDS_COPIES,
 ]
 SERVED = [
@@ -108,11 +114,11 @@ SERVED_ALONE = [
         "_set_static_graph _sync_buffers _get_ddp_logging_data",
         "It has no reducer there, and nothing to average",
     ),
-    Patch("lightning.pytorch.overrides.distributed", "prepare_for_backward", "The same"),
-    Patch("pytorch_lightning.overrides.distributed", "prepare_for_backward", "The same"),
+    Patch("lightning.pytorch.overrides.distributed", "prepare_for_backward", _REDUCER),
+    Patch("pytorch_lightning.overrides.distributed", "prepare_for_backward", _REDUCER),
     Name(f"{_DIST}.utils", "_to_kwargs", "Moves inputs to the GPU, as stock does"),
 ]
-OUR_AVERAGING = [Patch("torchmetrics:Metric", "sync", "Stock would report each rank's own value")]
+OUR_AVERAGING = [Patch("torchmetrics:Metric", "sync", "torchmetrics would not sum the ranks")]
 
 TABLE: Table = {
     "Always": ALWAYS,

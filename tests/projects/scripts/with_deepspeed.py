@@ -6,7 +6,7 @@ import sys
 import deepspeed
 import torch
 
-from tests.commands.scripts import regression
+from tests.core.intercept.scripts import regression
 
 rank = int(os.environ["LOCAL_RANK"])
 torch.cuda.set_device(rank)

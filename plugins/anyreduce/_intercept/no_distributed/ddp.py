@@ -30,7 +30,6 @@ def install(module: ModuleType) -> None:
         **dict.fromkeys(("register_comm_hook", "_set_static_graph", "_sync_buffers"), _skip),
     }
     handlers = {f"DistributedDataParallel.{name}": each for name, each in methods.items()}
-    # In manual optimization, Lightning drives DDP's reducer itself.
     install_on_import(SERVED_ALONE, {**handlers, "prepare_for_backward": _skip})
 
 

@@ -11,9 +11,9 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from anyreduce_rllib import configure
+from tests.rllib.learner.test_custom_classes import Normalizing, SkipsTheHook
 from tests.rllib.regression import Regression, batch, build, spec
 from tests.rllib.runs import OLD_RAY, look, on_each, running, small_ppo, update
-from tests.rllib.test_custom_classes import Normalizing, SkipsTheHook
 from tests.support.machines import ONE_GPU
 from tests.support.processes import caught
 

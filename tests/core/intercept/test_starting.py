@@ -7,8 +7,8 @@ import sys
 import psutil
 import pytest
 
-from tests.commands.test_run import running
-from tests.commands.test_serving import TORCHRUN
+from tests.core.intercept.test_serving import TORCHRUN
+from tests.core.launch.test_run import running
 from tests.support.machines import CPU, Host
 from tests.support.processes import Job, wait_until
 

@@ -9,7 +9,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 import anyreduce
-from tests.core.test_background import first_rank_0
+from tests.core.queue.test_background import first_rank_0
 from tests.support.machines import Host
 from tests.support.processes import caught, run_ranks, serve
 

@@ -10,8 +10,8 @@ import anyreduce
 from anyreduce._rendezvous import connections
 from anyreduce._rendezvous.environment import users_secret
 from anyreduce._rendezvous.listener import send_hello
-from tests.core.test_shm_failures import posix_only
-from tests.core.test_startup import connect, total
+from tests.core.backends.test_shm_failures import posix_only
+from tests.core.rendezvous.test_startup import connect, total
 from tests.support.processes import Job, caught, run_ranks, wait_until
 
 pytestmark = pytest.mark.exhaustive

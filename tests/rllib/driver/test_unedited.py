@@ -8,9 +8,9 @@ from ray.rllib.algorithms.ppo import PPO
 
 from anyreduce._process import serving
 from anyreduce_rllib import configure
-from tests.commands import test_serving
-from tests.commands.test_one_process import JETSON
-from tests.commands.test_serving import SCRIPTS, WINDOWS_PC, assert_as_one_process
+from tests.core.intercept import test_serving
+from tests.core.intercept.test_no_distributed import JETSON
+from tests.core.intercept.test_serving import SCRIPTS, WINDOWS_PC, assert_as_one_process
 from tests.rllib.runs import assert_trained_as_one_model, look, on_each, small_ppo, train
 from tests.support.machines import CPU, ONE_GPU
 from tests.support.processes import caught

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from anyreduce._rendezvous.sockets import reserve_port
-from tests.commands.test_run import posix_only
-from tests.commands.test_serving import SCRIPTS, WINDOWS_PC, train
+from tests.core.intercept.test_serving import SCRIPTS, WINDOWS_PC, train
+from tests.core.launch.test_run import posix_only
 from tests.support.machines import Host
 from tests.support.processes import Job, wait_until
 

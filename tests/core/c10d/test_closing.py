@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import anyreduce
-from tests.core.test_background import on_each_backend
+from tests.core.queue.test_background import on_each_backend
 from tests.support.processes import Job, caught, run_ranks, wait_until
 
 pytestmark = pytest.mark.exhaustive

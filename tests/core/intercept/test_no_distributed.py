@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.commands.test_serving import NCCL, SCRIPTS, assert_as_one_process, train
+from tests.core.intercept.test_serving import NCCL, SCRIPTS, assert_as_one_process, train
 from tests.support.machines import CPU, Host
 from tests.support.processes import Job
 

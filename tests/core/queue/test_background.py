@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives as funcol
 
 import anyreduce
-from tests.core.test_shm_failures import posix_only, ready, say_ready
+from tests.core.backends.test_shm_failures import posix_only, ready, say_ready
 from tests.support.machines import CPU, Host
 from tests.support.processes import Job, caught, run_ranks, wait_until
 

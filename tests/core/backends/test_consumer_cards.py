@@ -3,8 +3,8 @@
 import pytest
 
 import anyreduce
-from tests.commands.scripts import regression
-from tests.commands.test_serving import assert_as_one_process
+from tests.core.intercept.scripts import regression
+from tests.core.intercept.test_serving import assert_as_one_process
 from tests.support.machines import Host, weights
 from tests.support.processes import Job
 

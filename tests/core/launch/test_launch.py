@@ -11,14 +11,14 @@ import torch
 
 import anyreduce
 from anyreduce._process.timeouts import GRACE
-from tests.commands.scripts import regression
+from tests.core.intercept.scripts import regression
 from tests.support.machines import CPU, Host, weights
 from tests.support.notebook import notebook
 from tests.support.processes import Job, caught, run
 
 TRAINING = """
 import anyreduce, torch
-from tests.commands.scripts import regression
+from tests.core.intercept.scripts import regression
 
 class Result:
     def __init__(self, model):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.commands.test_run import running
-from tests.commands.test_serving import WINDOWS_PC
+from tests.core.intercept.test_serving import WINDOWS_PC
+from tests.core.launch.test_run import running
 from tests.support.machines import Host
 
 pytestmark = pytest.mark.exhaustive  # Each starts several interpreters.

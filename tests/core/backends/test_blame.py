@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import anyreduce
-from tests.core.test_background import on_each_backend
+from tests.core.queue.test_background import on_each_backend
 from tests.support.machines import Host
 from tests.support.processes import Job, caught, run_ranks
 

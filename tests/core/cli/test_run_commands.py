@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from tests.commands.pythons import embedded_python, site_packages, virtual_environment
-from tests.commands.test_run import PRELUDE, REPORTS, posix_only, running
+from tests.core.launch.test_run import PRELUDE, REPORTS, posix_only, running
 from tests.support.processes import Job, wait_until
+from tests.support.pythons import embedded_python, site_packages, virtual_environment
 
 HOOKED = "note('hooked', any('_anyreduce_hook' in str(finder) for finder in sys.meta_path))"
 ARGUMENTS = ["--lr=0.1", "a b", "", "x&y", "Zoë 长"]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.futures import collect_all
 
 import anyreduce
-from tests.core.test_background import first_rank_0, on_each_backend
+from tests.core.queue.test_background import first_rank_0, on_each_backend
 from tests.support.machines import Host
 from tests.support.processes import caught, run_ranks, serve, wait_until
 

@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 
-from tests.commands.scripts import regression
+from tests.core.intercept.scripts import regression
 from tests.support.machines import CPU, Host, weights
 from tests.support.processes import ROOT, Job
 
-SCRIPTS = ROOT / "tests" / "commands" / "scripts"
+SCRIPTS = ROOT / "tests" / "core" / "intercept" / "scripts"
 WINDOWS_PC = Host(2, nccl="absent", gloo="no-transport")
 NCCL = json.dumps({"backend": "nccl"})
 TORCHRUN = "python -m torch.distributed.run --nproc_per_node=2"

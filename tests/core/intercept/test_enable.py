@@ -7,10 +7,10 @@ import subprocess
 
 import pytest
 
-from tests.commands.pythons import embedded_python, site_packages, virtual_environment
 from tests.released.stored import each_release_with, unpacked
 from tests.support.machines import Host
 from tests.support.processes import Job
+from tests.support.pythons import embedded_python, site_packages, virtual_environment
 
 IS_HOOKED = "import sys; print(getattr(sys.modules.get('_anyreduce_hook'), 'started', False))"
 ASKS_FOR_NCCL = """

@@ -16,10 +16,10 @@ from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 import anyreduce
 from anyreduce_rllib import configure, restore
 from tests.rllib.algorithms import CONFIGS
+from tests.rllib.driver.test_replay import steps_of_adam
+from tests.rllib.driver.test_resuming import COSINE
 from tests.rllib.runs import assert_trained_as_one_model, look, on_each, running, small_ppo
 from tests.rllib.test_algorithms import swap_the_second_agent, train_until_it_moves
-from tests.rllib.test_replay import steps_of_adam
-from tests.rllib.test_resuming import COSINE
 from tests.support.clusters import cluster, living_actors
 from tests.support.machines import CPU, ONE_GPU, Host, weights
 from tests.support.processes import caught, run, wait_until

@@ -10,8 +10,8 @@ from ray.rllib.algorithms.algorithm import Algorithm
 import anyreduce
 from anyreduce_rllib import configure, restore
 from tests.rllib.algorithms import CONFIGS
+from tests.rllib.learner.test_shares import Shifts
 from tests.rllib.runs import on_each, running
-from tests.rllib.test_shares import Shifts
 from tests.support.machines import CPU
 from tests.support.processes import caught
 
