@@ -6,12 +6,13 @@ A row that does not fit the installed release raises AttributeError. `Dependency
 
 import contextlib
 import dataclasses
+import dis
 import functools
 import inspect
 import itertools
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import wrapt
@@ -21,6 +22,7 @@ from anyreduce._patch import patch, replace
 from anyreduce._versions import is_at_least, is_preview_of, version_of
 
 Handler = Callable[..., Any]
+_METHODS = FunctionType, staticmethod
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,12 +146,14 @@ def install_on_import(rows: Sequence[Name], handlers: Mapping[str, Handler] = {}
 
 
 def _is_set_on_instances(owner: object, name: str) -> bool:
-    """Whether a method of this class names the attribute, since no instance is at hand."""
+    """Whether a method of this class sets the attribute, since no instance is at hand."""
     members = (each for kind in getattr(owner, "__mro__", ()) for each in vars(kind).values())
-    methods = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
-    return any(_names_in(each.__code__, name) for each in methods if inspect.isfunction(each))
+    methods = (inspect.unwrap(each) for each in members if isinstance(each, _METHODS))
+    return any(_sets(each.__code__, name) for each in methods if inspect.isfunction(each))
 
 
-def _names_in(code: CodeType, name: str) -> bool:
+def _sets(code: CodeType, name: str) -> bool:
     nested = (each for each in code.co_consts if isinstance(each, CodeType))
-    return name in code.co_names or any(_names_in(each, name) for each in nested)
+    steps = dis.get_instructions(code) if name in code.co_names else ()
+    is_set = any((step.opname, step.argval) == ("STORE_ATTR", name) for step in steps)
+    return is_set or any(_sets(each, name) for each in nested)
