@@ -170,7 +170,7 @@ class AnyReduceLearnerGroup(LearnerGroup):
         return read(*args, **kwargs)
 
     def _communication_share(self) -> float:
-        if not self.manager or len(self) == 1:
+        if not self.manager or len(self.plan.ranks) == 1:
             return 0.0
         timings = self.manager.ask_each(lambda each: sync_of(each).take_timings())
         communicating, updating = map(sum, zip(*timings, strict=True))

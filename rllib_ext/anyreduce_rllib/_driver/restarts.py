@@ -118,7 +118,7 @@ class Restarts:
 
         self.count += 1
         lost, newcomers = list(manager.lost), {}
-        has_survivors = len(lost) < len(self._learners)
+        has_survivors = len(lost) < len(manager.handles)
         copy = f"a copy that is {time.monotonic() - self._copied_at:.1f} s old"
         log.warning(
             "%s\nRestart %d of %d: the learners go on from %s.",
