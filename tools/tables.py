@@ -36,7 +36,7 @@ def _rows(patches: Sequence[Name]) -> Iterator[str]:
 
 
 def _target(row: Name) -> str:
-    owner = row.path.partition(":")[2] or row.path.rpartition(".")[2]
+    owner = row.path.partition(":")[2] or ".".join(row.path.split(".")[-2:])
     first, *others = row.names.split()
     releases = [f"from {row.since}"] * bool(row.since) + [f"before {row.before}"] * bool(row.before)
     names = ", ".join([f"`{owner}.{first}`", *(f"`.{name}`" for name in others)])

@@ -147,9 +147,15 @@ def install_on_import(rows: Sequence[Name], handlers: Mapping[str, Handler] = {}
 
 def _is_set_on_instances(owner: object, name: str) -> bool:
     """Whether a method of this class sets the attribute, since no instance is at hand."""
-    members = (each for kind in getattr(owner, "__mro__", ()) for each in vars(kind).values())
-    methods = (inspect.unwrap(each) for each in members if isinstance(each, _METHODS))
-    return any(_sets(each.__code__, name) for each in methods if inspect.isfunction(each))
+    for kind in getattr(owner, "__mro__", ()):
+        for key, member in vars(kind).items():
+            method = inspect.unwrap(member) if isinstance(member, _METHODS) else None
+            if isinstance(method, FunctionType):
+                # What a constructor sets cannot be seen through another package's wrapper.
+                packages = {each.__module__.partition(".")[0] for each in (kind, method)}
+                if (key == "__init__" and len(packages) > 1) or _sets(method.__code__, name):
+                    return True
+    return False
 
 
 def _sets(code: CodeType, name: str) -> bool:

@@ -28,8 +28,6 @@ SQUARES = "sum_sq_diff_array" if RAY.is_at_least("2.48") else "std_array"
 LEARNERS_TAKE_THE_CLASS = RAY.is_at_least("2.49")
 # The driver remembers each lifetime sum that it has merged, by an id that set_state() changes.
 MERGES_SUMS_BY_ID = RAY.is_at_least("2.50") and not RAY.is_at_least("2.53")
-# The times of target updates are an attribute of the Learner, and not a metric, which stock saves.
-KEEPS_TARGET_UPDATES = RAY.is_at_least("2.53")
 # The class of every metric.
 STATS = getattr(stats, "StatsBase" if RAY.is_at_least("2.53") else "Stats")
 # IMPALA's thread reads the weights and metrics after its updates, and update() waits for that.

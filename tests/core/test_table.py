@@ -93,3 +93,12 @@ def test_only_a_nightly_may_lack_a_name_of_its_release(theirs):
     for theirs.__version__ in ("2.6.0", "2.7.0a0"):
         with pytest.raises(AttributeError, match="newer"):
             install([row])
+
+
+def test_a_method_that_is_still_called_is_missed_but_a_wrapped_constructor_is_trusted(theirs):
+    exec("class Other:\n def __init__(self):\n  self.kept = self.gone()", vars(theirs))
+    with pytest.raises(AttributeError, match="gone"):
+        install([Name("theirs:Other", "gone", "")])
+    stock = theirs.Other.__init__
+    theirs.Other.__init__ = lambda self: stock(self)
+    install([Name("theirs:Other", "kept", "")])

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import wrapt
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
@@ -81,7 +82,11 @@ def open_in_place(stock: Stock, call: Call, plan: Plan) -> Any:
 
 @functools.cache
 def _install() -> None:
-    install_on_import(BORROWED_NAME, {"comm.torch._needs_cpu_staging": _needs_staging})
+    # Only once it is whole does DeepSpeed know its version.
+    handlers = {"_needs_cpu_staging": _needs_staging}
+    wrapt.register_post_import_hook(
+        lambda _: install_on_import(BORROWED_NAME, handlers), "deepspeed"
+    )
 
 
 def _needs_staging(stock: Stock, tensor: Tensor, group: object = None) -> bool:

@@ -15,6 +15,7 @@ _SYNC = "A synchronize() covers NCCL's calls, so it must cover those in our queu
 _KERNEL = "A kernel of ours, since torch's C++ does not forward this one to a Python group"
 _CHECK = "To check NCCL on the GPUs that the script has chosen since it opened the group"
 _REDUCER = "In manual optimization, Lightning would drive that reducer itself"
+_NO_TIMEOUT = Patch(_C10D, "default_pg_nccl_timeout", "Without NCCL there is none, and stock warns")
 
 ALWAYS = [
     Name(_C, "_current_graph_task_id _current_autograd_node", "Where a backward pass is"),
@@ -37,7 +38,7 @@ ANY_GROUP = [
 ]
 OUR_GROUP = [
     Patch(_C10D, "_new_process_group_helper", "To serve a subgroup whose library cannot start"),
-    Patch(_C10D, "default_pg_nccl_timeout", "Without NCCL there is none, and stock warns"),
+    _NO_TIMEOUT,
     Patch(_C10D, "_shutdown_backend", "It does not close a Python group", before="2.7"),
     Patch(_DDP, "_check_comm_hook", "It allows the bfloat16 hooks only with NCCL"),
     Patch(_DDP, "_register_builtin_comm_hook", "Its C++ float16 hook cannot read our Futures"),
@@ -71,7 +72,7 @@ OUR_GROUP = [
 OUR_GROUP_ON_GPUS = [Patch(_C, "_cuda_synchronize", _SYNC)]
 OUR_GLOO = [Name(f"{_DIST}:ProcessGroupGloo", "_Options", "Chooses where Gloo listens")]
 DEEPSPEEDS_COPIES = Patch(
-    "deepspeed:comm.torch",
+    "deepspeed.comm.torch",
     "_needs_cpu_staging",
     "DeepSpeed's path for Gloo is wrong",
     since="0.19.6",
@@ -84,6 +85,7 @@ BORROWED_NAME = [
 ]
 SERVED = [
     Patch(_C10D, "_new_process_group_helper", "To serve a library that is missing or broken"),
+    _NO_TIMEOUT,
     Patch(f"{_DIST}:TCPStore", "__init__", "To cure a start that cannot work, or explain it"),
     Patch(f"{_DIST}:FileStore", "__init__", "On Windows, to open a path that is not ASCII"),
     Patch(f"{_DIST}.rendezvous", "_rendezvous_error", "To say that a launcher is missing"),

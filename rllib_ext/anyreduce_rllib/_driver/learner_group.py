@@ -179,5 +179,7 @@ class AnyReduceLearnerGroup(LearnerGroup):
 
 @functools.cache
 def _with_anyreduce(own: type) -> type:
+    if issubclass(own, AnyReduceLearnerGroup):
+        return own
     members = {"__module__": own.__module__, "_anyreduce_own_class": own}
     return type(own.__name__, (AnyReduceLearnerGroup, own), members)

@@ -18,7 +18,6 @@ from ray.rllib.utils.replay_buffers.multi_agent_prioritized_episode_buffer impor
 from ray.rllib.utils.replay_buffers.prioritized_episode_buffer import PrioritizedEpisodeReplayBuffer
 
 from anyreduce._adapter import Stock, announce, patch
-from anyreduce_rllib._compat import is_dreamer
 from anyreduce_rllib._stored_state import left_out_on_error
 
 WARM_UP = "num_steps_sampled_before_learning_starts"
@@ -73,11 +72,10 @@ class Replay:
 
     @property
     def _buffer(self) -> Any:
-        """CQL and DreamerV3 never fill the usual one. The latter has one of its own."""
-        algorithm, config = self._algorithm, self._algorithm.config
-        if config.is_offline:
+        """CQL and DreamerV3 never fill the usual one. DreamerV3 has its own, as a subclass may."""
+        if (algorithm := self._algorithm).config.is_offline:
             return None
-        return algorithm.replay_buffer if is_dreamer(config) else algorithm.local_replay_buffer
+        return vars(algorithm).get("replay_buffer", algorithm.local_replay_buffer)
 
     def _sample(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         """Make the TD errors of a multi-agent batch fit the transitions that were sampled."""

@@ -4,25 +4,22 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from ray.rllib.algorithms.appo.appo_learner import APPOLearner
-from ray.rllib.algorithms.impala.impala_learner import IMPALALearner
-from ray.rllib.algorithms.marwil.marwil_learner import MARWILLearner
 from ray.rllib.algorithms.ppo.ppo import LEARNER_RESULTS_KL_KEY
-from ray.rllib.algorithms.ppo.ppo_learner import PPOLearner
-from ray.rllib.algorithms.sac.sac_learner import SACLearner
 from torch import Tensor
 
 from anyreduce._adapter import Backend, gather_objects
 from anyreduce_rllib._compat import is_dreamer
 from anyreduce_rllib._learner.shares import Shares
 
+ENTROPY_SCHEDULERS = "entropy_coeff_schedulers_per_module"
 _KL_COEFFICIENTS = "curr_kl_coeffs_per_module"
-# Attributes with a tensor for each module, whose names are in users' checkpoints. Each comes with
-# the Learners that have it, and the setting at which it starts.
-_ADAPTED: dict[str, tuple[Any, str]] = {
-    _KL_COEFFICIENTS: (PPOLearner | APPOLearner, "kl_coeff"),
-    "curr_log_alpha": (SACLearner, "initial_alpha"),
-    "moving_avg_sqd_adv_norms_per_module": (MARWILLearner, "moving_average_sqd_adv_norm_start"),
+_ALPHAS, _NORMS = "curr_log_alpha", "moving_avg_sqd_adv_norms_per_module"
+# Attributes with a tensor for each module, whose names are in users' checkpoints, and the setting
+# at which each starts. A Learner of the user's may copy one. The table checks that stock has them.
+_STARTS_AT = {
+    _KL_COEFFICIENTS: "kl_coeff",
+    _ALPHAS: "initial_alpha",
+    _NORMS: "moving_average_sqd_adv_norm_start",
 }
 
 Saved = dict[str, dict[str, Any]]
@@ -31,7 +28,7 @@ Saved = dict[str, dict[str, Any]]
 def average_running_means(learner: Any, backend: Backend, shares: Shares) -> None:
     for module_id in shares.with_data():
         running_means: list[Any] = []
-        if isinstance(learner, MARWILLearner):
+        if _NORMS in _adapted(learner):
             running_means = [learner.moving_avg_sqd_adv_norms_per_module[module_id]]
         elif is_dreamer(learner.config):
             actor = learner.module[module_id].actor
@@ -66,16 +63,14 @@ def share_kl_coefficients(learner: Any, backend: Backend, shares: Shares) -> Non
 def train_the_alpha_in_use(learner: Any, module_id: str) -> None:
     """Give the loss the optimizer's alpha. SAC's add_module() makes a separate one for each."""
     optimizer = dict(learner.get_optimizers_for_module(module_id)).get("alpha")
-    if optimizer and isinstance(learner, SACLearner):
+    if optimizer and _ALPHAS in _adapted(learner):
         learner.curr_log_alpha[module_id] = optimizer.param_groups[0]["params"][0]
 
 
 def make_removable(learner: Any, module_id: str) -> None:
     """Create the entries that APPO and IMPALA delete, which exist only after training."""
-    if _KL_COEFFICIENTS in _adapted(learner):
-        learner.curr_kl_coeffs_per_module[module_id]
-    if isinstance(learner, PPOLearner | IMPALALearner):
-        learner.entropy_coeff_schedulers_per_module[module_id]
+    for name in vars(learner).keys() & {_KL_COEFFICIENTS, ENTROPY_SCHEDULERS}:
+        getattr(learner, name)[module_id]
 
 
 def save(learner: Any) -> Saved:
@@ -108,9 +103,8 @@ def load(learner: Any, saved: Mapping[str, Mapping[str, Any]]) -> None:
 
 
 def _adapted(learner: object) -> dict[str, Any]:
-    names = (name for name, (kinds, _) in _ADAPTED.items() if isinstance(learner, kinds))
-    return {name: getattr(learner, name) for name in names}
+    return {name: getattr(learner, name) for name in _STARTS_AT if name in vars(learner)}
 
 
 def _setting(learner: Any, name: str, module_id: str) -> Any:
-    return getattr(learner.config.get_config_for_module(module_id), _ADAPTED[name][1])
+    return learner.config.get_config_for_module(module_id).get(_STARTS_AT[name])

@@ -9,15 +9,11 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ray.rllib.algorithms.appo.appo_learner import APPOLearner
-from ray.rllib.algorithms.dqn.dqn_learner import DQNLearner
-from ray.rllib.algorithms.impala.impala_learner import IMPALALearner
-from ray.rllib.algorithms.ppo.ppo_learner import PPOLearner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 from ray.rllib.utils.schedules.scheduler import Scheduler
 from torch.optim import Optimizer
 
-from anyreduce_rllib._compat import KEEPS_TARGET_UPDATES
+from anyreduce_rllib._learner.coefficients import ENTROPY_SCHEDULERS
 from anyreduce_rllib._learner.modules import name_of, optimizers_in_order
 from anyreduce_rllib._stored_state import saved_if_possible
 
@@ -83,8 +79,7 @@ class Schedules:
 
     def _go_to(self, timestep: int | None) -> None:
         self._timestep = timestep
-        if isinstance(self._learner, PPOLearner | IMPALALearner):
-            entropy = self._learner.entropy_coeff_schedulers_per_module
+        if (entropy := vars(self._learner).get(ENTROPY_SCHEDULERS)) is not None:
             for module_id in self._learner.module.keys():  # noqa: SIM118
                 entropy[module_id].update(timestep=timestep or 0)
 
@@ -189,11 +184,10 @@ def _has_state_dict(scaler: object) -> bool:
 
 
 def _target_updates(learner: object) -> dict[str, int]:
-    if KEEPS_TARGET_UPDATES and isinstance(learner, DQNLearner):  # SAC's is one too.
-        return learner.last_update_ts_by_mid
-    if KEEPS_TARGET_UPDATES and isinstance(learner, APPOLearner):
-        return learner._last_update_ts_by_mid
-    return {}
+    """DQN's and SAC's, or APPO's. Older Rays keep them in the metrics, which stock saves."""
+    own = vars(learner)
+    found: dict[str, int] = own.get("last_update_ts_by_mid", own.get("_last_update_ts_by_mid", {}))
+    return found
 
 
 def _settings_of(group: Mapping[str, Any]) -> Saved:

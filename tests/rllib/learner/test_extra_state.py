@@ -1,5 +1,6 @@
 """What a Learner holds beside its weights survives a restart, and never fails a save."""
 
+import collections
 import copy
 import functools
 import logging.handlers
@@ -210,3 +211,24 @@ def test_a_rollback_also_resets_what_the_state_does_not_yet_have(in_cluster):
     at_first, trained, rolled_back = in_cluster(roll_back_to_before_training)
     assert rolled_back == at_first
     assert all(one != other for one, other in zip(trained, at_first, strict=True))
+
+
+class CopiesPpo(Regression):
+    def build(self):
+        super().build()
+        self.curr_kl_coeffs_per_module = collections.defaultdict(lambda: torch.tensor(0.2))
+
+
+def carry_a_copied_coefficient():
+    config = configure(small_ppo(), "cpu")
+    config._learner_class = CopiesPpo
+    first = build(config)
+    second = type(first)(config=first.config, module_spec=first._module_spec)
+    first._learner.curr_kl_coeffs_per_module["default_policy"].fill_(0.75)
+    second.set_state(first.get_state())
+    return second._learner.curr_kl_coeffs_per_module["default_policy"].item()
+
+
+@pytest.mark.exhaustive
+def test_a_learner_that_copies_ppos_coefficient_has_it_saved(host):
+    assert run(carry_a_copied_coefficient, host=host) == 0.75
