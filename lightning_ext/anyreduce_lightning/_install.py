@@ -13,9 +13,10 @@ from anyreduce_lightning._devices import make_connector, start_scripts
 from anyreduce_lightning._logging import compute_metrics, update_metrics
 from anyreduce_lightning._packages import STRATEGY_NAMES, Package
 from anyreduce_lightning._strategies.base import BaseStrategy, infinite_barrier
-from anyreduce_lightning._strategies.fabric import run_collective, validate_launched
+from anyreduce_lightning._strategies.ddp import run_collective
+from anyreduce_lightning._strategies.fabric import validate_launched
 from anyreduce_lightning._strategies.sigterm import broadcast_signal, note_signal
-from anyreduce_lightning._strategies.trainer import all_gather, is_distributed
+from anyreduce_lightning._strategies.trainer import is_distributed
 
 _EVERY = "In every package"
 _UTILITIES = "In Fabric's utilities, which the Trainer also uses"
@@ -112,7 +113,7 @@ TABLE: Table = {
         Patch(_CONNECTOR, "is_distributed", "One device needs no sampler", is_distributed),
     ],
     _TRAINER + _NO_DISTRIBUTED: [
-        Patch(".core:LightningModule", "all_gather", _NO_GROUP, all_gather, takes="data group"),
+        Patch(".core:LightningModule", "all_gather", _NO_GROUP, run_collective, takes="data group"),
     ],
     _FABRIC: [
         Name(_DDP, "_setup_distributed _set_world_ranks", _RANKS, takes="self"),

@@ -29,7 +29,7 @@ from anyreduce._group import backend_of, current_group, lifetime_of
 from anyreduce._init.api import init_group, init_single_rank
 from anyreduce._launch.api import run_ranks
 from anyreduce._legacy import OldModule
-from anyreduce._log import announce, count, log, summarize
+from anyreduce._log import announce, count, log, note_once, summarize
 from anyreduce._options import (
     BACKEND_VARIABLE,
     DEFAULT_TIMEOUT,
@@ -42,7 +42,7 @@ from anyreduce._patch import Stock, named_arguments, patch, replace, setting
 from anyreduce._plan import announce_once, uses_torch_distributed
 from anyreduce._process.serving import is_serving
 from anyreduce._process.supervisor import Failure, first_cause, is_secondary
-from anyreduce._process.timeouts import POLL_INTERVAL, Stopwatch
+from anyreduce._process.timeouts import POLL_INTERVAL, Stopwatch, polling
 from anyreduce._rendezvous.config import RendezvousConfig, new_token
 from anyreduce._rendezvous.deadline import call_timeout
 from anyreduce._rendezvous.environment import (

@@ -73,7 +73,7 @@ class Name:
 
     def check(self) -> None:
         owner, takes = self.resolve(), self.takes.split()
-        for name in self.names.split():
+        for name in () if isinstance(self, Patch) and self.adds else self.names.split():
             if not (hasattr(owner, name) or _is_set_on_instances(owner, name)):
                 raise AttributeError(f"{self.path} has no {name!r}. ({self.why})")
             found = inspect.signature(getattr(owner, name)).parameters if takes else ()
@@ -99,22 +99,19 @@ class Patch(Name):
     value: object = None
     adds: bool = False
 
-    def check(self) -> None:
-        if not self.adds:
-            super().check()
-
 
 # The rows, under a heading that says when they are in force.
 Table = Mapping[str, Sequence[Name]]
 
 
-def install(*sections: Sequence[Name]) -> None:
+def install(*sections: Sequence[Name], handlers: Mapping[str, Handler] = {}) -> None:
     """Check each row that is for the installed release, and make its patches."""
     for row in filter(lambda row: row.applies, itertools.chain(*sections)):
         row.check()
+        prefix = f"{row.path.partition(':')[2]}." if ":" in row.path else ""
         for name in row.names.split():
-            if isinstance(row, Patch) and row.handler:
-                patch(row.resolve(), name)(row.handler)
+            if isinstance(row, Patch) and (handler := row.handler or handlers.get(prefix + name)):
+                patch(row.resolve(), name)(handler)
             elif isinstance(row, Patch) and row.value is not None:
                 replace(row.resolve(), name, row.value, must_exist=not row.adds)
 
@@ -126,12 +123,8 @@ def install_on_import(rows: Sequence[Name], handlers: Mapping[str, Handler] = {}
     """
 
     def install_row(row: Name, _: object) -> None:
-        prefix = f"{row.path.partition(':')[2]}." if ":" in row.path else ""
         try:
-            install([row])
-            for name in row.names.split() if row.applies else ():
-                if handler := handlers.get(prefix + name):
-                    patch(row.resolve(), name)(handler)
+            install([row], handlers=handlers)
         except (ImportError, AttributeError) as error:
             raise DependencyError(
                 f"{row.package} {version_of(row.package)} lacks something that anyreduce relies "

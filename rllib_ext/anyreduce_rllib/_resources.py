@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 
 import ray
 from ray._private import state, worker
@@ -10,7 +9,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from anyreduce import PlacementError
-from anyreduce._adapter import count, log, this_machine
+from anyreduce._adapter import count, log, polling, this_machine
 from anyreduce_rllib._compat import HAS_IS_ONLINE
 
 _ROUNDING = 1e-6
@@ -46,17 +45,16 @@ def warn_if_gpus_are_taken(config: AlgorithmConfig) -> None:
     needed = (config.num_learners or 0) * (config.num_gpus_per_learner or 0)
     if not needed or ray.util.get_current_placement_group():
         return
-    deadline = time.monotonic() + _BOOKKEEPING_LAG
-    while (free := ray.available_resources().get("GPU", 0)) + _ROUNDING < needed <= cluster_gpus():
-        if time.monotonic() > deadline:
-            log.warning(
-                "The learners need %s and will wait, since only %g of the Ray cluster's are free. "
-                "If an earlier Algorithm holds them, call its stop().",
-                count(needed, "GPU"),
-                free,
-            )
+    for _ in polling(_BOOKKEEPING_LAG, 0.1):
+        free = ray.available_resources().get("GPU", 0)
+        if needed <= free + _ROUNDING or needed > cluster_gpus():
             return
-        time.sleep(0.1)
+    log.warning(
+        "The learners need %s and will wait, since only %g of the Ray cluster's are free. "
+        "If an earlier Algorithm holds them, call its stop().",
+        count(needed, "GPU"),
+        free,
+    )
 
 
 def _refuse_or_wait(shortage: str | None) -> None:

@@ -20,8 +20,8 @@ from anyreduce import OptionError
 from anyreduce._adapter import (
     RAY,
     Options,
-    announce,
     is_serving,
+    note_once,
     parse_device,
     refuse_unknown,
     setting,
@@ -32,7 +32,6 @@ KEY = "anyreduce"
 _MARKER_KEY = "plugin"
 _OPTIONS = ("device", "backend", "reduction", "timeout", "max_restarts")
 _GRID = "grid_search"
-_say_once = functools.cache(announce)
 
 # For patched functions that are given no config: whether the caller's has opted in.
 CALLER_OPTED_IN = ContextVar("caller_opted_in", default=False)
@@ -120,7 +119,7 @@ def served(config: AlgorithmConfig, *, in_place: bool = False) -> AlgorithmConfi
         config = config if in_place else config.copy(copy_frozen=False)
         store(config, {})
         warn_if_untested(RAY)
-        _say_once("anyreduce: RLlib runs as if anyreduce_rllib.configure(config) had been called")
+        note_once("RLlib runs as if anyreduce_rllib.configure(config) had been called")
     return config
 
 

@@ -18,7 +18,7 @@ from anyreduce._adapter import Stock, log, summarize
 from anyreduce_rllib._settings import KEY
 
 T = TypeVar("T")
-_warn_once = functools.cache(log.warning)
+warn_once = functools.cache(log.warning)
 
 
 @contextlib.contextmanager
@@ -27,7 +27,7 @@ def left_out_on_error(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         cause = summarize(error)
-        _warn_once("The state of %s cannot be saved, so it will start afresh: %s", what, cause)
+        warn_once("The state of %s cannot be saved, so it will start afresh: %s", what, cause)
 
 
 def saved_if_possible(what: str, get_state: Callable[[], T]) -> T | None:

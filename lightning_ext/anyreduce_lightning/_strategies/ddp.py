@@ -12,6 +12,7 @@ from anyreduce import Group
 from anyreduce._adapter import (
     DDP_OPTIONS,
     DEFAULT_TIMEOUT,
+    Stock,
     TimeoutLike,
     backend_of,
     broadcast_object,
@@ -127,9 +128,14 @@ def is_on_one_device(strategy: object) -> bool:
     return isinstance(strategy, BaseStrategy) and strategy._is_single_device
 
 
-def or_default_group(group: object, strategy: object) -> object:
+def run_collective(
+    stock: Stock, owner: Any, data: Any, group: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     """Keep a collective from defaulting to torch.distributed.group.WORLD, where there is none."""
-    return "world" if group is None and isinstance(strategy, BaseStrategy) else group
+    is_a_model = isinstance(owner, nn.Module)
+    strategy = (owner.trainer if is_a_model else owner).strategy
+    group = "world" if group is None and isinstance(strategy, BaseStrategy) else group
+    return stock(owner, data, group, *args, **kwargs)
 
 
 class _Gather(torch.autograd.Function):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from anyreduce._adapter import Replica, Stock
-from anyreduce_lightning._strategies.ddp import DataParallel, is_on_one_device, or_default_group
+from anyreduce_lightning._strategies.ddp import DataParallel, is_on_one_device
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies.ddp import DDPStrategy as _Stock
@@ -83,9 +83,3 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 def validate_launched(stock: Stock, fabric: Any) -> None:
     if not is_on_one_device(fabric.strategy):
         stock(fabric)
-
-
-def run_collective(
-    stock: Stock, fabric: Any, data: Any, group: Any = None, *args: Any, **kwargs: Any
-) -> Any:
-    return stock(fabric, data, or_default_group(group, fabric.strategy), *args, **kwargs)

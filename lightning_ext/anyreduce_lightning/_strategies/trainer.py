@@ -1,7 +1,5 @@
 """The part of the strategy that is only for a Trainer."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -9,7 +7,7 @@ from typing_extensions import override
 
 from anyreduce import BackendError
 from anyreduce._adapter import Replica, Stock, backend_of, synchronize_state
-from anyreduce_lightning._strategies.ddp import DataParallel, is_on_one_device, or_default_group
+from anyreduce_lightning._strategies.ddp import DataParallel, is_on_one_device
 from anyreduce_lightning._strategies.sigterm import SigtermHandling
 
 if TYPE_CHECKING:
@@ -48,11 +46,10 @@ class TrainerStrategy(DataParallel, SigtermHandling):
         super().pre_backward(closure_loss)
 
     @override
-    @contextlib.contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        replica = self.model if isinstance(self.model, Replica) else None
-        with replica.no_sync() if replica else super().block_backward_sync():
-            yield
+    def block_backward_sync(self) -> Any:
+        if isinstance(self.model, Replica):
+            return self.model.no_sync()
+        return super().block_backward_sync()
 
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
@@ -94,9 +91,3 @@ class TrainerStrategy(DataParallel, SigtermHandling):
 def is_distributed(stock: Stock, connector: Any) -> bool:
     """Stock counts any DDPStrategy as distributed, which adds a sampler and rules out the Tuner."""
     return not is_on_one_device(connector.strategy) and bool(stock(connector))
-
-
-def all_gather(
-    stock: Stock, module: Any, data: Any, group: Any = None, *args: Any, **kwargs: Any
-) -> Any:
-    return stock(module, data, or_default_group(group, module.trainer.strategy), *args, **kwargs)

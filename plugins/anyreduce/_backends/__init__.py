@@ -1,1 +1,1 @@
-"""The backends: `base` is their interface, and `registry` lists them."""
+"""The backends: `interface` has what they share, and `registry` lists them."""

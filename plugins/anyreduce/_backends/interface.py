@@ -18,13 +18,7 @@ from anyreduce._tensors.aliasing import apart_from, writable
 from anyreduce._tensors.arithmetic import require_reducible
 from anyreduce._tensors.conversions import HOST, empty
 from anyreduce._tensors.descriptions import describe, describe_dtype, describe_sparse
-from anyreduce._tensors.sums import (
-    Factor,
-    reduce_sparse,
-    require_scalable,
-    require_sparse_op,
-    sum_premultiplied,
-)
+from anyreduce._tensors.sums import Factor, reduce_sparse, require_scalable, sum_premultiplied
 from anyreduce._torch.compiling import never_compiled
 
 if TYPE_CHECKING:
@@ -62,7 +56,10 @@ class Backend(Execution, abc.ABC):
 
     def all_reduce_sparse(self, tensor: Tensor, op: str) -> None:
         require_reducible(tensor.dtype, op)
-        require_sparse_op(op)
+        if op not in ("sum", "mean"):
+            raise OptionError(
+                f'op="{op}" is not defined for sparse tensors. Use a sum, or to_dense().'
+            )
         description = f"all_reduce ({op}) of {describe_sparse(tensor)}"
         self._run(description, reduce_sparse, self._all_gather, self.world_size, tensor, op)
 

@@ -1,10 +1,10 @@
 """Registers our groups with torch.distributed, and opens one as the default group."""
 
-import contextlib
 import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
@@ -34,15 +34,12 @@ def open_default_group(plan: Plan, backend: Backend, store: dist.TCPStore) -> Ca
     return closer_of_default_group(backend)
 
 
-@contextlib.contextmanager
-def offering(plan: Plan, backend: Backend, store: dist.TCPStore) -> Iterator[GroupBase]:
+def offering(plan: Plan, backend: Backend, store: dist.TCPStore) -> AbstractContextManager[None]:
     """Inside the block, torch gets a group over `backend` when it asks for `name_in_torch`."""
     _register(name := name_in_torch(plan))
     on_a_gpu = plan.ranks[backend.rank].device.startswith("cuda")
     identity = Identity(name, ("cuda", "cpu") if on_a_gpu else ("cpu", "cuda"))
-    group = ProcessGroup(plan, backend, store, identity)
-    with setting(_next_group, group):
-        yield group
+    return setting(_next_group, ProcessGroup(plan, backend, store, identity))
 
 
 def closer_of_default_group(backend: Backend) -> Callable[[], None]:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import distributed_c10d
 from torch.distributed import distributed_c10d as c10d
 
 from anyreduce._c10d import callbacks, work
@@ -108,7 +107,7 @@ def _by_method(name: str) -> _Serve:
 def _one_by_one(
     kinds: list[str], peers: list[int], tags: list[int], tensors: list[Tensor], group: Any
 ) -> object:
-    if isinstance(distributed_c10d._resolve_process_group(group), ProcessGroup):
+    if isinstance(c10d._resolve_process_group(group), ProcessGroup):
         calls = zip(kinds, zip(tensors, peers, tags, strict=True), strict=True)
         return [getattr(torch.ops._c10d_functional, kind)(*call, group) for kind, call in calls]
     return None

@@ -48,8 +48,10 @@ def _collective(method: Callable[..., Results]) -> Callable[..., dist.Work]:
     def call(group: "ProcessGroup", *args: Any, **kwargs: Any) -> dist.Work:
         opts = kwargs.get("opts", args[-1] if args else None)
         timeout = seconds_of(getattr(opts, "timeout", None))
-        if group.at_first_gpu_call:
-            _report_first_gpu_call(group, args)
+        # Objects travel as bytes, on whichever GPU is current.
+        if (report := group.at_first_gpu_call) and (device := gpu_among(args, floats_only=True)):
+            group.at_first_gpu_call = None
+            report(device)
         caller = caller_of(sys._getframe(), opts)
         if threading.current_thread() is not group.opener and is_for_a_checkpoint(sys._getframe()):
             group = group.for_checkpoints()
@@ -65,13 +67,6 @@ def _collective(method: Callable[..., Results]) -> Callable[..., dist.Work]:
             return started_work(group._backend, lambda: method(group, *args, **kwargs), caller)
 
     return call
-
-
-def _report_first_gpu_call(group: "ProcessGroup", args: Sequence[Any]) -> None:
-    # Objects travel as bytes, on whichever GPU is current.
-    if (device := gpu_among(args, floats_only=True)) and (report := group.at_first_gpu_call):
-        group.at_first_gpu_call = None
-        report(device)
 
 
 @never_compiled()
@@ -122,7 +117,7 @@ class ProcessGroup(GroupBase):
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Results:
         if len({output.numel() for output in outputs[0]}) > 1:  # NCCL allows uneven sizes.
-            self._backend.all_to_all("all_gather", outputs[0], inputs * self._ranks)
+            self._backend.all_to_all("all_gather", outputs[0], inputs * self.size())
         else:
             self._backend.all_gather(outputs[0], inputs[0])
         return outputs[0]
@@ -236,10 +231,6 @@ class ProcessGroup(GroupBase):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    @property
-    def _ranks(self) -> int:
-        return self._backend.world_size
-
     def _reduce_scatter(self, output: Tensor, inputs: list[Tensor], opts: Any) -> None:
         op, factor = _op(opts)
         if factor is None:
@@ -256,8 +247,8 @@ class ProcessGroup(GroupBase):
         return received
 
     def _checked(self, rank: int) -> int:
-        if not 0 <= rank < self._ranks:
-            raise OptionError(f"There is no rank {rank} in a group of {self._ranks}.")
+        if not 0 <= rank < self.size():
+            raise OptionError(f"There is no rank {rank} in a group of {self.size()}.")
         return rank
 
     def _peer(self, rank: int) -> int:
@@ -268,7 +259,7 @@ class ProcessGroup(GroupBase):
 
     def _only(self, tensor: Tensor, rank: int | None) -> list[Tensor]:
         """Return a list with `tensor` at `rank`, and empty tensors elsewhere."""
-        return [tensor if i == rank else tensor.new_empty(0) for i in range(self._ranks)]
+        return [tensor if i == rank else tensor.new_empty(0) for i in range(self.size())]
 
     def _split(self, tensor: Tensor, rows: Sequence[int] = ()) -> list[Tensor]:
         """Return a view for each rank: of so many `rows` each, or else all of one size."""
@@ -277,11 +268,11 @@ class ProcessGroup(GroupBase):
             return list(tensor.split(list(rows)))
         if tensor.is_contiguous():
             tensor = tensor.view(-1)
-        if len(tensor) % self._ranks:
+        if len(tensor) % self.size():
             raise OptionError(
-                f"A tensor of length {len(tensor)} cannot be split among {self._ranks} ranks."
+                f"A tensor of length {len(tensor)} cannot be split among {self.size()} ranks."
             )
-        return list(tensor.tensor_split(self._ranks))
+        return list(tensor.tensor_split(self.size()))
 
 
 def _op(opts: Any) -> tuple[str, Factor | None]:

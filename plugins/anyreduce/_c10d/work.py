@@ -33,15 +33,12 @@ from anyreduce._torch.private import is_profiling
 # By default DDP fills its buckets to this size or more, so a smaller one is its last, and has
 # nothing left to overlap with.
 _SMALL_BUCKET = 1 << 20
+_bindings: Any = torch._C._distributed_c10d
 # In this mode, from torch 2.6, a compiled graph waits for the call through a registry of C++.
-_graph_will_wait = getattr(
-    torch._C._distributed_c10d, "_allow_inflight_collective_as_graph_input", lambda: False
-)
-
+_graph_will_wait = getattr(_bindings, "_allow_inflight_collective_as_graph_input", lambda: False)
 
 Results = Sequence[Tensor]
 
-_bindings: Any = torch._C._distributed_c10d
 # One of torch's own. C++ callers cannot reach result() of a Python subclass, and once its Python
 # half is freed they wait on it for ever.
 work_from: Callable[[object], dist.Work] = _bindings._create_work_from_future

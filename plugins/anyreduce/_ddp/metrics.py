@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,15 +16,13 @@ from anyreduce._table import install_on_import
 from anyreduce._torch.table import OUR_AVERAGING
 
 
-@contextlib.contextmanager
-def redirect_torchmetrics(backend: Backend) -> Iterator[None]:
+def redirect_torchmetrics(backend: Backend) -> contextlib.ExitStack:
     """Have metrics sync over `backend`, as they would over a default process group.
 
     The class is changed and not its instances, so none is missed and none is pickled with ours.
     """
     if importlib.util.find_spec("torchmetrics") is None:
-        yield
-        return
+        return contextlib.ExitStack()
     from torchmetrics.metric import Metric, jit_distributed_available
 
     install_on_import(OUR_AVERAGING)
@@ -43,8 +41,7 @@ def redirect_torchmetrics(backend: Backend) -> Iterator[None]:
             distributed_available = lambda: True  # noqa: E731
         stock(self, dist_sync_fn, process_group, should_sync, distributed_available)
 
-    with replace(Metric, "sync", sync):
-        yield
+    return replace(Metric, "sync", sync)
 
 
 def _gather_uneven(backend: Backend, tensor: Tensor, group: object = None) -> list[Tensor]:

@@ -122,9 +122,5 @@ def host_id() -> str:
 def built_with() -> tuple[str, ...]:
     if not dist.is_available():
         return ()
-    parts = {
-        "distributed": True,
-        "nccl": dist.is_nccl_available(),
-        "gloo": dist.is_gloo_available(),
-    }
-    return tuple(name for name, present in parts.items() if present)
+    libraries = {"nccl": dist.is_nccl_available(), "gloo": dist.is_gloo_available()}
+    return ("distributed", *(name for name, present in libraries.items() if present))

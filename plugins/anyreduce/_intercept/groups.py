@@ -105,14 +105,8 @@ def _options(call: Call, libraries: set[str]) -> Options:
 def _roll_call(call: Call, options: Options, own: _Report) -> tuple[list[_Report], dist.Store]:
     if call["group_size"] == 1:
         return [own], call["store"]
-
-    def stock_keys(rank: int) -> list[str]:
-        """Gloo's key for a rank's address, and NCCL's for the id that rank 0 makes."""
-        keys = [f"cpu//0/{rank}", f"cuda//0/{rank}", *["cuda//0"] * (rank == 0)]
-        return [f"/{key}" for key in keys]
-
     store = dist.PrefixStore(call["group_name"], call["store"])
-    roll_call = RollCall(store, call["group_rank"], call["group_size"], options.timeout, stock_keys)
+    roll_call = RollCall(store, call["group_rank"], call["group_size"], options.timeout)
     reports, fresh = roll_call.gather(msgspec.to_builtins(own))
     return msgspec.convert(reports, list[_Report]), fresh
 

@@ -52,7 +52,7 @@ def check_at_first_step(optimizer: ModuleType) -> None:
     @functools.cache
     def check() -> None:
         if report_use():
-            require_no_separate_copies(_folder(), int(os.environ["WORLD_SIZE"]))
+            require_no_separate_copies(os.environ[EXITS_VARIABLE], int(os.environ["WORLD_SIZE"]))
 
     def before_step(*_: object) -> None:
         if not torch.compiler.is_compiling():
@@ -65,11 +65,11 @@ def report_use() -> bool:
     """Tell the job which GPUs this rank has used, and return whether there are any."""
     import torch
 
-    if is_marked(_folder(), JOINED) or not torch.cuda.is_initialized():
+    if is_marked(os.environ[EXITS_VARIABLE], JOINED) or not torch.cuda.is_initialized():
         return False
     gpus = range(torch.cuda.device_count())
     use = _use_of(int(os.environ["RANK"]), filter(torch.cuda.max_memory_allocated, gpus))
-    save_record(_folder(), use.rank, use)
+    save_record(os.environ[EXITS_VARIABLE], use.rank, use)
     return bool(use.used)
 
 
@@ -131,7 +131,3 @@ def _use_of(rank: int, indices: Iterable[int]) -> GpuUse:
     available = max(machine.gpu_count, int(os.environ.get(GPUS_VARIABLE, 0)))
     used = list(map(machine.physical_gpu, indices))
     return GpuUse(rank, host_id(), used, available, has_distributed=bool(built_with()))
-
-
-def _folder() -> str:
-    return os.environ[EXITS_VARIABLE]

@@ -7,7 +7,7 @@ served. So every key has a fresh name, and no rank relies on what it remembers.
 import json
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from datetime import timedelta
 from typing import Any
 
@@ -46,18 +46,9 @@ def can_poll(store: dist.Store) -> bool:
 
 
 class RollCall:
-    """`stock_keys(rank)` are those that a rank would set if it opened stock's group."""
-
-    def __init__(
-        self,
-        store: dist.Store,
-        rank: int,
-        world_size: int,
-        timeout: float,
-        stock_keys: Callable[[int], list[str]],
-    ) -> None:
+    def __init__(self, store: dist.Store, rank: int, world_size: int, timeout: float) -> None:
         self._store, self._rank, self._world_size = store, rank, world_size
-        self._stock_keys, self._name = stock_keys, new_token()
+        self._name = new_token()
         self._deadline, self._stopwatch = Deadline(timeout, "to join"), Stopwatch()
         self._launched = is_launched_as(rank, world_size)
         # One launcher's ranks are served alike, and may well be slow.
@@ -105,7 +96,7 @@ class RollCall:
         store, waited = self._store, self._stopwatch.read()
         require_not_exited(range(self._world_size), has_exited if self._launched else None)
         if waited > _GRACE and (
-            unserved := [r for r in missing if any(store.check([k]) for k in self._stock_keys(r))]
+            unserved := [r for r in missing if any(store.check([k]) for k in _stock_keys(r))]
         ):
             raise NotServedError(unserved)
         if waited > _NOTE_AFTER and missing and not self._noted:
@@ -119,3 +110,9 @@ class RollCall:
         except CollectiveError:
             store.wait([f"anyreduce/{new_token()}"], timedelta(milliseconds=1))  # Stock's error.
         time.sleep(min(waited / 10 + 0.001, 0.05))
+
+
+def _stock_keys(rank: int) -> list[str]:
+    """What a rank sets if it opens stock's group: Gloo's address, and NCCL's id on rank 0."""
+    keys = [f"cpu//0/{rank}", f"cuda//0/{rank}", *["cuda//0"] * (rank == 0)]
+    return [f"/{key}" for key in keys]

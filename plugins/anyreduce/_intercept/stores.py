@@ -85,14 +85,10 @@ def _start(stock: Stock, call: dict[str, Any]) -> None:
             if "RANK" not in os.environ:  # A rank's launcher has said it, if it is torch's.
                 note_once("TCPStore uses its older server: torch was built without libuv")
             return _start(stock, call | {"use_libuv": False})
-        if call.get("is_master") and (taken := _taken(call)):
+        is_ours = "master_listen_fd" in call or not 0 < call["port"] < 65536
+        if call.get("is_master") and not is_ours and (taken := describe_taken(call["port"])):
             add_advice(error, f"{taken}. End that, or {_how_to_change(call['port'])}.")
         raise
-
-
-def _taken(call: dict[str, Any]) -> str | None:
-    is_ours = "master_listen_fd" in call or not 0 < call["port"] < 65536
-    return None if is_ours else describe_taken(call["port"])
 
 
 def _how_to_change(port: int) -> str:

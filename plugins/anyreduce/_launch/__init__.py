@@ -1,1 +1,1 @@
-"""Starts the ranks of a job: `function` for launch(), and `script` for `anyreduce run`."""
+"""Starts the ranks of a job: `api` for launch(), and `script` for `anyreduce run`."""

@@ -47,7 +47,6 @@ class Timesheet:
 
     def __init__(self, rank: int, folder: str) -> None:
         self._stats, self._folder = RankStats(rank), folder
-        self._gpu: torch.device | None = None
         self._lock = threading.RLock()
         self._began = self._saved = 0.0
 
@@ -55,8 +54,8 @@ class Timesheet:
         """Wait for the work that makes `tensors`, which counts as no part of the call."""
         for gpu in gpus_of(tensors):
             torch.cuda.current_stream(gpu).record_event().synchronize()
-            if self._gpu is None:
-                self._gpu, facts = gpu, facts_of(gpu)
+            if self._stats.device == "cpu":
+                facts = facts_of(gpu)
                 self._stats.device = f"GPU {facts.physical_gpu}, {facts.gpu_name}"
 
     def enter(self, seconds: float, waiting: float) -> None:

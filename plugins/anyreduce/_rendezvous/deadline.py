@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import math
 import signal
 import socket
@@ -20,11 +21,8 @@ WARN_AFTER = 60.0
 _signal_pipe: tuple[socket.socket, socket.socket] | None = None
 _ctrl_c_presses = 0
 _call_timeout = contextvars.ContextVar[float | None]("call_timeout", default=None)
-
-
-def call_timeout(seconds: float | None) -> "contextlib._GeneratorContextManager[None]":
-    """Use this timeout in place of the group's, for this thread's calls inside the block."""
-    return setting(_call_timeout, seconds)
+# In its block, this thread's calls have the given timeout in place of the group's.
+call_timeout = functools.partial(setting, _call_timeout)
 
 
 def timeout_of_call(default: float) -> float:

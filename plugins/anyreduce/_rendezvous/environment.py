@@ -65,16 +65,12 @@ def read_ranks() -> tuple[int, int, int]:
     return rank, read_integer("LOCAL_RANK", default=rank), world_size
 
 
-def read_address() -> tuple[str, int]:
+def config_from_environment(rank: int, world_size: int, timeout: float) -> RendezvousConfig:
+    local_world_size = read_integer("LOCAL_WORLD_SIZE", default=0)
     address, port = _text("MASTER_ADDR"), read_integer("MASTER_PORT")
     if not 0 < port < 65536:
         raise OptionError(f"MASTER_PORT={port} is not a port. Use a number from 1 to 65535.")
-    return address, port
-
-
-def config_from_environment(rank: int, world_size: int, timeout: float) -> RendezvousConfig:
-    local_world_size = read_integer("LOCAL_WORLD_SIZE", default=0)
-    return config_from_address(rank, world_size, *read_address(), local_world_size, timeout)
+    return config_from_address(rank, world_size, address, port, local_world_size, timeout)
 
 
 def is_launched_as(rank: int, world_size: int) -> bool:

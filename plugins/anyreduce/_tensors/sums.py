@@ -17,11 +17,6 @@ Factor = float | Tensor
 _CHUNK_BYTES = 4 << 20
 
 
-def require_sparse_op(op: str) -> None:
-    if op not in ("sum", "mean"):
-        raise OptionError(f'op="{op}" is not defined for sparse tensors. Use a sum, or to_dense().')
-
-
 def reduce_sparse(all_gather: AllGather, ranks: int, tensor: Tensor, op: str) -> None:
     """Reduce a tensor such as the gradient of an embedding. Only its entries travel."""
 

@@ -16,7 +16,7 @@ from ray.train._internal.worker_group import Worker, construct_metadata
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from anyreduce import AnyReduceError, CollectiveError
-from anyreduce._adapter import is_timeout, log, summarize
+from anyreduce._adapter import is_timeout, log, replace, summarize
 from anyreduce_rllib._compat import COUNTS_ANSWERS, KNOWS_ITS_INDEX
 from anyreduce_rllib._driver.actor_manager import LearnerManager, cause_of
 from anyreduce_rllib._learner.mixin import join_new_group, sync_of
@@ -88,15 +88,13 @@ class Restarts:
         return cast(LearnerManager, self._learners.manager)  # Each restart makes a new one.
 
     def _recover(self, error: BaseException) -> None:
-        self._is_restarting = True
         try:
-            while failure := self._restart(error):
-                error = failure
+            with replace(self, "_is_restarting", True):
+                while failure := self._restart(error):
+                    error = failure
         except BaseException as raised:
             self._raised = raised
             raise
-        finally:
-            self._is_restarting = False
 
     def _restart(self, error: BaseException) -> BaseException | None:
         """Return what this restart failed with. Raise if a restart is no cure for `error`."""

@@ -133,13 +133,9 @@ class BackgroundUpdates:
 
     def _gather_timesteps(self, timesteps: object) -> list[Any]:
         """Gather each learner's timesteps, or None from one that is pausing."""
-        self._waiting_since = time.monotonic()
-        try:
-            # The user may be between calls of train().
-            with call_timeout(math.inf):
-                return gather_objects(self._backend, timesteps)
-        finally:
-            self._waiting_since = None
+        # The user may be between calls of train().
+        with replace(self, "_waiting_since", time.monotonic()), call_timeout(math.inf):
+            return gather_objects(self._backend, timesteps)
 
     def _raise_any_failure(self) -> None:
         if self._failure:

@@ -160,7 +160,10 @@ class LearnerSync:
     @contextlib.contextmanager
     def _one_update(self) -> Iterator[None]:
         before = self._backend.seconds, time.perf_counter()
-        with self.reporting_errors(), self._undoable():
+        with self.reporting_errors():
+            if self.has_peers and Settings.of(self._learner.config).max_restarts:
+                state = self._learner.get_state(not_components=COMPONENT_METRICS_LOGGER)
+                self._before_failed_update = copy.deepcopy(state)
             try:
                 yield
             finally:
@@ -168,17 +171,10 @@ class LearnerSync:
             ended.uneven_shards.end_update()
             if self.has_peers and self._updates_so_far % _UPDATES_BETWEEN_CHECKS == 0:
                 _require_one_model(self.group, self._named_parameters())
+        self._before_failed_update = None
         self._updates_so_far += 1
         communicating, busy = self._backend.seconds - before[0], time.perf_counter() - before[1]
         self._timings = self._timings[0] + communicating, self._timings[1] + busy
-
-    @contextlib.contextmanager
-    def _undoable(self) -> Iterator[None]:
-        if self.has_peers and Settings.of(self._learner.config).max_restarts:
-            state = self._learner.get_state(not_components=COMPONENT_METRICS_LOGGER)
-            self._before_failed_update = copy.deepcopy(state)
-        yield
-        self._before_failed_update = None
 
     def _overwrite_state(self, state: State) -> None:
         self._learner._weights_seq_no = 0  # So that it takes the state's own sequence number.

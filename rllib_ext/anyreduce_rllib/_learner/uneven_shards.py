@@ -4,7 +4,6 @@ Each learner takes as many as the one with the most, also if it has no data.
 """
 
 import enum
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +11,9 @@ from typing import Any
 import torch
 from ray.rllib.policy.sample_batch import SampleBatch
 
-from anyreduce._adapter import Backend, Stock, log
+from anyreduce._adapter import Backend, Stock
 from anyreduce_rllib._compat import AGREES_ON_UPDATES
-
-_warn_once = functools.cache(log.warning)
+from anyreduce_rllib._stored_state import warn_once
 
 
 class _Next(enum.IntEnum):
@@ -34,7 +32,7 @@ class UnevenShards:
         self._agreed = _Next.TRAIN
 
     def most_minibatches(self, own: int) -> int:
-        if not self._needed or self._vote(_Next.TRAIN) != _Next.TRAIN:
+        if self._vote(_Next.TRAIN) != _Next.TRAIN:
             return own
         most = torch.tensor(own, device="cpu")
         self._backend.all_reduce(most, "max")
@@ -42,9 +40,9 @@ class UnevenShards:
 
     def may_train(self) -> bool:
         """Vote before each minibatch, since a stream of offline data may end early for one."""
-        if not self._needed or self._vote(_Next.TRAIN) == _Next.TRAIN:
+        if self._vote(_Next.TRAIN) == _Next.TRAIN:
             return True
-        _warn_once(
+        warn_once(
             "Another learner has run out of minibatches, so this one leaves out the rest of its "
             "own. Newer releases of Ray even them out."
         )
@@ -52,18 +50,17 @@ class UnevenShards:
 
     def may_finish(self) -> bool:
         """Vote after the last minibatch. Return False if a learner has skipped the update."""
-        if self._needed and self._vote(_Next.FINISH) == _Next.RETURN:
+        if self._vote(_Next.FINISH) == _Next.RETURN:
             return False
         self._agreed = _Next.TRAIN
         return True
 
     def end_update(self) -> None:
-        if self._needed:
-            self._vote(_Next.RETURN)
+        self._vote(_Next.RETURN)
 
     def _vote(self, own: _Next) -> _Next:
         # A learner that has voted for less is not there for another vote.
-        if self._agreed == _Next.TRAIN:
+        if self._needed and self._agreed == _Next.TRAIN:
             votes = torch.tensor(int(own), device="cpu")
             self._backend.all_reduce(votes, "min")
             self._agreed = _Next(int(votes))

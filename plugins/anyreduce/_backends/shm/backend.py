@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +15,7 @@ from anyreduce._backends.execution import Transfer
 from anyreduce._backends.interface import Backend, BackendContext
 from anyreduce._backends.shm.buffer import CURRENT, SharedBuffer, buffer_bytes
 from anyreduce._backends.shm.p2p import PointToPoint
-from anyreduce._backends.shm.reducing import lanes_for, reduce, schedule, slot_bytes_for
+from anyreduce._backends.shm.reducing import reduce, schedule, slot_bytes_for
 from anyreduce._backends.shm.system import connect_mesh, share_memory
 from anyreduce._errors import CollectiveError
 from anyreduce._log import descriptor_advice, summarize
@@ -73,7 +72,6 @@ class Shm(Backend):
         rank: int,
         names: Sequence[int],
         timeout: float,
-        *,
         secret: str,
         reduction: str = "cpu",
     ) -> "Shm":
@@ -92,23 +90,20 @@ class Shm(Backend):
         with contextlib.ExitStack() as on_failure:
             signals = connect_mesh(rendezvous, on_failure)
             self._p2p = PointToPoint(rank, names, connect_mesh(rendezvous, on_failure))
-            size = buffer_bytes(world_size, lanes_for(self._schedule), self.chunk_bytes)
+            lanes = 1 + len(self._schedule.rounds)  # The ranks' values, and each round's results.
+            size = buffer_bytes(world_size, lanes, self.chunk_bytes)
             memory = share_memory(rendezvous, signals, size)
             rendezvous.gather()  # On Windows the memory goes when the last rank that has it exits.
             on_failure.pop_all()
         self._mesh = PeerMonitor(rank, names)
         for peer, sock in signals.items():
             self._mesh.connections.add(peer, sock)
-        self._buffer = SharedBuffer(
-            rank, world_size, self._mesh, self.queue, memory, self.chunk_bytes
-        )
+        self._buffer = SharedBuffer(self._mesh, self.queue, memory, self.chunk_bytes)
 
     @override
     def new_group(self, store: "Store", rank: int, names: Sequence[int], timeout: float) -> Backend:
-        connect = functools.partial(self.through_store, store, rank, names, timeout)
-        return self._mesh.run(
-            lambda: connect(secret=self._token, reduction=self._reduction), timeout
-        )
+        place = store, rank, names, timeout, self._token, self._reduction
+        return self._mesh.run(lambda: self.through_store(*place), timeout)
 
     @override
     def monitor_calls(self) -> None:

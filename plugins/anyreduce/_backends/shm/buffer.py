@@ -39,15 +39,10 @@ class SharedBuffer(PinnedMemory):
     """
 
     def __init__(
-        self,
-        rank: int,
-        world_size: int,
-        mesh: PeerMonitor,
-        queue: CallQueue,
-        memory: mmap.mmap,
-        slot_bytes: int,
+        self, mesh: PeerMonitor, queue: CallQueue, memory: mmap.mmap, slot_bytes: int
     ) -> None:
-        self.rank, self.world_size, self.slot_bytes = rank, world_size, slot_bytes
+        world_size = 1 + len(mesh.connections.inbox)
+        self.rank, self.world_size, self.slot_bytes = mesh.rank, world_size, slot_bytes
         self.first_wait = 0.0
         self._mesh, self._queue = mesh, queue
         # The tensor keeps the mapping alive, and the last view of it to go unmaps it.

@@ -64,11 +64,6 @@ def _shared_out(ranks: Sequence[int]) -> list[Task]:
     return [Task(rank, ranks, share, len(ranks)) for share, rank in enumerate(ranks)]
 
 
-def lanes_for(schedule: Schedule) -> int:
-    """Count the lanes: one for the ranks' own values, and one for each round's results."""
-    return 1 + len(schedule.rounds)
-
-
 def slot_bytes_for(schedule: Schedule) -> int:
     """Return the size of a slot. For each that a GPU fills or empties, the host waits once."""
     if schedule.on_host:

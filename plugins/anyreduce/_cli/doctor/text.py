@@ -1,6 +1,6 @@
 """Formats doctor's report, in ASCII and without colour so that any console shows it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tabulate import tabulate
 
@@ -112,8 +112,7 @@ def describe_ranks(devices: Sequence[str]) -> str:
     return f"{count(len(devices), 'rank')} on {', '.join(dict.fromkeys(devices))}"
 
 
-def _pairs(rows: Iterable[tuple[str, str]]) -> str:
-    rows = list(rows)
+def _pairs(rows: Sequence[tuple[str, str]]) -> str:
     width = WIDTH - max(len(label) for label, _ in rows) - 2
     wrapped = [(label, fill(text, width)) for label, text in rows]
     return tabulate(wrapped, tablefmt="plain", disable_numparse=True)

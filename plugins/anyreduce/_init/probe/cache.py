@@ -91,7 +91,7 @@ def fingerprint() -> str:
         # NCCL has a wheel of its own, and to upgrade that is a common cure.
         list(map(installed_version, ("anyreduce", nccl_wheel))),
         list(map(_contents, ("/etc/nccl.conf", "~/.nccl.conf", os.getenv("NCCL_CONF_FILE", "")))),
-        _locked_memory_limit(),
+        psutil.Process().rlimit(psutil.RLIMIT_MEMLOCK) if psutil.LINUX else None,
         {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)},
         psutil.boot_time() // 60,  # Windows reports it with a jitter of a second.
         dev_shm_bytes(),
@@ -149,10 +149,6 @@ def _contents(path: str) -> str | None:
     with contextlib.suppress(OSError):
         return Path(os.path.expanduser(path)).read_bytes().hex()
     return None
-
-
-def _locked_memory_limit() -> object:
-    return psutil.Process().rlimit(psutil.RLIMIT_MEMLOCK) if psutil.LINUX else None
 
 
 def _path(key: str) -> Path:
