@@ -158,6 +158,7 @@ def test_the_page_names_only_files_that_exist():
     ]
 
 
+@pytest.mark.slow
 def test_no_import_by_name_hides_a_circle_from_the_linter():
     """The linter cannot see these, so each new one needs a look."""
     by_name = {
