@@ -4,7 +4,6 @@ That state must never fail a save that stock could make.
 """
 
 import contextlib
-import copy
 import functools
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -39,8 +38,9 @@ def saved_if_possible(what: str, get_state: Callable[[], T]) -> T | None:
 
 def with_own_metrics(state: Mapping[str, Any]) -> dict[str, Any]:
     """Copy the metrics in `state`. Older Rays share their lists with it, and go on adding."""
-    metrics = state.keys() & {COMPONENT_METRICS_LOGGER}
-    return {**state, **{name: copy.deepcopy(state[name]) for name in metrics}}
+    names = state.keys() & {COMPONENT_METRICS_LOGGER}
+    # deepcopy() refuses a tensor with a graph, such as the TD errors of an update that failed.
+    return {**state, **{name: cloudpickle.loads(cloudpickle.dumps(state[name])) for name in names}}
 
 
 def extra_state(state: Mapping[str, Any]) -> Any:
