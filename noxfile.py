@@ -179,7 +179,7 @@ def middle_ray(session: nox.Session) -> None:
 @nox.session
 def every_ray(session: nox.Session) -> None:
     """PPO and APPO on each minor release of Ray, or on those after --. Python 3.12 at most."""
-    install(session, *TEST_TOOLS)
+    install(session, DREAMER_NEEDS, *TEST_TOOLS)
     failed = []
     for release in session.posargs or OLDER_RAYS:
         undeclared = ["pydantic"] if release == "2.51" else []  # Stock fails to import without it.

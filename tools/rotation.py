@@ -20,8 +20,8 @@ def _in_parts(name: str, command: str, count: int) -> dict[str, str]:
 SLICES = {
     **_in_parts("exhaustive", "tests -- -m exhaustive", EXHAUSTIVE_SLICES),
     **{
-        f"rays-from-{OLDER_RAYS[first]}": f"every_ray -- {' '.join(OLDER_RAYS[first : first + 3])}"
-        for first in range(0, len(OLDER_RAYS), 3)
+        f"rays-from-{OLDER_RAYS[first]}": f"every_ray -- {' '.join(OLDER_RAYS[first : first + 2])}"
+        for first in range(0, len(OLDER_RAYS), 2)
     },
     "old-frameworks": "old_frameworks -- -m 'old_releases and not quick'",
     "middle-ray": "middle_ray",
