@@ -36,6 +36,7 @@ class Name:
         takes: The parameters that we rely on, in their order, with spaces between them.
         since: The first release of the owner's package that has them, if some lack them.
         before: The first release that no longer has them.
+        adds: Whether we add them where stock lacks them, so that only the owner is checked.
     """
 
     owner: object
@@ -45,6 +46,7 @@ class Name:
     takes: str = ""
     since: str = ""
     before: str = ""
+    adds: bool = False
 
     @property
     def path(self) -> str:
@@ -68,12 +70,16 @@ class Name:
         is_too_old = self.since and not is_at_least(package, self.since)
         return not (is_too_old or (self.before and is_at_least(package, self.before)))
 
+    def key(self, name: str) -> str:
+        """Return "Class.name", or the name alone if the owner is a module."""
+        return f"{self.path.partition(':')[2]}.{name}".lstrip(".")
+
     def resolve(self) -> Any:
         return pkgutil.resolve_name(self.owner) if isinstance(self.owner, str) else self.owner
 
     def check(self) -> None:
         owner, takes = self.resolve(), self.takes.split()
-        for name in () if isinstance(self, Patch) and self.adds else self.names.split():
+        for name in () if self.adds else self.names.split():
             if not (hasattr(owner, name) or _is_set_on_instances(owner, name)):
                 raise AttributeError(f"{self.path} has no {name!r}. ({self.why})")
             found = inspect.signature(getattr(owner, name)).parameters if takes else ()
@@ -91,13 +97,11 @@ class Patch(Name):
     Attributes:
         handler: Called in place of each, as `handler(stock, *arguments)`.
         value: Or else, what takes the place of each.
-        adds: Whether stock may lack them.
     """
 
     handler: Handler | None = None
     _: dataclasses.KW_ONLY
     value: object = None
-    adds: bool = False
 
 
 # The rows, under a heading that says when they are in force.
@@ -108,10 +112,9 @@ def install(*sections: Sequence[Name], handlers: Mapping[str, Handler] = {}) -> 
     """Check each row that is for the installed release, and make its patches."""
     for row in filter(lambda row: row.applies, itertools.chain(*sections)):
         row.check()
-        prefix = f"{row.path.partition(':')[2]}." if ":" in row.path else ""
         for name in row.names.split():
-            if isinstance(row, Patch) and (handler := row.handler or handlers.get(prefix + name)):
-                patch(row.resolve(), name)(handler)
+            if isinstance(row, Patch) and (call := row.handler or handlers.get(row.key(name))):
+                patch(row.resolve(), name)(call)
             elif isinstance(row, Patch) and row.value is not None:
                 replace(row.resolve(), name, row.value, must_exist=not row.adds)
 
@@ -119,8 +122,10 @@ def install(*sections: Sequence[Name], handlers: Mapping[str, Handler] = {}) -> 
 def install_on_import(rows: Sequence[Name], handlers: Mapping[str, Handler] = {}) -> None:
     """Install each row once the program has imported the public package that it belongs to.
 
-    The core's table lies beneath its handlers, so they are given here, by "Class.name" or "name".
+    The core's table lies beneath its handlers, so they are given here, by `Name.key`.
     """
+    if unknown := handlers.keys() - {row.key(name) for row in rows for name in row.names.split()}:
+        raise KeyError(f"No row declares a patch of {sorted(unknown)}.")
 
     def install_row(row: Name, _: object) -> None:
         try:
@@ -145,7 +150,8 @@ def _is_set_on_instances(owner: object, name: str) -> bool:
             method = inspect.unwrap(member) if isinstance(member, _METHODS) else None
             if isinstance(method, FunctionType):
                 # What a constructor sets cannot be seen through another package's wrapper.
-                packages = {each.__module__.partition(".")[0] for each in (kind, method)}
+                homes = filter(None, (kind.__module__, method.__module__))  # None if generated.
+                packages = {home.partition(".")[0] for home in homes}
                 if (key == "__init__" and len(packages) > 1) or _sets(method.__code__, name):
                     return True
     return False

@@ -18,10 +18,6 @@ class Dependency:
     oldest: str
     newest: str  # That was tested. pyproject.toml has no upper bounds, so pip never downgrades.
 
-    @property
-    def version(self) -> str:
-        return version_of(self.package)
-
     def is_at_least(self, release: str) -> bool:
         return is_at_least(self.package, release)
 
@@ -33,7 +29,7 @@ class Dependency:
             if not self.is_at_least(self.oldest):
                 raise DependencyError(
                     f"anyreduce needs {self.package} {self.oldest} or newer, and this is "
-                    f"{self.version}.\n{install}"
+                    f"{version_of(self.package)}.\n{install}"
                 )
             yield
         except DependencyError:
@@ -48,8 +44,8 @@ class Dependency:
                 missing.name = name  # As of any ImportError. Our others have none.
                 raise missing from error
             raise DependencyError(
-                f"{self.package} {self.version} lacks something that anyreduce relies on, and "
-                f"training could go wrong without it: {error}\nUpdate anyreduce, or run: "
+                f"{self.package} {version_of(self.package)} lacks something that anyreduce relies "
+                f"on, and training could go wrong without it: {error}\nUpdate anyreduce, or run: "
                 f'pip install "{self.requirement}=={self.newest}.*"'
             ) from error
 
@@ -64,10 +60,10 @@ ADAPTERS = {"lightning": ("lightning", "pytorch_lightning"), "rllib": ("ray",)}
 @functools.cache
 def warn_if_untested(dependency: Dependency) -> None:
     """Warn, once in each process, of a release newer than any that was tested."""
-    if _release(dependency.version)[:2] > _release(dependency.newest):
+    if _release(version := version_of(dependency.package))[:2] > _release(dependency.newest):
         warnings.warn(
             f"anyreduce was tested up to {dependency.package} {dependency.newest}, and this is "
-            f"{dependency.version}. If something fails, update anyreduce or go back to that.",
+            f"{version}. If something fails, update anyreduce or go back to that.",
             stacklevel=3,
         )
 

@@ -102,3 +102,20 @@ def test_a_method_that_is_still_called_is_missed_but_a_wrapped_constructor_is_tr
     stock = theirs.Other.__init__
     theirs.Other.__init__ = lambda self: stock(self)
     install([Name("theirs:Other", "kept", "")])
+
+
+def test_a_generated_constructor_is_checked_like_any_other(theirs):
+    exec("def __init__(self):\n self.made = 1", generated := {})
+    theirs.Stock.__init__ = generated["__init__"]
+    assert theirs.Stock.__init__.__module__ is None
+    install([Name("theirs:Stock", "made kept", "")])
+    with pytest.raises(AttributeError, match="has no 'renamed'"):
+        install([Name("theirs:Stock", "renamed", "")])
+
+
+def test_a_handler_that_fits_no_row_is_refused(theirs):
+    rows = [Patch("theirs:Stock", "method", "")]
+    with pytest.raises(KeyError, match=r"Stock\.metod"):
+        install_on_import(rows, {"Stock.metod": lambda *_: 2})
+    install_on_import(rows, {"Stock.method": lambda *_: 2})
+    assert theirs.Stock().method(0, 0) == 2

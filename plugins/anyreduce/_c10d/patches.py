@@ -33,7 +33,6 @@ def install_patches() -> None:
         "Work.wait": work.wait,
         **{f"Work.{name}": work.redirected for name in work.WORK_METHODS},
         "Reducer._set_forward_pass_work_handle": work.set_forward_pass_work,
-        "_cuda_synchronize": work.synchronize,
         "_accelerator_synchronizeDevice": work.synchronize,
         "Future.then": callbacks.then,
         "Future.add_done_callback": callbacks.add_callback,
@@ -41,8 +40,9 @@ def install_patches() -> None:
     }
     if not is_serving():  # Else the hook's patch calls it.
         handlers["_new_process_group_helper"] = serve_subgroup
-    on_gpus = OUR_GROUP_ON_GPUS if torch.backends.cuda.is_built() else []
-    install_on_import([*OUR_GROUP, *on_gpus], handlers)
+    install_on_import(OUR_GROUP, handlers)
+    if torch.backends.cuda.is_built():
+        install_on_import(OUR_GROUP_ON_GPUS, {"_cuda_synchronize": work.synchronize})
     if c10d.default_pg_nccl_timeout is None:
         replace(c10d, "default_pg_nccl_timeout", c10d.default_pg_timeout)
     _serve_operators()

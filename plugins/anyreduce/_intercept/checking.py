@@ -52,10 +52,9 @@ def check_at_first_use(group: dist.ProcessGroup) -> None:
     if not _patches:
         install_on_import(UNCHECKED_NCCL)
         for row in filter(lambda row: row.applies, UNCHECKED_NCCL):
+            owner = row.resolve()
             for name in row.names.split():
-                _patches.append(
-                    replace(owner := row.resolve(), name, _checking(getattr(owner, name)))
-                )
+                _patches.append(replace(owner, name, _checking(getattr(owner, name))))
 
 
 def is_unchecked(group: object) -> bool:

@@ -6,6 +6,8 @@ import numpy as np
 import psutil
 import pytest
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.ppo import PPO
+from ray.rllib.utils.replay_buffers.episode_replay_buffer import EpisodeReplayBuffer
 
 import anyreduce
 from anyreduce_rllib import configure, restore
@@ -90,6 +92,32 @@ def test_a_stored_buffer_gives_the_same_samples_and_can_be_resized(name, in_clus
     np.testing.assert_equal(opened, saved)
     assert saved[0] >= 128
     assert kept == (saved[0], 5000)
+
+
+class KeepsItsOwnBuffer(PPO):
+    def setup(self, config):
+        super().setup(config)
+        self.replay_buffer = EpisodeReplayBuffer(100)
+
+
+def save_a_subclass_with_a_buffer():
+    config = CONFIGS["PPO"]()
+    config.store_buffer_in_checkpoints = True
+    with running(KeepsItsOwnBuffer(configure(config))) as algorithm:
+        algorithm.replay_buffer.add(episodes := algorithm.env_runner.sample(num_timesteps=20))
+        path = algorithm.save_to_path(os.path.abspath("saved"))
+    with running(restore(path)) as resumed:
+        return [
+            np.concatenate([each.get_observations() for each in kept])
+            for kept in (episodes, resumed.replay_buffer.episodes)
+        ]
+
+
+@pytest.mark.exhaustive
+def test_a_buffer_that_a_subclass_keeps_is_saved(in_cluster):
+    saved, opened = in_cluster(save_a_subclass_with_a_buffer)
+    assert len(saved) > 20
+    np.testing.assert_equal(opened, saved)
 
 
 def resume_without_the_buffer():

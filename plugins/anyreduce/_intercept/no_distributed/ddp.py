@@ -4,7 +4,6 @@ Its methods are replaced and not the class, which libraries subclass and test fo
 """
 
 import contextlib
-from types import ModuleType
 from typing import Any
 
 from anyreduce._intercept.no_distributed.groups import require_group
@@ -16,7 +15,7 @@ from anyreduce._torch.table import SERVED_ALONE
 _KEPT = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
 
 
-def install(module: ModuleType) -> None:
+def install(_: object) -> None:
     from torch.nn.modules.module import Module
 
     methods: dict[str, Handler] = {
