@@ -52,7 +52,7 @@ from anyreduce._rendezvous.environment import (
     job_token,
 )
 from anyreduce._rendezvous.sockets import LOOPBACK
-from anyreduce._table import Name, Patch, Table, install
+from anyreduce._table import Name, Patch, Table, install, install_on_import
 from anyreduce._tensors.descriptions import describe_set
 from anyreduce._torch.autograd import after_backward
 from anyreduce._versions import LIGHTNING, RAY, Dependency, warn_if_untested

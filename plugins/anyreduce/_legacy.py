@@ -31,3 +31,8 @@ OldModule("anyreduce._startup", init="anyreduce:init")
 OldModule("anyreduce._membership", Membership=Membership)
 _SINGLE_RANK = "anyreduce._backends.interface:SingleRank"
 OldModule("anyreduce._backends.base", SingleRank=_SINGLE_RANK, Alone=_SINGLE_RANK)
+# What a script saved in release 0.2.0, where torch had no torch.distributed.
+_OLD, _NEW = "anyreduce._intercept.one_process", "anyreduce._intercept.no_distributed"
+OldModule(_OLD)
+OldModule(f"{_OLD}.groups", ProcessGroup=f"{_NEW}.groups:ProcessGroup")
+OldModule(f"{_OLD}.collectives", ReduceOp=f"{_NEW}.collectives:ReduceOp")

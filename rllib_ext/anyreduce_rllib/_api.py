@@ -70,7 +70,7 @@ def configure(
 
 def plan_of(algo: Algorithm | LearnerGroup) -> Plan:
     """Return the Plan of `algo`'s learners: where they run, over which backend, and why."""
-    learners = algo.learner_group if isinstance(algo, Algorithm) else algo
+    learners = getattr(algo, "learner_group", algo)
     if not isinstance(learners, AnyReduceLearnerGroup):
         raise AnyReduceError(
             f"This {type(algo).__name__} has no plan. Pass its config to "

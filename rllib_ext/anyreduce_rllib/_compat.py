@@ -1,7 +1,5 @@
 """Named flags for the releases of Ray that differ, in the order of those releases."""
 
-import sys
-
 from ray.rllib.utils.metrics import stats
 
 from anyreduce._adapter import RAY
@@ -24,10 +22,10 @@ KNOWS_ITS_INDEX = RAY.is_at_least("2.47")
 HAS_IS_ONLINE = RAY.is_at_least("2.47")
 # The attribute in which a RunningStat sums the squares of its deviations.
 SQUARES = "sum_sq_diff_array" if RAY.is_at_least("2.48") else "std_array"
-# `learner_class` is an option of config.learners(), and not of config.training().
-LEARNERS_TAKE_THE_CLASS = RAY.is_at_least("2.49")
 # The driver remembers each lifetime sum that it has merged, by an id that set_state() changes.
 MERGES_SUMS_BY_ID = RAY.is_at_least("2.50") and not RAY.is_at_least("2.53")
+# `learner_class` is an option of config.learners(), and not of config.training().
+LEARNERS_TAKE_THE_CLASS = RAY.is_at_least("2.53")
 # The class of every metric.
 STATS = getattr(stats, "StatsBase" if RAY.is_at_least("2.53") else "Stats")
 # IMPALA's thread reads the weights and metrics after its updates, and update() waits for that.
@@ -42,10 +40,3 @@ UPDATE_METHODS = QUEUEING_METHODS = ["update"]
 if not HAS_TRAINING_DATA:
     UPDATE_METHODS = ["update_from_batch", "update_from_episodes", "update_from_iterator"]
     QUEUEING_METHODS = UPDATE_METHODS[: 2 if RAY.is_at_least("2.43") else 1]
-
-DREAMER = "ray.rllib.algorithms.dreamerv3"
-
-
-def is_dreamer(config: object) -> bool:
-    """Whether it is DreamerV3's. Importing that would need Pillow, which RLlib may lack."""
-    return DREAMER in sys.modules and isinstance(config, sys.modules[DREAMER].DreamerV3Config)

@@ -221,13 +221,14 @@ _NAMES = [
     Name(MultiAgentEnvRunner, _OF_A_RUNNER, "To keep its copies up to date"),
     Name("ray.rllib.algorithms.dqn:DQNConfig", f"{STORE_BUFFER} {WARM_UP}", "To save or refill"),
     Name(Buffer, "_sample_idx_to_tree_idx _alpha sampled_timesteps_per_module", "To save it whole"),
+    Name(Buffer, "capacity get_added_timesteps get_added_agent_timesteps", "To resize or refill"),
     Name(Buffer, "_module_to_last_sampled_indices", "To forget a batch that got no priorities"),
 ]
 
-_DREAMER = [
-    Name(f"{_compat.DREAMER}:DreamerV3", "replay_buffer", "To save it", since="2.49"),
+DREAMER = [
+    Name("ray.rllib.algorithms.dreamerv3:DreamerV3", "replay_buffer", "To save it", since="2.49"),
     Name(
-        f"{_compat.DREAMER}.torch.models.actor_network:ActorNetwork",
+        "ray.rllib.algorithms.dreamerv3.torch.models.actor_network:ActorNetwork",
         "ema_value_target_pct5 ema_value_target_pct95",
         "To average these percentiles",
         since="2.49",
@@ -246,10 +247,10 @@ TABLE: Table = {
     "In each learner of a config that has opted in": _IN_A_LEARNER,
     "Overridden in our subclasses, for a config that has opted in": _OVERRIDES,
     "Read or called, for a config that has opted in": _NAMES,
-    "Read only in DreamerV3": _DREAMER,
+    "Read only in DreamerV3": DREAMER,
     "With `AnyReduceConfig`, for Ray Train": RAY_TRAIN,
 }
 
 # Not every torch can import Ray Train's module for it. Importing DreamerV3 needs Pillow, and warns.
-# So train.py installs the one section, and only the tests check the other.
-ON_IMPORT = [rows for rows in TABLE.values() if rows not in (RAY_TRAIN, _DREAMER)]
+# So train.py installs the one section, and the other is checked if the program imports it.
+ON_IMPORT = [rows for rows in TABLE.values() if rows not in (RAY_TRAIN, DREAMER)]

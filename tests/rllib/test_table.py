@@ -6,6 +6,7 @@ import inspect
 import pytest
 import ray
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.impala import impala_learner
 from ray.rllib.algorithms.ppo.ppo_learner import PPOLearner
 from ray.rllib.algorithms.sac.sac_learner import SACLearner
@@ -16,6 +17,7 @@ from ray.rllib.env import multi_agent_env_runner, single_agent_env_runner
 from ray.rllib.utils import checkpoints
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 
+from anyreduce._versions import RAY
 from tests.support.processes import caught, run
 
 pytestmark = [pytest.mark.old_releases, pytest.mark.every_ray]
@@ -44,6 +46,30 @@ def test_no_attribute_is_patched_twice_on_import():
     assert len(set(targets)) == len(targets) > 0
 
 
+def test_each_flag_begins_at_the_release_that_it_describes():
+    def says(module, text):
+        return text in inspect.getsource(importlib.import_module(f"ray.rllib.{module}"))
+
+    learners = inspect.signature(AlgorithmConfig.learners).parameters
+    found = {
+        "COPIES_THE_LOCAL_LEARNER": says("offline.offline_data", '"learner": self.learner_hand'),
+        "COUNTS_ANSWERS": says("core.learner.learner_group", "_update_request_tags"),
+        "HAS_TRAINING_DATA": hasattr(Learner, "_make_batch_if_necessary"),
+        "MAY_LACK_A_LOCAL_RUNNER": says("algorithms.algorithm", "self.env_to_module_connector"),
+        "CAN_LOG_LATER": not says("utils.metrics.metrics_logger", "def tensors_to_numpy"),
+        "KEEPS_ITS_ITERATOR": says("utils.minibatch_utils", "_epoch_iterator"),
+        "KNOWS_ITS_INDEX": hasattr(Learner, "_set_learner_index_and_placement_group"),
+        "HAS_IS_ONLINE": hasattr(AlgorithmConfig(), "is_online"),
+        "MERGES_SUMS_BY_ID": says("utils.metrics.stats", "_prev_merge_values["),
+        "LEARNERS_TAKE_THE_CLASS": "learner_class" in learners,
+        "THREAD_REPORTS": says("algorithms.impala.impala_learner", "_agg_event"),
+        "HAS_STATE_SERVER": says("algorithms.impala.impala", "_env_runner_state_server"),
+        "AGREES_ON_UPDATES": hasattr(Learner, "_sync_update_plan"),
+    }
+    flags = vars(importlib.import_module("anyreduce_rllib._compat"))
+    assert {name: flag for name, flag in flags.items() if isinstance(flag, bool)} == found
+
+
 def rename(code, old):
     constants = [rename(each, old) if inspect.iscode(each) else each for each in code.co_consts]
     names = ["renamed" if name == old else name for name in code.co_names]
@@ -70,6 +96,14 @@ def test_a_ray_that_lacks_a_name_is_refused_on_import(owner, name):
     assert kind == "DependencyError"
     assert f"{owner.__name__} has no {name!r}" in message
     assert 'pip install "ray[rllib]==' in message
+
+
+@pytest.mark.skipif(not RAY.is_at_least("2.49"), reason="DreamerV3 is for TensorFlow there")
+@pytest.mark.exhaustive
+def test_dreamers_rows_are_checked_too_once_it_is_imported():
+    dreamer = importlib.import_module("ray.rllib.algorithms.dreamerv3").DreamerV3
+    kind, message = run(import_after_renaming, dreamer, "replay_buffer")
+    assert (kind, "DreamerV3 has no 'replay_buffer'" in message) == ("DependencyError", True)
 
 
 def test_ray_uses_the_names_as_we_expect():

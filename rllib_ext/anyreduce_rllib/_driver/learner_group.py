@@ -182,4 +182,5 @@ def _with_anyreduce(own: type) -> type:
     if issubclass(own, AnyReduceLearnerGroup):
         return own
     members = {"__module__": own.__module__, "_anyreduce_own_class": own}
-    return type(own.__name__, (AnyReduceLearnerGroup, own), members)
+    ahead = () if own is LearnerGroup else (own,)  # A user's overrides see the caller's arguments.
+    return type(own.__name__, (*ahead, AnyReduceLearnerGroup), members)

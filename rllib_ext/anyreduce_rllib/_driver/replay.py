@@ -15,13 +15,13 @@ from ray.rllib.utils.replay_buffers.multi_agent_episode_buffer import MultiAgent
 from ray.rllib.utils.replay_buffers.multi_agent_prioritized_episode_buffer import (
     MultiAgentPrioritizedEpisodeReplayBuffer,
 )
-from ray.rllib.utils.replay_buffers.prioritized_episode_buffer import PrioritizedEpisodeReplayBuffer
 
-from anyreduce._adapter import Stock, announce, patch
+from anyreduce._adapter import announce, patch
 from anyreduce_rllib._stored_state import left_out_on_error
 
 WARM_UP = "num_steps_sampled_before_learning_starts"
 STORE_BUFFER = "store_buffer_in_checkpoints"
+_TREE_INDICES = "_sample_idx_to_tree_idx"  # Stock leaves it out, and eviction then fails.
 
 
 class Replay:
@@ -31,7 +31,7 @@ class Replay:
         self._algorithm = algorithm
         self._is_refilling = False
         if isinstance(self._buffer, MultiAgentPrioritizedEpisodeReplayBuffer):
-            patch(self._buffer, "sample")(self._sample)
+            patch(self._buffer, "sample")(_sample)
 
     def save(self, *, always: bool) -> dict[str, Any]:
         is_wanted = always or self._algorithm.config.get(STORE_BUFFER, False)
@@ -44,7 +44,7 @@ class Replay:
     def load(self, saved: Mapping[str, Any]) -> None:
         if (buffer := self._buffer) is None:
             return
-        steps = isinstance(buffer, EpisodeReplayBuffer) and self._algorithm.config.get(WARM_UP, 0)
+        steps = hasattr(buffer, "get_added_timesteps") and self._algorithm.config.get(WARM_UP, 0)
         if stored := saved.get("replay_buffer"):
             _load(buffer, stored)
             self._is_refilling = stored["refilling"]
@@ -77,30 +77,29 @@ class Replay:
             return None
         return vars(algorithm).get("replay_buffer", algorithm.local_replay_buffer)
 
-    def _sample(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        """Make the TD errors of a multi-agent batch fit the transitions that were sampled."""
-        # A frozen module gets no priorities, nor does a batch whose update was cut short.
-        self._buffer._module_to_last_sampled_indices.clear()
-        episodes = stock(*args, **kwargs)
-        for number, episode in enumerate(episodes):  # Connectors group the rows by this id.
-            episode.multi_agent_episode_id = f"{episode.multi_agent_episode_id}_{number}"
-        return episodes
-
     def _added(self) -> int:
         buffer = self._buffer
         by_agent = self._algorithm.config.count_steps_by == "agent_steps"
-        if by_agent and isinstance(buffer, MultiAgentEpisodeReplayBuffer):
+        if by_agent and hasattr(buffer, "get_added_agent_timesteps"):
             return int(buffer.get_added_agent_timesteps())
         return int(buffer.get_added_timesteps())
+
+
+def _sample(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """Make the TD errors of a multi-agent batch fit the transitions that were sampled."""
+    # A frozen module gets no priorities, nor does a batch whose update was cut short.
+    stock.__self__._module_to_last_sampled_indices.clear()
+    episodes = stock(*args, **kwargs)
+    for number, episode in enumerate(episodes):  # Connectors group the rows by this id.
+        episode.multi_agent_episode_id = f"{episode.multi_agent_episode_id}_{number}"
+    return episodes
 
 
 def _save(buffer: Any) -> dict[str, Any]:
     if isinstance(buffer, MultiAgentEpisodeReplayBuffer):
         for episode in cast(list[MultiAgentEpisode], buffer.episodes):
             _narrow_spaces(episode)
-    indices = {}
-    if isinstance(buffer, MultiAgentPrioritizedEpisodeReplayBuffer):
-        indices = buffer._sample_idx_to_tree_idx  # Stock leaves it out, and eviction then fails.
+    indices = getattr(buffer, _TREE_INDICES, {})
     state = _copy(buffer.get_state())
     return {"state": state, "layout": _layout(buffer), "tree_indices": list(indices.items())}
 
@@ -114,9 +113,9 @@ def _load(buffer: Any, saved: Mapping[str, Any]) -> None:
             buffer.add([kind.from_state(state)])
         return
     buffer.set_state(saved["state"])
-    if isinstance(buffer, MultiAgentPrioritizedEpisodeReplayBuffer):
-        buffer._sample_idx_to_tree_idx = dict(saved["tree_indices"])
-    if isinstance(buffer, MultiAgentEpisodeReplayBuffer):  # Stock has made its default a list.
+    if hasattr(buffer, _TREE_INDICES):
+        setattr(buffer, _TREE_INDICES, dict(saved["tree_indices"]))
+    if hasattr(buffer, "sampled_timesteps_per_module"):  # Stock has made its default a list.
         buffer.sampled_timesteps_per_module = defaultdict(int, buffer.sampled_timesteps_per_module)
 
 
@@ -137,6 +136,5 @@ def _copy(state: Any) -> Any:
 
 
 def _layout(buffer: object) -> list[Any]:
-    capacity = buffer.capacity if isinstance(buffer, EpisodeReplayBuffer) else None
-    alpha = buffer._alpha if isinstance(buffer, PrioritizedEpisodeReplayBuffer) else None
-    return [type(buffer).__name__, capacity, alpha]
+    """By name, as elsewhere here: a user's buffer may be a copy of stock's, and no subclass."""
+    return [type(buffer).__name__, *(getattr(buffer, key, None) for key in ("capacity", "_alpha"))]

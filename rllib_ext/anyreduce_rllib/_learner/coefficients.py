@@ -8,10 +8,10 @@ from ray.rllib.algorithms.ppo.ppo import LEARNER_RESULTS_KL_KEY
 from torch import Tensor
 
 from anyreduce._adapter import Backend, gather_objects
-from anyreduce_rllib._compat import is_dreamer
 from anyreduce_rllib._learner.shares import Shares
 
 ENTROPY_SCHEDULERS = "entropy_coeff_schedulers_per_module"
+_PERCENTILES = "ema_value_target_pct5", "ema_value_target_pct95"  # Of DreamerV3's actor, or a copy.
 _KL_COEFFICIENTS = "curr_kl_coeffs_per_module"
 _ALPHAS, _NORMS = "curr_log_alpha", "moving_avg_sqd_adv_norms_per_module"
 # Attributes with a tensor for each module, whose names are in users' checkpoints, and the setting
@@ -27,12 +27,10 @@ Saved = dict[str, dict[str, Any]]
 
 def average_running_means(learner: Any, backend: Backend, shares: Shares) -> None:
     for module_id in shares.with_data():
-        running_means: list[Any] = []
+        actor = getattr(learner.module[module_id], "actor", None)
+        running_means = [getattr(actor, name) for name in _PERCENTILES if hasattr(actor, name)]
         if _NORMS in _adapted(learner):
-            running_means = [learner.moving_avg_sqd_adv_norms_per_module[module_id]]
-        elif is_dreamer(learner.config):
-            actor = learner.module[module_id].actor
-            running_means = [actor.ema_value_target_pct5, actor.ema_value_target_pct95]
+            running_means.append(learner.moving_avg_sqd_adv_norms_per_module[module_id])
         for running_mean in running_means:
             backend.all_reduce(running_mean.data.mul_(shares.weight(module_id)), "mean")
 

@@ -33,7 +33,8 @@ def optimizers_in_order(learner: Learner) -> dict[str, Any]:
 
 
 def name_of(learner: Learner, optimizer: Optimizer) -> str:
-    return next((name for name, each in learner._named_optimizers.items() if each is optimizer), "")
+    named = optimizers_in_order(learner).items()  # One may be registered under several names.
+    return next((name for name, each in named if each is optimizer), "")
 
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:

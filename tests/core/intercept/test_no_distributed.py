@@ -1,6 +1,7 @@
 """Other people's code on one GPU, where torch was built without torch.distributed."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -163,3 +164,18 @@ operators.wait_tensor(torch.ones(1))
     output = fail("script.py", code=code)
     assert "seen: 2 False" in output
     assert "BackendError: torch.ops._c10d_functional.wait_tensor is missing" in output
+
+
+OPENS_A_SAVED_WRAPPER = """
+import sys, torch, torch.distributed as dist
+model, op, expected = torch.load(sys.argv[1], weights_only=False)
+assert type(model) is torch.nn.parallel.DistributedDataParallel and op is dist.ReduceOp.AVG
+assert model(torch.ones(2)).tolist() == expected
+sys.exit(f"opened, over {model.process_group.name()}")
+"""
+
+
+@pytest.mark.exhaustive
+def test_a_wrapper_and_an_op_that_release_0_2_0_saved():
+    saved = Path(__file__).with_name("wrapper-0.2.0.pt")
+    assert "opened, over gloo" in fail("script.py", saved, code=OPENS_A_SAVED_WRAPPER)

@@ -5,12 +5,14 @@ import os
 import numpy as np
 import psutil
 import pytest
+from ray import cloudpickle
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.ppo import PPO
 from ray.rllib.utils.replay_buffers.episode_replay_buffer import EpisodeReplayBuffer
 
 import anyreduce
 from anyreduce_rllib import configure, restore
+from anyreduce_rllib._driver.replay import _save
 from tests.rllib.algorithms import CONFIGS
 from tests.rllib.learner.test_shares import Shifts
 from tests.rllib.runs import on_each, running
@@ -66,6 +68,8 @@ def save_the_buffer(name):
         for _ in range(2):
             algorithm.train()
         path, saved = algorithm.save_to_path(os.path.abspath("saved")), a_sample(algorithm)
+        copied = cloudpickle.loads(cloudpickle.dumps(algorithm.local_replay_buffer))
+        assert copied.get_num_timesteps() == saved[0]
     with running(Algorithm.from_checkpoint(path)) as resumed:
         opened = a_sample(resumed)
         for _ in range(2):  # It fills up, and evicts what was restored.
@@ -118,6 +122,17 @@ def test_a_buffer_that_a_subclass_keeps_is_saved(in_cluster):
     saved, opened = in_cluster(save_a_subclass_with_a_buffer)
     assert len(saved) > 20
     np.testing.assert_equal(opened, saved)
+
+
+class CopiesThePrioritized(EpisodeReplayBuffer):
+    def __init__(self, capacity, alpha):
+        super().__init__(capacity)
+        self._alpha = alpha
+
+
+def test_a_users_own_buffer_is_saved_with_the_layout_that_earlier_releases_gave_it(host):
+    """Under any other, a stored buffer would be taken for resized, and lose its priorities."""
+    assert _save(CopiesThePrioritized(50, 0.6))["layout"] == ["CopiesThePrioritized", 50, 0.6]
 
 
 def resume_without_the_buffer():

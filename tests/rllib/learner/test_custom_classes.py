@@ -12,7 +12,7 @@ from anyreduce_rllib import configure, plan_of
 from tests.rllib.regression import Regression, Regressor, batch, build, spec
 from tests.rllib.runs import assert_trained_as_one_model, look, on_each, small_ppo, update
 from tests.support.clusters import cluster
-from tests.support.machines import ONE_GPU, Host
+from tests.support.machines import CPU, ONE_GPU, Host
 from tests.support.processes import caught, run
 
 
@@ -174,3 +174,30 @@ def test_misplaced_layers_are_named(in_cluster):
         raise stuck
     with pytest.raises(anyreduce.PlacementError, match=r"heads\[0\] of RLModule .* is on cpu"):
         raise hidden
+
+
+class CopiesDreamer(Regressor):
+    def setup(self):
+        super().setup()
+        self.actor = nn.Module()
+        self.actor.ema_value_target_pct5 = nn.Parameter(torch.zeros(()), requires_grad=False)
+
+    def _forward(self, batch, **kwargs):
+        self.actor.ema_value_target_pct5.data.fill_(torch.as_tensor(batch["obs"]).mean())
+        return super()._forward(batch)
+
+
+def train_a_copy_of_dreamer():
+    config = configure(small_ppo(num_learners=2, learner_class=Regression), "cpu")
+    learners = build(config, CopiesDreamer)
+    update(learners, batch=batch(0))
+    means = on_each(learners, lambda each: each.module["default_policy"].actor.state_dict())
+    learners.shutdown()
+    return [mean["ema_value_target_pct5"].item() for mean in means]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("host", [CPU], ids=str)
+def test_a_module_that_copies_dreamers_percentiles_has_them_averaged(in_cluster):
+    whole = batch(0)["default_policy"]["obs"].mean()
+    assert in_cluster(train_a_copy_of_dreamer) == pytest.approx([whole] * 2, abs=1e-6)

@@ -13,8 +13,10 @@ import pytest
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.connectors.connector_v2 import ConnectorV2
+from ray.rllib.core.learner.learner_group import LearnerGroup
 
-from anyreduce_rllib import configure, restore
+from anyreduce_rllib import configure, plan_of, restore
+from anyreduce_rllib._learner.modules import name_of
 from tests.rllib.algorithms import CONFIGS
 from tests.rllib.regression import Regression, Regressor, batch, build
 from tests.rllib.runs import look, on_each, running, small_ppo, update
@@ -232,3 +234,42 @@ def carry_a_copied_coefficient():
 @pytest.mark.exhaustive
 def test_a_learner_that_copies_ppos_coefficient_has_it_saved(host):
     assert run(carry_a_copied_coefficient, host=host) == 0.75
+
+
+class RecordsItsSaves(LearnerGroup):
+    def save_to_path(self, path):
+        self.last_saved = path
+        return super().save_to_path(path)
+
+    def restore_from_path(self, path, component):
+        super().restore_from_path(path, component=component)
+
+
+def save_a_users_learner_group(path):
+    built = build(configure(small_ppo(learner_class=Regression), "cpu"))
+    learners = RecordsItsSaves(config=built.config, module_spec=built._module_spec)
+    learners.save_to_path(path)
+    saved = copy.deepcopy(learners.get_weights())
+    learners.set_weights(built.get_weights())
+    learners.restore_from_path(path, None)
+    return learners.last_saved, plan_of(learners).backend, (learners.get_weights(), saved)
+
+
+@pytest.mark.exhaustive
+def test_a_users_learner_group_gets_the_arguments_that_it_was_called_with(host, tmp_path):
+    path, backend, weights = run(save_a_users_learner_group, str(tmp_path / "saved"), host=host)
+    assert (path, backend) == (str(tmp_path / "saved"), "none")
+    np.testing.assert_equal(*weights)
+
+
+def name_a_shared_optimizer():
+    learner = build(configure(small_ppo(learner_class=Regression), "cpu"))._learner
+    optimizer = learner.get_optimizer()
+    parameters = list(learner.module["default_policy"].parameters())
+    learner.register_optimizer(module_id="another", optimizer=optimizer, params=parameters)
+    return name_of(learner, optimizer)
+
+
+@pytest.mark.exhaustive
+def test_an_optimizer_of_several_modules_has_one_name_in_whatever_order_they_came(host):
+    assert run(name_a_shared_optimizer, host=host) == "another_default_optimizer"

@@ -29,6 +29,8 @@ class Backend(str):
 
 
 class ProcessGroup:
+    asked = Backend.GLOO  # Of one that release 0.2.0 pickled.
+
     def __init__(self, backend: str = Backend.UNDEFINED) -> None:
         self.asked = backend.lower()
 
