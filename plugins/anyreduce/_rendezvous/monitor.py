@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from anyreduce._errors import CollectiveError, restated, timeout_error
+from anyreduce._errors import CollectiveError, is_timeout, restated, timeout_error
 from anyreduce._log import LOOK_IN_ITS_OUTPUT, name_ranks, summarize
 from anyreduce._process.shutdown import exit_after_grace
 from anyreduce._process.timeouts import POLL_INTERVAL, REPORT_DELAY, Stopwatch, polling
@@ -110,12 +110,15 @@ class PeerMonitor:
             return None
         return [other.decode() for _, other in sorted((heard | {self.rank: message}).items())]
 
-    def check(self, *, deaths: bool = True, goodbyes: bool = False) -> None:
+    def check(self, *, deaths: bool = True, goodbyes: bool = False, late: str = "") -> None:
         """Raise if a peer has failed or, if so asked, has died or left. Does not wait."""
         # If the lock is taken, another thread is checking.
         if not self._closed.is_set() and self._reading.acquire(blocking=False):
             try:
                 self.connections.read(0)
+                # A peer that gave up on this rank cannot know that it waits for a `late` one.
+                if late and (heard := self.connections.failure) and is_timeout(heard):
+                    raise restated(heard, f"{heard}\nThis rank was waiting for {late}.")
                 if deaths or self.connections.failure is not None:
                     self._raise_if_lost(self._long_gone() if goodbyes else ())
             finally:

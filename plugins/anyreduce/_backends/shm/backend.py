@@ -18,7 +18,7 @@ from anyreduce._backends.shm.p2p import PointToPoint
 from anyreduce._backends.shm.reducing import reduce, schedule, slot_bytes_for
 from anyreduce._backends.shm.system import connect_mesh, share_memory
 from anyreduce._errors import CollectiveError
-from anyreduce._log import descriptor_advice, summarize
+from anyreduce._log import descriptor_advice, name_ranks, summarize
 from anyreduce._process.timeouts import POLL_INTERVAL
 from anyreduce._rendezvous.config import RendezvousConfig
 from anyreduce._rendezvous.deadline import (
@@ -132,7 +132,7 @@ class Shm(Backend):
         def wait() -> int:
             deadline = Deadline(timeout_of_call(self.timeout), "in send or recv")
             while not concurrent.futures.wait([future], POLL_INTERVAL).done:
-                self._mesh.check()
+                self._mesh.check(late=name_ranks(self._mesh.named(peers)) if peers else "")
                 deadline.check(self._mesh.named(peers))
             if error := future.exception():
                 self._mesh.check()  # The peer may have left because of a third rank.
