@@ -93,9 +93,8 @@ def load(learner: Any, saved: Mapping[str, Mapping[str, Any]]) -> None:
     """Restore saved values, but not where their setting has changed, as under PBT."""
     for name, values in _adapted(learner).items():
         for module_id, entry in saved.get(name, {}).items():
-            if module_id in learner.module and entry["setting"] == _setting(
-                learner, name, module_id
-            ):
+            is_present = module_id in learner.module
+            if is_present and entry["setting"] == _setting(learner, name, module_id):
                 tensor = values[module_id]
                 tensor.data.copy_(torch.tensor(entry["value"], dtype=tensor.dtype, device="cpu"))
 

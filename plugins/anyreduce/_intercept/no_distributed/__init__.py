@@ -20,7 +20,6 @@ _NAMES = collectives.NAMES | {
     for name, each in vars(groups).items()
     if getattr(each, "__module__", None) == groups.__name__ and not name.startswith("require_")
 }
-_OPERATOR_NAMESPACES = "c10d", "c10d_functional", "_c10d_functional", "_dtensor", "symm_mem"
 
 
 def add_missing_names(dist: ModuleType) -> None:
@@ -34,7 +33,7 @@ def add_missing_names(dist: ModuleType) -> None:
 
 def _complete_operators(module: ModuleType) -> None:
     """Libraries such as torchao name these operators as they are imported, to support FSDP."""
-    for namespace in _OPERATOR_NAMESPACES:
+    for namespace in ("c10d", "c10d_functional", "_c10d_functional", "_dtensor", "symm_mem"):
         _complete(getattr(module.ops, namespace))
 
 
