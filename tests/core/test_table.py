@@ -104,6 +104,7 @@ def test_a_method_that_is_still_called_is_missed_but_a_wrapped_constructor_is_tr
     install([Name("theirs:Other", "kept", "")])
 
 
+@pytest.mark.exhaustive
 def test_a_generated_constructor_is_checked_like_any_other(theirs):
     exec("def __init__(self):\n self.made = 1", generated := {})
     theirs.Stock.__init__ = generated["__init__"]
@@ -113,6 +114,7 @@ def test_a_generated_constructor_is_checked_like_any_other(theirs):
         install([Name("theirs:Stock", "renamed", "")])
 
 
+@pytest.mark.exhaustive
 def test_a_handler_that_fits_no_row_is_refused(theirs):
     rows = [Patch("theirs:Stock", "method", "")]
     with pytest.raises(KeyError, match=r"Stock\.metod"):

@@ -46,6 +46,7 @@ def test_no_attribute_is_patched_twice_on_import():
     assert len(set(targets)) == len(targets) > 0
 
 
+@pytest.mark.exhaustive
 def test_each_flag_begins_at_the_release_that_it_describes():
     def says(module, text):
         return text in inspect.getsource(importlib.import_module(f"ray.rllib.{module}"))

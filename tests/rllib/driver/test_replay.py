@@ -130,6 +130,7 @@ class CopiesThePrioritized(EpisodeReplayBuffer):
         self._alpha = alpha
 
 
+@pytest.mark.exhaustive
 def test_a_users_own_buffer_is_saved_with_the_layout_that_earlier_releases_gave_it(host):
     """Under any other, a stored buffer would be taken for resized, and lose its priorities."""
     assert _save(CopiesThePrioritized(50, 0.6))["layout"] == ["CopiesThePrioritized", 50, 0.6]
