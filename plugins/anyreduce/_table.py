@@ -144,8 +144,10 @@ def install_on_import(rows: Sequence[Name], handlers: Mapping[str, Handler] = {}
 
 
 def _is_set_on_instances(owner: object, name: str) -> bool:
-    """Whether a method of this class sets the attribute, since no instance is at hand."""
+    """Whether this class declares the attribute or a method sets it. No instance is at hand."""
     for kind in getattr(owner, "__mro__", ()):
+        if name in inspect.get_annotations(kind):
+            return True
         for key, member in vars(kind).items():
             method = inspect.unwrap(member) if isinstance(member, _METHODS) else None
             if isinstance(method, FunctionType):

@@ -43,6 +43,7 @@ def configure(
     timeout: TimeoutLike = DEFAULT_TIMEOUT,
     *,
     max_restarts: int = 0,
+    fast_paths: bool = True,
     **unknown: object,
 ) -> Config:
     """Opt `config` in, and return it. Its other settings may come before or after this call.
@@ -57,13 +58,14 @@ def configure(
         reduction: Where sums are made: "auto", "cpu", "first_gpu", "sharded" or "hierarchical".
         timeout: How long a learner waits for another, in seconds or as a timedelta.
         max_restarts: How often train() may replace learners that have died or frozen.
+        fast_paths: False to sample and compute losses with RLlib's own code, which is slower.
     """
     if not isinstance(config, AlgorithmConfig):
         raise OptionError(
             f"configure() takes an AlgorithmConfig, such as PPOConfig(), not {config!r:.80}."
         )
     given = {"device": device, "backend": backend, "reduction": reduction, "timeout": timeout}
-    store(config, {**given, "max_restarts": max_restarts, **unknown})
+    store(config, {**given, "max_restarts": max_restarts, "fast_paths": fast_paths, **unknown})
     warn_if_untested(RAY)
     return config
 
@@ -89,6 +91,7 @@ def restore(
     reduction: str | None = "auto",
     timeout: TimeoutLike = None,
     max_restarts: int | None = None,
+    fast_paths: bool | None = None,
     overrides: Mapping[str, Any] | None = None,
     **unknown: object,
 ) -> Algorithm:
@@ -105,11 +108,12 @@ def restore(
         reduction: As for `configure()`.
         timeout: As for `configure()`.
         max_restarts: As for `configure()`.
+        fast_paths: As for `configure()`.
         overrides: Changes to the checkpoint's config, such as `{"lr": 1e-4}`.
     """
     counts = {"num_learners": num_learners, "num_env_runners": num_env_runners}
     options = {"device": device, "backend": backend, "reduction": reduction, "timeout": timeout}
-    options["max_restarts"] = max_restarts
+    options |= {"max_restarts": max_restarts, "fast_paths": fast_paths}
     refuse_unknown(unknown, (*options, *counts, "overrides"), "restore()")
     sizes = {name: parse_count(name, n) for name, n in counts.items() if n is not None}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}

@@ -26,6 +26,8 @@ SQUARES = "sum_sq_diff_array" if RAY.is_at_least("2.48") else "std_array"
 MERGES_SUMS_BY_ID = RAY.is_at_least("2.50") and not RAY.is_at_least("2.53")
 # `learner_class` is an option of config.learners(), and not of config.training().
 LEARNERS_TAKE_THE_CLASS = RAY.is_at_least("2.53")
+# The attribute in which a metric has the name of its reduction, such as "sum".
+REDUCTION = "stats_cls_identifier" if RAY.is_at_least("2.53") else "_reduce_method"
 # The class of every metric.
 STATS = getattr(stats, "StatsBase" if RAY.is_at_least("2.53") else "Stats")
 # IMPALA's thread reads the weights and metrics after its updates, and update() waits for that.

@@ -15,14 +15,20 @@ from ray.rllib.algorithms.marwil.marwil_learner import MARWILLearner
 from ray.rllib.algorithms.marwil.torch import marwil_torch_learner
 from ray.rllib.algorithms.ppo.ppo_learner import PPOLearner
 from ray.rllib.algorithms.ppo.torch import ppo_torch_learner
+from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
 from ray.rllib.algorithms.sac.sac_learner import SACLearner
 from ray.rllib.algorithms.sac.torch.sac_torch_learner import SACTorchLearner
+from ray.rllib.connectors.common import NumpyToTensor
 from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
+from ray.rllib.connectors.learner import GeneralAdvantageEstimation
+from ray.rllib.connectors.module_to_env import NormalizeAndClipActions
 from ray.rllib.core.learner import learner_group as stock_group
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.learner_group import LearnerGroup
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.rl_module import RLModule
+from ray.rllib.core.rl_module.torch.torch_rl_module import TorchRLModule
+from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
@@ -37,19 +43,21 @@ from ray.rllib.utils.replay_buffers import MultiAgentPrioritizedEpisodeReplayBuf
 from ray.train._internal import backend_executor, worker_group
 
 from anyreduce._adapter import Name, Patch, Table
-from anyreduce_rllib import _compat
+from anyreduce_rllib import _compat, _runner
 from anyreduce_rllib._checkpoints import from_checkpoint
 from anyreduce_rllib._driver import algorithm, building, learner_group
 from anyreduce_rllib._driver.replay import STORE_BUFFER, WARM_UP
 from anyreduce_rllib._episodes import shard_batch, shard_episodes
+from anyreduce_rllib._fast import minibatches, mlp, modes, pipelines, ppo_loss, value_pass
+from anyreduce_rllib._fast.paths import HOOKS
 from anyreduce_rllib._learner import impala, mixin, uneven_shards
 from anyreduce_rllib._learner.metrics import explained_variance
-from anyreduce_rllib._runner import get_device
 from anyreduce_rllib._stored_state import PICKLE, import_msgpack
 
 _ONE_PASS = "To average once, since each learner makes its backward passes in another order"
 _NO_COPY = "Stock copies a constant to the GPU for each minibatch"
 _FINISH = "For any config: to finish an interrupted save, and to take a relative path"
+_HOOKED = "To step aside for a hook"
 _IN_STEP = "To keep the learners' threads in step"
 _PREPARE = "To serve `prepare_model()` in workers without `torch.distributed`"
 _SHARDING = "ray.rllib.core.learner.training_data" if _compat.HAS_TRAINING_DATA else stock_group
@@ -87,8 +95,12 @@ _PATCHES = [
     Patch(stock_group, "_get_backend_config", "To open our group, not NCCL", learner_group.backend),
     Patch(_SHARDING, "ShardEpisodesIterator", "To keep episodes whole, in order", shard_episodes),
     Patch(_SHARDING, "ShardBatchIterator", "To keep sequences whole, in order", shard_batch),
-    Patch(SingleAgentEnvRunner.__module__, "get_device", "To take the right GPU", get_device),
-    Patch(MultiAgentEnvRunner.__module__, "get_device", "To take the right GPU", get_device),
+    Patch(
+        SingleAgentEnvRunner.__module__, "get_device", "To take the right GPU", _runner.get_device
+    ),
+    Patch(
+        MultiAgentEnvRunner.__module__, "get_device", "To take the right GPU", _runner.get_device
+    ),
     Patch(CQLTorchLearner, "compute_gradients", _ONE_PASS, mixin.compute_gradients),
     Patch(SACTorchLearner, "compute_gradients", _ONE_PASS, mixin.compute_gradients),
     Patch(ppo_torch_learner, "explained_variance", _NO_COPY, explained_variance),
@@ -114,6 +126,33 @@ _PATCHES = [
         "To hide the process group. It may be missing, and barriers would cross our collectives.",
         value=impala.TorchWithoutGroup(),
     ),
+]
+
+_FAST_PATHS = [
+    Patch(EnvRunner, "__init__", "To sample with fast paths", _runner.init),
+    Patch(SingleAgentEnvRunner, "sample", "On the instance: to switch them on for the call"),
+    Patch(MultiAgentEnvRunner, "sample", "On the instance: to switch them on for the call"),
+    Patch(ConnectorPipelineV2, "__call__", "To run fused pieces", pipelines.call),
+    Patch(SingleAgentEnvRunner.__module__, "unbatch", "To split a step sooner", _runner.unbatch),
+    Patch(TorchRLModule, "train", "To switch modes sooner", modes.train),
+    Patch(DefaultPPOTorchRLModule, "forward_exploration", "To act sooner", mlp.forward_exploration),
+    Patch(GeneralAdvantageEstimation, "__call__", "To save memory", value_pass.estimate_advantages),
+    Patch(MiniBatchCyclicIterator, "__iter__", "To gather minibatches", minibatches.iterate),
+    Patch(
+        ppo_torch_learner.PPOTorchLearner,
+        "compute_loss_for_module",
+        "Stock waits for the GPU, and computes metrics that are overwritten unread",
+        ppo_loss.compute_loss_for_module,
+    ),
+    Name(NumpyToTensor, "_device", "To do its work"),
+    Name(NormalizeAndClipActions, "_action_space_struct", "To do its work"),
+    Name(MiniBatchCyclicIterator, "_batch", "To give it row numbers"),
+    Name(SampleBatch, "_slice_seq_lens_in_B", "Whether its rows are sequences"),
+    Name(_compat.STATS, _compat.REDUCTION, "To add up counts"),
+    Name("torch.nn:Module", "_modules _parameters", "To read its layers sooner"),
+    Name("torch.nn:Module", " ".join(f"_{kind}" for kind in HOOKS), _HOOKED),
+    Name("torch.nn.modules.module", " ".join(f"_global_{kind}" for kind in HOOKS), _HOOKED),
+    Name("torch:Tensor", "_backward_hooks _post_accumulate_grad_hooks", _HOOKED),
 ]
 
 _IN_THE_DRIVER = [
@@ -163,8 +202,8 @@ _OVERRIDES = [
     Name(Learner, "_sync_update_plan", "To agree on the minibatches", takes="plan", since="2.61"),
     Name(TorchLearner, "_get_clip_function _get_global_norm_function", "To clip with no wait"),
     Name(TorchLearner, "_set_optimizer_state", "Stock puts step counts on the GPU", takes="state"),
-    Name(Learner, "before_gradient_based_update", "To log only once", takes="timesteps"),
-    Name(TorchLearner, "_compute_off_policyness _log_steps_trained_metrics", "To log only once"),
+    Name(TorchLearner, "_compute_off_policyness", "To log only what is read"),
+    Name(Learner, "_log_steps_trained_metrics", "To keep a learner's rows", before="2.44"),
 ]
 
 _NAMES = [
@@ -215,7 +254,6 @@ _NAMES = [
         since="2.50",
         before="2.53",
     ),
-    Name(SampleBatch, "_slice_seq_lens_in_B", "To count minibatches", before="2.61"),
     Name(RunningStat, f"num_pushes mean_array {_compat.SQUARES}", "To merge filters"),
     Name(SingleAgentEnvRunner, _OF_A_RUNNER, "To keep its copies up to date"),
     Name(MultiAgentEnvRunner, _OF_A_RUNNER, "To keep its copies up to date"),
@@ -243,6 +281,7 @@ RAY_TRAIN = [
 
 TABLE: Table = {
     "On import": _PATCHES,
+    "On import, for the fast paths": _FAST_PATHS,
     "On each Algorithm that has opted in, and on its parts": _IN_THE_DRIVER,
     "In each learner of a config that has opted in": _IN_A_LEARNER,
     "Overridden in our subclasses, for a config that has opted in": _OVERRIDES,

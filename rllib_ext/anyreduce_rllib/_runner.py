@@ -4,16 +4,47 @@ from typing import Any
 
 import torch
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
-from anyreduce._adapter import Stock
+from anyreduce._adapter import Stock, patch
+from anyreduce_rllib._fast.connectors import split_rows
+from anyreduce_rllib._fast.metrics import speed_up
+from anyreduce_rllib._fast.paths import ACTIVE, FastPaths, Path, require_alike
 from anyreduce_rllib._placement import place_env_runner
-from anyreduce_rllib._settings import opted_in
+from anyreduce_rllib._settings import Settings, opted_in
 
 
 def get_device(stock: Stock, config: AlgorithmConfig, num_gpus_requested: float = 1) -> Any:
     """RLlib passes the GPUs that Ray reserved for the runner, which are 0 for the local one."""
     return (place_env_runner if opted_in(config) else stock)(config, num_gpus_requested)
+
+
+def init(stock: Stock, runner: Any, *args: Any, **kwargs: Any) -> None:
+    """Patch the instance. An actor's class has copies of its methods, from before our import."""
+    stock(runner, *args, **kwargs)
+    is_known = isinstance(runner, SingleAgentEnvRunner | MultiAgentEnvRunner)
+    if is_known and opted_in(runner.config) and Settings.of(runner.config).fast_paths:
+        runner._anyreduce_fast_paths = paths = FastPaths(runner)
+
+        @patch(runner, "sample")
+        def sample(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+            speed_up(paths, runner.metrics)
+            with paths.active():
+                return stock(*args, **kwargs)
+
+
+def take_used_paths(runner: Any) -> set[Path]:
+    paths: FastPaths | None = vars(runner).get("_anyreduce_fast_paths")
+    return paths.take_used() if paths else set()
+
+
+def unbatch(stock: Stock, column: Any) -> Any:
+    """Split the observations or the actions of a step into one for each environment."""
+    paths = ACTIVE.get()
+    prove = lambda: require_alike(lambda: split_rows(column), lambda: stock(column))
+    return (split_rows if paths and paths.allows("steps", [type(column)], prove) else stock)(column)
 
 
 def move_modules(runner: Any) -> None:

@@ -30,7 +30,7 @@ from anyreduce._adapter import (
 
 KEY = "anyreduce"
 _MARKER_KEY = "plugin"
-_OPTIONS = ("device", "backend", "reduction", "timeout", "max_restarts")
+_OPTIONS = ("device", "backend", "reduction", "timeout", "max_restarts", "fast_paths")
 _GRID = "grid_search"
 
 # For patched functions that are given no config: whether the caller's has opted in.
@@ -59,17 +59,21 @@ class Settings:
     device: str | None
     options: Options
     max_restarts: int = 0
+    fast_paths: bool = True
 
     @classmethod
     def parse(cls, given: Mapping[str, object], source: str) -> "Settings":
         refuse_unknown(given, _OPTIONS, source)
-        device = given.get("device")
+        device, fast_paths = given.get("device"), given.get("fast_paths", True)
+        if fast_paths not in (True, False):
+            raise OptionError(f"fast_paths={fast_paths!r} cannot be used. Give True or False.")
         return cls(
             None if device is None else parse_device(device),
             Options.parse(
                 given.get("backend", "auto"), given.get("reduction", "auto"), given.get("timeout")
             ),
             parse_count("max_restarts", given.get("max_restarts", 0)),
+            bool(fast_paths),
         )
 
     @classmethod
@@ -86,8 +90,9 @@ class Settings:
 
     def as_options(self) -> dict[str, Any]:
         # Tuner.restore() refuses a key that the stored experiment lacks.
-        restarts = {"max_restarts": self.max_restarts} if self.max_restarts else {}
-        return {"device": self.device, **dataclasses.asdict(self.options), **restarts}
+        newer = {"max_restarts": self.max_restarts, "fast_paths": self.fast_paths}
+        chosen = {name: value for name, value in newer.items() if value != getattr(Settings, name)}
+        return {"device": self.device, **dataclasses.asdict(self.options), **chosen}
 
 
 def store(config: AlgorithmConfig, given: Mapping[str, Any]) -> None:

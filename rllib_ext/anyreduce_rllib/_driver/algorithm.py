@@ -50,7 +50,7 @@ def on_algorithm_init(*, algorithm: Any, **_: object) -> None:
 
 
 def on_train_result(*, algorithm: Any, result: dict[str, Any], **_: object) -> None:
-    result[KEY] = algorithm.learner_group.report()
+    result[KEY] = algorithm.learner_group.report(algorithm._anyreduce_runners.fast_paths())
     algorithm._anyreduce_runners.refresh_local_runner()
 
 

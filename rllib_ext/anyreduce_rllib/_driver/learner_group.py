@@ -17,6 +17,7 @@ from anyreduce_rllib._checkpoints import missing_from_learner_group, open_whole,
 from anyreduce_rllib._driver.actor_manager import LearnerManager
 from anyreduce_rllib._driver.building import apply_device_option, require_hardware
 from anyreduce_rllib._driver.restarts import Restarts
+from anyreduce_rllib._fast.paths import PATHS, Path
 from anyreduce_rllib._learner.mixin import AnyReduceLearner, sync_of
 from anyreduce_rllib._placement import require_placed_as_asked
 from anyreduce_rllib._rendezvous import RendezvousBackendConfig
@@ -86,14 +87,17 @@ class AnyReduceLearnerGroup(LearnerGroup):
         if str(earlier) != str(plan):
             announce(plan)
 
-    def report(self) -> dict[str, Any]:
+    def report(self, paths_of_runners: set[Path]) -> dict[str, Any]:
         """Return our entry of a training result."""
-        share = self._recovering(self._communication_share)
+        timings, paths = zip(*self._recovering(self._ask_each, _take_report), strict=True)
+        communicating, updating = map(sum, zip(*timings, strict=True))
+        in_use = paths_of_runners.union(*paths)
         plan, device = self.plan, self.plan.ranks[0].device
         return {
             "device": device,
             "backend": plan.backend,
-            "communication_share": share,
+            "communication_share": communicating / updating if updating and timings[1:] else 0.0,
+            "fast_paths": {path: path in in_use for path in PATHS},
             "restarts": self.restarts.count if self.restarts else 0,
             # TensorBoard takes only numbers, so there the words go into the name.
             "learners": {device.partition(":")[0]: {plan.backend: len(plan.ranks)}},
@@ -169,12 +173,12 @@ class AnyReduceLearnerGroup(LearnerGroup):
                     raise
         return read(*args, **kwargs)
 
-    def _communication_share(self) -> float:
-        if not self.manager or len(self.plan.ranks) == 1:
-            return 0.0
-        timings = self.manager.ask_each(lambda each: sync_of(each).take_timings())
-        communicating, updating = map(sum, zip(*timings, strict=True))
-        return float(communicating / updating) if updating else 0.0
+    def _ask_each(self, question: Callable[[Any], T]) -> list[T]:
+        return self.manager.ask_each(question) if self.manager else [question(self._learner)]
+
+
+def _take_report(learner: object) -> tuple[tuple[float, float], set[Path]]:
+    return sync_of(learner).take_timings(), sync_of(learner).fast_paths.take_used()
 
 
 @functools.cache

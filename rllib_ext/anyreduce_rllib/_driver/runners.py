@@ -29,10 +29,17 @@ from ray.rllib.utils.metrics import (
 
 from anyreduce._adapter import Stock, patch, replace
 from anyreduce_rllib._compat import MAY_LACK_A_LOCAL_RUNNER, MERGES_SUMS_BY_ID, SQUARES
+from anyreduce_rllib._fast.paths import Path
 from anyreduce_rllib._resources import is_online
-from anyreduce_rllib._runner import accept_any_weights, forget_step_count, move_modules
+from anyreduce_rllib._runner import (
+    accept_any_weights,
+    forget_step_count,
+    move_modules,
+    take_used_paths,
+)
 
 State = dict[Any, Any]
+_ANSWER_TIMEOUT = 1.0
 
 
 class Runners:
@@ -41,6 +48,7 @@ class Runners:
     def __init__(self, algorithm: Any) -> None:
         self._algorithm = algorithm
         self._is_setting = self._is_training = False
+        self._paths: set[Path] | None = None
         self._training = algorithm.env_runner_group
         self._evaluation = algorithm.eval_env_runner_group
         self._groups = [each for each in (self._training, self._evaluation) if each is not None]
@@ -103,6 +111,20 @@ class Runners:
             weights = f"{COMPONENT_LEARNER}/{COMPONENT_RL_MODULE}"
             state = algorithm.learner_group.get_state(weights, inference_only=True)
             self._training.local_env_runner.set_state(state[COMPONENT_LEARNER])
+
+    def fast_paths(self) -> set[Path]:
+        """Return those that one runner has used. If it is busy, its last answer stands."""
+        group, is_always_busy = self._training, isinstance(self._algorithm, IMPALA)
+        if group is not None and (self._paths is None or not is_always_busy):
+            remote = group.healthy_worker_ids()[:1]
+            for self._paths in group.foreach_env_runner(
+                take_used_paths,
+                local_env_runner=not remote,
+                remote_worker_ids=remote,
+                timeout_seconds=_ANSWER_TIMEOUT,
+            ):
+                pass
+        return self._paths or set()
 
     def send_filters(self) -> None:
         """Bring the evaluation's runners up to date, before they start."""

@@ -5,7 +5,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 from ray.rllib.algorithms.ppo.default_ppo_rl_module import DefaultPPORLModule
@@ -21,8 +21,11 @@ from anyreduce._adapter import Stock, replace
 from anyreduce_rllib._checkpoints import missing_from_learner, open_whole, save_whole
 from anyreduce_rllib._compat import AGREES_ON_UPDATES, HAS_TRAINING_DATA, UPDATE_METHODS
 from anyreduce_rllib._episodes import WholeBatch, keep_own_rows, module_of
+from anyreduce_rllib._fast.copies import to_host
+from anyreduce_rllib._fast.metrics import catch_up
+from anyreduce_rllib._fast.minibatches import IS_PRIVATE
 from anyreduce_rllib._learner import coefficients
-from anyreduce_rllib._learner.metrics import drop_empty_td_errors, fetch_scalars, forget_td_errors
+from anyreduce_rllib._learner.metrics import drop_empty_td_errors, forget_td_errors
 from anyreduce_rllib._learner.step import SteppingLearner
 from anyreduce_rllib._learner.sync import LearnerSync, Snapshot
 from anyreduce_rllib._learner.uneven_shards import NeverEmpty
@@ -168,7 +171,7 @@ class AnyReduceLearner(_Learner):
 
     @override
     def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
-        cast(SteppingLearner, self)._anyreduce_log_the_rest()
+        catch_up(self.metrics)  # What was put off reads coefficients that are about to change.
         adapt = functools.partial(super().after_gradient_based_update, timesteps=timesteps)
         self._anyreduce.update.adapt_coefficients(adapt)
         self._anyreduce.schedules.on_update(timesteps)
@@ -246,8 +249,7 @@ class AnyReduceLearner(_Learner):
             outcome = update.on_minibatch(lambda rows: stock(rows, *args, **kwargs), batch)
         outputs, losses, metrics = outcome or ({}, {}, {})
         if metrics:  # Only older Rays return any, and then wait for the GPU for each in turn.
-            losses, metrics = dict(losses), dict(metrics)
-            fetch_scalars(losses, metrics)
+            losses, metrics = to_host((dict(losses), dict(metrics)))
         return outputs, losses, metrics
 
     def _update_module_kl_coeff(self, *args: Any, **kwargs: Any) -> None:
@@ -260,6 +262,8 @@ class AnyReduceLearner(_Learner):
         if episodes and (gone := sync.removed_modules):  # A replay buffer may still have theirs.
             training_data.episodes = type(episodes)(e for e in episodes if module_of(e) not in gone)
         batch = super()._make_batch_if_necessary(training_data)  # type: ignore[no-untyped-call]
+        if episodes:
+            setattr(batch, IS_PRIVATE, True)
         if isinstance(episodes, WholeBatch):
             keep_own_rows(batch, sync.group.rank, sync.group.world_size)
         if sync.has_peers and not AGREES_ON_UPDATES and batch is not None:

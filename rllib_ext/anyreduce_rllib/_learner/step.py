@@ -15,12 +15,15 @@ import numpy as np
 import torch
 import tree
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.utils.metrics import DIFF_NUM_GRAD_UPDATES_VS_SAMPLER_POLICY as OFF_POLICYNESS
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 from typing_extensions import override
 
 from anyreduce._adapter import count, log, replace
-from anyreduce_rllib._learner.metrics import MetricHooks
+from anyreduce_rllib._fast import ppo_step
+from anyreduce_rllib._fast.metrics import log_later
+from anyreduce_rllib._fast.paths import ACTIVE
 from anyreduce_rllib._learner.modules import Gradients, parameters_of
 from anyreduce_rllib._learner.schedules import make_missing_schedulers
 
@@ -30,7 +33,7 @@ _CHOICES = ("fused", "foreach")
 _NEEDS_ANOTHER = ("capturable", "differentiable")
 
 
-class SteppingLearner(MetricHooks):
+class SteppingLearner(TorchLearner):
     """Checks and applies gradients. It comes after the user's class, to see what that passes up.
 
     Several learners have averaged their gradients by then, and so all decide alike.
@@ -78,6 +81,19 @@ class SteppingLearner(MetricHooks):
                 name,
             )
         super().after_gradient_based_update(timesteps=timesteps)
+
+    def _uncompiled_update(self, batch: Any, **options: Any) -> Any:
+        if (gradients := ppo_step.compute_gradients(self, batch)) is None:
+            return super()._uncompiled_update(batch, **options)
+        self._compute_off_policyness(batch)
+        self.apply_gradients(self.postprocess_gradients(gradients))
+        return {}, {}, {}  # The losses have been logged.
+
+    def _compute_off_policyness(self, batch: Any) -> None:
+        """Stock's waits for the GPU, and only the last minibatch's is reported."""
+        for module_id, rows in batch.items():
+            log = functools.partial(super()._compute_off_policyness, {module_id: {**rows}})
+            log_later(self.metrics, ((module_id, OFF_POLICYNESS),), log)
 
     @staticmethod
     def _get_clip_function() -> Callable[..., Any]:
@@ -201,10 +217,11 @@ def _fused(optimizers: Iterable[Optimizer]) -> Iterator[None]:
 
     That holds in the block only, so that checkpoints have the settings of stock.
     """
-    groups = []
+    groups, paths = [], ACTIVE.get()
     try:
         for optimizer in (each for each in optimizers if type(each) in (Adam, AdamW)):
-            for group in filter(_can_fuse, optimizer.param_groups):
+            for group in filter(_can_fuse, optimizer.param_groups) if paths else ():
+                paths.note_use("fused_adam")
                 _move_step_counts(optimizer, group)
                 group["fused"] = True
                 groups.append(group)

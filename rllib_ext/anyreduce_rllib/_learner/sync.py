@@ -24,6 +24,8 @@ from anyreduce._adapter import (
     this_machine,
 )
 from anyreduce_rllib._compat import QUEUEING_METHODS
+from anyreduce_rllib._fast.metrics import speed_up
+from anyreduce_rllib._fast.paths import FastPaths
 from anyreduce_rllib._learner.impala import BackgroundUpdates
 from anyreduce_rllib._learner.modules import (
     Modes,
@@ -70,6 +72,7 @@ class LearnerSync:
         self.schedules, self.modes = Schedules(learner), Modes(learner)
         self._background: BackgroundUpdates | None = None
         self._timings = (0.0, 0.0)
+        self.fast_paths = FastPaths(learner)
         self._use(_open_group(learner.config))
 
     def build(self, stock_build: Callable[[], None]) -> None:
@@ -165,7 +168,8 @@ class LearnerSync:
                 state = self._learner.get_state(not_components=COMPONENT_METRICS_LOGGER)
                 self._before_failed_update = copy.deepcopy(state)
             try:
-                yield
+                with self._taking_fast_paths():
+                    yield
             finally:
                 ended, self.update = self.update, UpdateSync(self._learner, self._backend)
             ended.uneven_shards.end_update()
@@ -175,6 +179,13 @@ class LearnerSync:
         self._updates_so_far += 1
         communicating, busy = self._backend.seconds - before[0], time.perf_counter() - before[1]
         self._timings = self._timings[0] + communicating, self._timings[1] + busy
+
+    @contextlib.contextmanager
+    def _taking_fast_paths(self) -> Iterator[None]:
+        if is_on := Settings.of(self._learner.config).fast_paths:
+            speed_up(self.fast_paths, self._learner.metrics)
+        with self.fast_paths.active() if is_on else contextlib.nullcontext():
+            yield
 
     def _overwrite_state(self, state: State) -> None:
         self._learner._weights_seq_no = 0  # So that it takes the state's own sequence number.

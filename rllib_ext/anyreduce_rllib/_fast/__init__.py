@@ -1,0 +1,1 @@
+"""Fast paths: stock's results with less Python, in the env runners and the learners."""

@@ -1,0 +1,156 @@
+"""FastPaths, which proves each fast path against stock's and records which are in use."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextvars import ContextVar
+from types import FunctionType
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+from torch import nn
+
+from anyreduce._adapter import log, setting
+
+# These names are in users' results.
+Path = Literal[
+    "observations",
+    "action_sampling",
+    "actions",
+    "copies",
+    "steps",
+    "modes",
+    "mlp_inference",
+    "metrics",
+    "value_pass",
+    "minibatches",
+    "ppo_loss",
+    "mlp_training",
+    "fused_adam",
+]
+PATHS: tuple[Path, ...] = get_args(Path)
+HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+
+
+class FastPaths:
+    """The fast paths of one env runner or learner.
+
+    Attributes:
+        owner: That runner or learner.
+        plans: What has been worked out about its parts, for the present sample() or update().
+    """
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self.plans: dict[object, Any] = {}
+        self._verdicts: dict[Path, dict[Hashable, bool]] = {path: {} for path in PATHS}
+        self._used: set[Path] = set()
+
+    @property
+    def device(self) -> torch.device:
+        return self.owner._device  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with setting(ACTIVE, self):
+                yield
+        finally:
+            self.plans.clear()
+
+    def allows(self, path: Path, cases: Collection[Hashable], prove: Callable[[], None]) -> bool:
+        """Whether `path` may serve a call.
+
+        Args:
+            path: The one that asks.
+            cases: What sets this call apart from others. `prove` is run if any case is new.
+            prove: Raises unless the path gives stock's result. It must leave no trace.
+        """
+        verdicts = self._verdicts[path]
+        for case in cases:
+            if case not in verdicts:
+                verdicts |= dict.fromkeys(set(cases) - verdicts.keys(), _holds(path, prove))
+            if not verdicts[case]:
+                return False
+        self._used.add(path)
+        return True
+
+    def note_use(self, path: Path) -> None:
+        self._used.add(path)
+
+    def take_used(self) -> set[Path]:
+        """Return the paths that have served since the last call."""
+        used, self._used = self._used, set()
+        return used
+
+
+# Those of the env runner that is sampling, or of the learner that is updating, on this thread.
+ACTIVE: ContextVar[FastPaths | None] = ContextVar("fast_paths", default=None)
+
+
+def is_stock(thing: object, *methods: str) -> bool:
+    """Whether this class, or this instance and these of its methods, have no code of the user's."""
+    functions = [getattr(each := getattr(thing, name), "__func__", each) for name in methods]
+    # A wrapper may have copied the `__module__` of what it wraps.
+    homes = [
+        each.__globals__["__name__"] if type(each) is FunctionType else "" for each in functions
+    ]
+    kind = thing if isinstance(thing, type) else type(thing)
+    return all(map(_is_known_module, (kind.__module__, *homes)))
+
+
+def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
+    """Return torch's own dicts of the hooks that a pass through `module` would call."""
+    everywhere = [getattr(nn.modules.module, f"_global_{kind}") for kind in HOOKS]
+    return everywhere + [vars(each)[f"_{kind}"] for each in module.modules() for kind in HOOKS]
+
+
+def require_alike(
+    fast: Callable[[], Any], stock: Callable[[], Any], device: torch.device | None = None
+) -> None:
+    """Raise unless both give the same, to rounding, and draw the same random numbers."""
+    outcomes = []
+    for compute in (fast, stock):
+        with _forked_random_states(device) as states:
+            outcomes.append((compute(), states()))
+    (found, our_states), (expected, stock_states) = outcomes
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
+    np.testing.assert_equal(our_states, stock_states, "They drew other random numbers.")
+
+
+@functools.cache
+def _is_known_module(name: str) -> bool:
+    is_ours = name.partition(".")[0] in ("anyreduce", "anyreduce_rllib", "torch")
+    return is_ours or (name.startswith("ray.rllib.") and not name.startswith("ray.rllib.examples."))
+
+
+def _holds(path: Path, prove: Callable[[], None]) -> bool:
+    try:
+        with setting(ACTIVE, None):  # So that stock's side of the proof is all stock's.
+            prove()
+    except Exception as error:  # If stock raised it, stock is about to raise it again.
+        log.info("The fast path %r steps aside, since its proof has failed: %r", path, error)
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _forked_random_states(device: torch.device | None) -> Iterator[Callable[[], list[Any]]]:
+    """Put the random states back after the block. Yield a function that reads torch's and NumPy's."""
+    others = [] if device is None or device.type == "cpu" else [device]
+
+    def read() -> list[Any]:
+        states = [torch.get_device_module(each).get_rng_state(each) for each in others]
+        return [np.random.get_state(), *(each.numpy() for each in (torch.get_rng_state(), *states))]
+
+    of_python, (of_numpy, of_cpu, *of_others) = random.getstate(), read()
+    try:
+        yield read
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        torch.set_rng_state(torch.from_numpy(of_cpu))
+        for each, state in zip(others, of_others, strict=True):
+            torch.get_device_module(each).set_rng_state(torch.from_numpy(state), each)

@@ -1,0 +1,102 @@
+"""Computes the values for PPO's advantages with no autograd graph, a minibatch at a time.
+
+Stock keeps the activations of the whole train batch, and then throws them away.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
+from ray.rllib.core.columns import Columns
+from torch import Tensor, nn
+
+from anyreduce._adapter import Stock, replace
+from anyreduce_rllib._fast.copies import map_leaves
+from anyreduce_rllib._fast.paths import ACTIVE, FastPaths, hooks_of, is_stock, require_alike
+
+# torch's modules of layers that treat each row by itself, draw nothing and keep no statistics.
+_ROW_BY_ROW = [
+    "activation",
+    "container",
+    "conv",
+    "flatten",
+    "linear",
+    "normalization",
+    "padding",
+    "pooling",
+    "rnn",
+]
+_EXCEPT = nn.RReLU, nn.MultiheadAttention, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d
+
+
+def estimate_advantages(stock: Stock, piece: object, *, rl_module: Any, **given: Any) -> Any:
+    paths = ACTIVE.get()
+    with contextlib.ExitStack() as undo:
+        for module_id in rl_module.keys() & given["batch"].keys() if paths else ():
+            module, config = rl_module[module_id], paths.owner.config
+            size = config.get_config_for_module(module_id).minibatch_size
+            if size and _treats_rows_apart(module):
+                in_chunks = functools.partial(
+                    _compute, paths, module_id, module.compute_values, size
+                )
+                undo.enter_context(replace(module, "compute_values", in_chunks))
+            elif isinstance(module, nn.Module):
+                undo.enter_context(_frozen(module))
+        return stock(piece, rl_module=rl_module, **given)
+
+
+def _treats_rows_apart(module: Any) -> bool:
+    if type(module) is not DefaultPPOTorchRLModule or not is_stock(module, "compute_values"):
+        return False
+    return not any(hooks_of(module)) and all(
+        is_stock(layer, "forward")
+        and not isinstance(layer, _EXCEPT)
+        and not getattr(layer, "dropout", 0)
+        and (package == "ray" or name in _ROW_BY_ROW)
+        for layer in module.modules()
+        for package, *_, name in [type(layer).__module__.split(".") * 2]
+    )
+
+
+@contextlib.contextmanager
+def _frozen(module: nn.Module) -> Iterator[None]:
+    """Keep a user's module from building a graph. Under no_grad(), its own grad() would fail."""
+    trained = [each for each in module.parameters() if each.requires_grad]
+    try:
+        for each in trained:
+            each.requires_grad = False
+        yield
+    finally:
+        for each in trained:
+            each.requires_grad = True
+
+
+@torch.no_grad()
+def _compute(paths: FastPaths, module_id: str, stock: Stock, size: int, batch: Any) -> Any:
+    inputs = {name: batch[name] for name in (Columns.OBS, Columns.STATE_IN) if name in batch}
+    rewards = batch[Columns.REWARDS]
+    # A recurrent model's rows are whole sequences, each with the state that it starts from.
+    rows, step = len(rewards), max(size // rewards.shape[1:].numel(), 1)
+
+    def prove() -> None:
+        few = min(rows, 3)
+        require_alike(
+            lambda: _in_chunks(stock, inputs, few, 2), lambda: stock(_rows(batch, 0, few))
+        )
+
+    if paths.allows("value_pass", [module_id], prove):
+        return _in_chunks(stock, inputs, rows, step)
+    return stock(batch)
+
+
+def _in_chunks(stock: Stock, inputs: Mapping[str, Any], rows: int, step: int) -> Tensor:
+    starts = range(0, rows, step)
+    return torch.cat([stock(_rows(inputs, start, min(start + step, rows))) for start in starts])
+
+
+def _rows(batch: Mapping[str, Any], start: int, end: int) -> Any:
+    columns = {name: each for name, each in batch.items() if name != Columns.INFOS}
+    return map_leaves(lambda each: each[start:end], columns)
