@@ -27,9 +27,10 @@ from ray.rllib.utils.metrics import (
     WEIGHTS_SEQ_NO,
 )
 
-from anyreduce._adapter import Stock, patch, replace
+from anyreduce._adapter import Stock, named_arguments, patch, replace
 from anyreduce_rllib._compat import MAY_LACK_A_LOCAL_RUNNER, MERGES_SUMS_BY_ID, SQUARES
-from anyreduce_rllib._fast.paths import Path
+from anyreduce_rllib._fast.paths import FastPaths, Path
+from anyreduce_rllib._fast.weights import sync_local_weights
 from anyreduce_rllib._resources import is_online
 from anyreduce_rllib._runner import (
     accept_any_weights,
@@ -37,9 +38,9 @@ from anyreduce_rllib._runner import (
     move_modules,
     take_used_paths,
 )
+from anyreduce_rllib._settings import Settings
 
 State = dict[Any, Any]
-_ANSWER_TIMEOUT = 1.0
 
 
 class Runners:
@@ -48,8 +49,9 @@ class Runners:
     def __init__(self, algorithm: Any) -> None:
         self._algorithm = algorithm
         self._is_setting = self._is_training = False
-        self._paths: set[Path] | None = None
         self._training = algorithm.env_runner_group
+        self._own_paths = Settings.of(algorithm.config).fast_paths and FastPaths(self._training)
+        self._paths_of_a_runner: set[Path] | None = None
         self._evaluation = algorithm.eval_env_runner_group
         self._groups = [each for each in (self._training, self._evaluation) if each is not None]
         for group in self._groups:
@@ -113,18 +115,16 @@ class Runners:
             self._training.local_env_runner.set_state(state[COMPONENT_LEARNER])
 
     def fast_paths(self) -> set[Path]:
-        """Return those that one runner has used. If it is busy, its last answer stands."""
-        group, is_always_busy = self._training, isinstance(self._algorithm, IMPALA)
-        if group is not None and (self._paths is None or not is_always_busy):
-            remote = group.healthy_worker_ids()[:1]
-            for self._paths in group.foreach_env_runner(
-                take_used_paths,
-                local_env_runner=not remote,
-                remote_worker_ids=remote,
-                timeout_seconds=_ANSWER_TIMEOUT,
-            ):
-                pass
-        return self._paths or set()
+        """Return those that have served the runners. A busy runner's last answer stands."""
+        if not self._own_paths or (group := self._training) is None:
+            return set()
+        if self._paths_of_a_runner is None or not isinstance(self._algorithm, IMPALA):
+            one = group.healthy_worker_ids()[:1]
+            answers = group.foreach_env_runner(
+                take_used_paths, local_env_runner=not one, remote_worker_ids=one, timeout_seconds=1
+            )
+            self._paths_of_a_runner = answers[0] if answers else self._paths_of_a_runner
+        return self._own_paths.take_used() | (self._paths_of_a_runner or set())
 
     def send_filters(self) -> None:
         """Bring the evaluation's runners up to date, before they start."""
@@ -156,7 +156,10 @@ class Runners:
             if self._is_setting:
                 return
             if self._is_training and group is self._training:  # An update has made them newer.
-                stock(*args, **kwargs)
+                if self._own_paths:
+                    sync_local_weights(self._own_paths, stock, named_arguments(stock, args, kwargs))
+                else:
+                    stock(*args, **kwargs)
                 return
             self._on_each(group, accept_any_weights)
             stock(*args, **kwargs)

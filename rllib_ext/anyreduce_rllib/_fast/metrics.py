@@ -1,10 +1,12 @@
 """FastMetricsLogger, which puts off work until its metrics are read."""
 
 import functools
+import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+from torch import Tensor
 
 from anyreduce_rllib._compat import CAN_LOG_LATER, REDUCTION, STATS
 from anyreduce_rllib._fast.paths import FastPaths, require_alike
@@ -13,17 +15,17 @@ Key = str | tuple[str, ...]
 
 
 class FastMetricsLogger(MetricsLogger):
-    """Adds up counts itself, and computes a metric that will be overwritten only if it is read.
+    """Collects plain numbers in lists, and computes a metric that will be overwritten only if it is read.
 
     Every reader goes through `stats`, which first catches up. So all see what stock would show.
     """
 
-    _counts: dict[int, tuple[Any, int]]  # By the id of their Stats.
+    _held: dict[int, tuple[Any, list[float]]]  # Each Stats, by its id, with its new values.
     _later: dict[Collection[Key], Callable[[], None]]
 
     @property
     def stats(self) -> Any:
-        if self._counts or self._later:
+        if self._held or self._later:
             self.catch_up()
         return vars(self)["stats"]
 
@@ -36,14 +38,20 @@ class FastMetricsLogger(MetricsLogger):
         with self._threading_lock:
             if (stats := self._find(key)) is None or isinstance(value, STATS):
                 super().log_value(key, value, **options)
-            elif type(value) is int and _is_a_total(stats):
-                self._counts[id(stats)] = stats, self._counts.get(id(stats), (0, 0))[1] + value
+            elif type(value) in (int, float):
+                self.hold(stats, value)
             else:
-                stats.push(value.detach() if hasattr(value, "detach") else value)
+                self._push(*self._held.pop(id(stats), (stats, [])))
+                stats.push(value.detach() if isinstance(value, Tensor) else value)
 
     def log_time(self, key: Any, **options: Any) -> Any:
         stats = self._find(key)
-        return super().log_time(key, **options) if stats is None else stats
+        return super().log_time(key, **options) if stats is None else _Timer(self, stats)
+
+    def hold(self, stats: Any, value: float) -> None:
+        if (held := self._held.get(id(stats))) is None:
+            held = self._held[id(stats)] = stats, []
+        held[1].append(value)
 
     def log_later(self, keys: tuple[Key, ...], log: Callable[[], None]) -> None:
         with self._threading_lock:
@@ -55,11 +63,19 @@ class FastMetricsLogger(MetricsLogger):
 
     def catch_up(self) -> None:
         with self._threading_lock:
-            counts, later, self._counts, self._later = self._counts, self._later, {}, {}
-            for stats, count in counts.values():
-                stats.push(count)
+            later, self._later = self._later, {}
             for log in later.values():
                 log()
+            while self._held:
+                self._push(*self._held.popitem()[1])
+
+    @staticmethod
+    def _push(stats: Any, values: list[float]) -> None:
+        is_a_total = getattr(stats, REDUCTION, None) in ("sum", "lifetime_sum")
+        if values and is_a_total and getattr(stats, "_window", None) is None:
+            values = [sum(values)]
+        for value in values:
+            stats.push(value)
 
     def _find(self, key: Any) -> Any:
         """Return the Stats of `key`, or None if that takes stock's way."""
@@ -76,6 +92,19 @@ class FastMetricsLogger(MetricsLogger):
         except (KeyError, TypeError):
             return None
         return None if type(found) is dict else found
+
+
+class _Timer:
+    def __init__(self, metrics: FastMetricsLogger, stats: Any) -> None:
+        self._metrics, self._stats = metrics, stats
+
+    def __enter__(self) -> Any:
+        self._started = time.perf_counter()
+        return self._stats
+
+    def __exit__(self, *_: object) -> None:
+        with self._metrics._threading_lock:
+            self._metrics.hold(self._stats, time.perf_counter() - self._started)
 
 
 class Recorder(dict[Key, Any]):
@@ -109,14 +138,9 @@ def catch_up(metrics: MetricsLogger) -> None:
 
 
 def _convert(metrics: Any) -> Any:
-    metrics._counts, metrics._later = {}, {}
+    metrics._held, metrics._later = {}, {}
     metrics.__class__ = FastMetricsLogger
     return metrics
-
-
-def _is_a_total(stats: Any) -> bool:
-    is_windowed = getattr(stats, "_window", None) is not None
-    return getattr(stats, REDUCTION, None) in ("sum", "lifetime_sum") and not is_windowed
 
 
 def _prove() -> None:

@@ -24,6 +24,8 @@ Path = Literal[
     "modes",
     "mlp_inference",
     "metrics",
+    "weights",
+    "transitions",
     "value_pass",
     "minibatches",
     "ppo_loss",
@@ -39,11 +41,13 @@ class FastPaths:
 
     Attributes:
         owner: That runner or learner.
-        plans: What has been worked out about its parts, for the present sample() or update().
+        pipelines: What runs in place of each connector pipeline, by its id.
+        plans: What has been worked out about its other parts, for the present sample() or update().
     """
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
+        self.pipelines: dict[int, Any] = {}
         self.plans: dict[object, Any] = {}
         self._verdicts: dict[Path, dict[Hashable, bool]] = {path: {} for path in PATHS}
         self._used: set[Path] = set()

@@ -1,48 +1,54 @@
-"""Runs an env runner's connector pipelines with fused pieces, and leaves the pipelines unchanged."""
+"""Runs connector pipelines with fused pieces, and leaves the pipelines unchanged."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from anyreduce._adapter import Stock
-from anyreduce_rllib._fast.connectors import FUSED, FusedPiece
+from anyreduce_rllib._fast.connectors import OF_A_LEARNER, OF_A_RUNNER, FusedPiece, Step
 from anyreduce_rllib._fast.paths import ACTIVE, FastPaths, is_stock
 
-_CALLS_BETWEEN_TIMERS = 32
+Kinds = Sequence[type[FusedPiece]]
+_PIPELINES: dict[str, Kinds] = {
+    "_env_to_module": OF_A_RUNNER,
+    "_module_to_env": OF_A_RUNNER,
+    "_learner_connector": OF_A_LEARNER,
+}
+_CALLS_BETWEEN_TIMERS = 32  # Timing a piece takes longer than most pieces do.
+_NEWER = "AddTimeDimToBatchAndZeroPad"  # In Ray 2.41, the next piece does its work.
 
 
 class FusedPipeline:
     """Stands in for a pipeline in stock's `__call__`, which reads only `connectors`."""
 
-    def __init__(self, paths: FastPaths, pieces: Sequence[Any]) -> None:
+    def __init__(self, paths: FastPaths, pieces: Sequence[Any], kinds: Kinds) -> None:
         self.pieces = list(pieces)
-        self.connectors = _fuse(paths, self.pieces, FUSED)
-        self._logs_only_timers = all(is_stock(each, "__call__") for each in pieces)
-        self._calls = -1
-
-    def skips_timers(self) -> bool:
-        """Timing each piece takes longer than most pieces do."""
-        self._calls += 1
-        return self._logs_only_timers and self._calls % _CALLS_BETWEEN_TIMERS != 0
+        self.connectors = _fuse(paths, self.pieces, kinds)
+        self.logs_only_timers = all(is_stock(each, "__call__") for each in pieces)
+        self.is_all_fused = all(isinstance(each, FusedPiece) for each in self.connectors)
 
 
 def call(stock: Stock, pipeline: Any, **given: Any) -> Any:
-    paths = ACTIVE.get()
-    if paths is None or not _belongs_to(paths.owner, pipeline):
+    if (paths := ACTIVE.get()) is None:
         return stock(pipeline, **given)
-    fused = paths.plans.get(pipeline)
+    fused = paths.pipelines.get(id(pipeline))
     if fused is None or fused.pieces != pipeline.connectors:
-        fused = paths.plans[pipeline] = FusedPipeline(paths, pipeline.connectors)
-    if fused.skips_timers():
-        given["metrics"] = None
-    return stock(fused, **given)
+        own = {id(vars(paths.owner).get(name)): kinds for name, kinds in _PIPELINES.items()}
+        if id(pipeline) not in own:
+            return stock(pipeline, **given)
+        fused = FusedPipeline(paths, pipeline.connectors, own[id(pipeline)])
+        paths.pipelines[id(pipeline)] = fused
+    calls = paths.plans[fused] = paths.plans.get(fused, -1) + 1
+    if not (fused.logs_only_timers and calls % _CALLS_BETWEEN_TIMERS):
+        return stock(fused, **given)
+    if not (fused.is_all_fused and given.get("shared_data") is not None):
+        return stock(fused, **given | {"metrics": None})
+    batch, step = given["batch"], Step.of(given)
+    for piece in fused.connectors:
+        batch = piece.apply(batch, step)
+    return batch
 
 
-def _belongs_to(runner: object, pipeline: object) -> bool:
-    parts = vars(runner)
-    return pipeline is parts.get("_env_to_module") or pipeline is parts.get("_module_to_env")
-
-
-def _fuse(paths: FastPaths, pieces: list[Any], kinds: Sequence[type[FusedPiece]]) -> list[Any]:
+def _fuse(paths: FastPaths, pieces: list[Any], kinds: Kinds) -> list[Any]:
     """Return `pieces`, with one of these kinds in place of each run that it can replace."""
     if not kinds:
         return pieces
@@ -55,6 +61,3 @@ def _fuse(paths: FastPaths, pieces: list[Any], kinds: Sequence[type[FusedPiece]]
             before, after = (_fuse(paths, each, shorter) for each in (pieces[:start], pieces[end:]))
             return [*before, fused, *after]
     return _fuse(paths, pieces, shorter)
-
-
-_NEWER = "AddTimeDimToBatchAndZeroPad"  # In Ray 2.41, the next piece does its work.
