@@ -1,64 +1,87 @@
-"""PPO on CartPole with RLlib's default model, on CPUs: an update, and a whole iteration."""
+"""Whole RLlib iterations on CPUs: stock, anyreduce and, for two jobs, Stable-Baselines3."""
 
-import copy
+import argparse
 import functools
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import ray
 import torch
-from ray.rllib.algorithms.ppo import PPOConfig
+import tree
 
 import anyreduce_rllib
 from benchmarks.comparison import interleave, require, show
-
-BATCH, MINIBATCH, EPOCHS, ROUNDS = 1024, 128, 4, 9
-
-
-def weights(algorithm: Any) -> list[torch.Tensor]:
-    def flatten(learner: Any) -> torch.Tensor:
-        parameters = learner.module["default_policy"].parameters()
-        return torch.nn.utils.parameters_to_vector(parameters).detach()
-
-    return [result.get() for result in algorithm.learner_group.foreach_learner(flatten)]
+from benchmarks.rllib_jobs import JOBS, LIKE_STABLE_BASELINES
 
 
-def timed(algorithm: Any, episodes: list[Any] | None = None) -> float:
-    before, episodes = weights(algorithm)[0], copy.deepcopy(episodes)
-    started = time.perf_counter()
-    if episodes:
-        sizes = {"minibatch_size": algorithm.config.minibatch_size, "num_epochs": EPOCHS}
-        algorithm.learner_group.update(episodes=episodes, **sizes)
-    else:
-        algorithm.train()
-    seconds = time.perf_counter() - started
-    first, *others = weights(algorithm)
-    require(first.isfinite().all() and not first.equal(before), "the weights have not moved")
-    require(all(map(first.equal, others)), "the learners' weights differ")
-    return seconds
-
-
-def compare(learners: int) -> None:
-    config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
-    config.learners(num_learners=learners).training(
-        train_batch_size_per_learner=BATCH // (learners or 1),
-        minibatch_size=MINIBATCH // (learners or 1),
-        num_epochs=EPOCHS,
+def weights(algorithm: Any) -> Any:
+    return np.concatenate(
+        [each.ravel() for each in tree.flatten(algorithm.learner_group.get_weights())]
     )
-    configs = {"stock": config.copy(), "anyreduce": anyreduce_rllib.configure(config, device="cpu")}
-    algorithms: dict[str, Any] = {name: each.build_algo() for name, each in configs.items()}
-    episodes = algorithms["stock"].env_runner.sample(num_timesteps=BATCH)
-    for work, given in {"update": episodes, "iteration": None}.items():
-        entries = {name: functools.partial(timed, each, given) for name, each in algorithms.items()}
-        show(f"{work}, num_learners={learners}", interleave(entries, ROUNDS), against="stock")
-    for algorithm in algorithms.values():
-        algorithm.stop()
+
+
+def timed(train: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    train()
+    return time.perf_counter() - started
+
+
+def seed(_: object) -> None:
+    torch.manual_seed(0)
+    np.random.seed(0)
+
+
+def first_weights(algorithm: Any) -> Any:
+    algorithm.learner_group.foreach_learner(seed)
+    algorithm.env_runner_group.foreach_env_runner(seed)
+    if algorithm.local_replay_buffer is not None:
+        algorithm.local_replay_buffer.rng = np.random.default_rng(0)
+    algorithm.train()
+    return weights(algorithm)
+
+
+def stable_baselines(config: Any) -> Callable[[], object]:
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+
+    steps, envs = config.total_train_batch_size, config.num_envs_per_env_runner
+    sizes = {"n_steps": steps // envs, "batch_size": config.minibatch_size}
+    environments = make_vec_env(config.env, envs)
+    model = PPO("MlpPolicy", environments, n_epochs=config.num_epochs, device="cpu", **sizes)
+    return functools.partial(model.learn, steps, reset_num_timesteps=False)
+
+
+def compare(job: str, rounds: int) -> None:
+    def build(**options: Any) -> Any:
+        return anyreduce_rllib.configure(JOBS[job](), device="cpu", **options).build_algo()
+
+    stock, ours = JOBS[job]().build_algo(), build()
+    # Stock sends a remote learner its episodes in another order, and so draws other minibatches.
+    twin = build(fast_paths=False) if stock.config.num_learners else stock
+    difference = np.abs(first_weights(ours) - first_weights(twin)).max()
+    require(difference < 1e-4, f"the weights are off by {difference}")
+    if twin is not stock:
+        twin.stop()
+    trainers = {"stock": stock.train, "anyreduce": ours.train}
+    if job in LIKE_STABLE_BASELINES:
+        trainers["Stable-Baselines3"] = stable_baselines(stock.config)
+    times = interleave({name: functools.partial(timed, f) for name, f in trainers.items()}, rounds)
+    for against in [name for name in trainers if name != "anyreduce"]:
+        show(job, times, against)
+    stock.stop()
+    ours.stop()
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
     torch.set_num_threads(1)
-    # Both algorithms hold their learners at once, though only one runs at a time.
-    ray.init("local", num_cpus=8, include_dashboard=False, logging_level=logging.ERROR)
-    compare(learners=0)
-    compare(learners=2)
+    # The algorithms hold their actors at once, though only one runs at a time.
+    ray.init("local", num_cpus=16, include_dashboard=False, logging_level=logging.ERROR)
+    for job in arguments.only:
+        compare(job, arguments.rounds)

@@ -54,6 +54,11 @@ def like_stable_baselines(envs: int) -> Any:
     return config.training(use_kl_loss=False, lr=3e-4, grad_clip=0.5)
 
 
+def with_two_learners() -> Any:
+    config = example().env_runners(num_env_runners=2).learners(num_learners=2)
+    return config.training(train_batch_size_per_learner=1024, minibatch_size=128)
+
+
 def with_a_filter() -> Any:
     return example().env_runners(env_to_module_connector=lambda *_, **__: MeanStdFilter())
 
@@ -82,11 +87,16 @@ def replaying(config: Any, env: str, steps: int) -> Any:
     return config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=steps)
 
 
+LIKE_STABLE_BASELINES = {
+    "1-env": lambda: like_stable_baselines(1),
+    "16-envs": lambda: like_stable_baselines(16),
+}
 JOBS: dict[str, Callable[[], Any]] = {
     "defaults": defaults,
     "example": example,
+    **LIKE_STABLE_BASELINES,
     "remote": lambda: example().env_runners(num_env_runners=1).learners(num_learners=1),
-    "two-learners": lambda: example().env_runners(num_env_runners=2).learners(num_learners=2),
+    "two-learners": with_two_learners,
     "continuous": lambda: example("Pendulum-v1"),
     "filter": with_a_filter,
     "lstm": with_an_lstm,

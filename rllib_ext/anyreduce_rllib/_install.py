@@ -49,7 +49,7 @@ from anyreduce_rllib._driver import algorithm, building, learner_group
 from anyreduce_rllib._driver.replay import STORE_BUFFER, WARM_UP
 from anyreduce_rllib._episodes import shard_batch, shard_episodes
 from anyreduce_rllib._fast import minibatches, mlp, modes, pipelines, ppo_loss, value_pass
-from anyreduce_rllib._fast.paths import HOOKS
+from anyreduce_rllib._fast.known import HOOKS
 from anyreduce_rllib._learner import impala, mixin, uneven_shards
 from anyreduce_rllib._learner.metrics import explained_variance
 from anyreduce_rllib._stored_state import PICKLE, import_msgpack

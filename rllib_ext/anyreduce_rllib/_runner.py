@@ -9,7 +9,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from anyreduce._adapter import Stock, patch
-from anyreduce_rllib._fast.connectors import split_rows
+from anyreduce_rllib._fast.batches import split_rows
 from anyreduce_rllib._fast.metrics import speed_up
 from anyreduce_rllib._fast.paths import ACTIVE, FastPaths, Path, require_alike
 from anyreduce_rllib._placement import place_env_runner
@@ -42,9 +42,12 @@ def take_used_paths(runner: Any) -> set[Path]:
 
 def unbatch(stock: Stock, column: Any) -> Any:
     """Split the observations or the actions of a step into one for each environment."""
-    paths = ACTIVE.get()
-    prove = lambda: require_alike(lambda: split_rows(column), lambda: stock(column))
-    return (split_rows if paths and paths.allows("steps", [type(column)], prove) else stock)(column)
+
+    def prove() -> None:
+        require_alike(lambda: split_rows(column), lambda: stock(column))
+
+    is_allowed = (paths := ACTIVE.get()) and paths.allows("unbatching", [column.__class__], prove)
+    return split_rows(column) if is_allowed else stock(column)
 
 
 def move_modules(runner: Any) -> None:

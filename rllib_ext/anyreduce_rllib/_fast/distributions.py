@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyreduce_rllib._fast.paths import is_stock
+from anyreduce_rllib._fast.known import is_stock
 
 _LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 

@@ -15,7 +15,7 @@ Key = str | tuple[str, ...]
 
 
 class FastMetricsLogger(MetricsLogger):
-    """Collects plain numbers in lists, and computes a metric that will be overwritten only if it is read.
+    """Collects plain numbers in lists, and computes a costly metric only if it is read.
 
     Every reader goes through `stats`, which first catches up. So all see what stock would show.
     """
@@ -34,6 +34,12 @@ class FastMetricsLogger(MetricsLogger):
         self.catch_up()
         vars(self)["stats"] = stats
 
+    def __reduce_ex__(self, protocol: object) -> Any:
+        """A copy or a pickle is stock's logger, which opens without us."""
+        self.catch_up()
+        state = {name: each for name, each in vars(self).items() if name not in ("_held", "_later")}
+        return object.__new__, (MetricsLogger,), state
+
     def log_value(self, key: Any, value: Any, **options: Any) -> None:
         with self._threading_lock:
             if (stats := self._find(key)) is None or isinstance(value, STATS):
@@ -45,7 +51,8 @@ class FastMetricsLogger(MetricsLogger):
                 stats.push(value.detach() if isinstance(value, Tensor) else value)
 
     def log_time(self, key: Any, **options: Any) -> Any:
-        stats = self._find(key)
+        with self._threading_lock:
+            stats = self._find(key)
         return super().log_time(key, **options) if stats is None else _Timer(self, stats)
 
     def hold(self, stats: Any, value: float) -> None:
@@ -72,7 +79,8 @@ class FastMetricsLogger(MetricsLogger):
     @staticmethod
     def _push(stats: Any, values: list[float]) -> None:
         is_a_total = getattr(stats, REDUCTION, None) in ("sum", "lifetime_sum")
-        if values and is_a_total and getattr(stats, "_window", None) is None:
+        are_counts = set(map(type, values)) == {int}  # Stock's sum leaves out NaN.
+        if is_a_total and are_counts and getattr(stats, "_window", None) is None:
             values = [sum(values)]
         for value in values:
             stats.push(value)

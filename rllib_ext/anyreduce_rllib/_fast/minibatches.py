@@ -13,9 +13,10 @@ import torch
 import tree
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.rllib.utils.minibatch_utils import MiniBatchCyclicIterator
+from torch import Tensor
 
 from anyreduce._adapter import Stock
-from anyreduce_rllib._fast.copies import map_leaves
+from anyreduce_rllib._fast.batches import map_leaves
 from anyreduce_rllib._fast.paths import ACTIVE, require_alike
 
 IS_PRIVATE = "_anyreduce_is_private"  # Set on a batch that no caller holds.
@@ -33,10 +34,9 @@ def iterate(stock: Stock, iterator: Any) -> Any:
 
 
 def _is_plain(batch: Any) -> bool:
-    has_rows = batch._slice_seq_lens_in_B == (_SEQ_LENS in batch) and len(batch) > 0
-    return (
-        type(batch) is SampleBatch and has_rows and not (batch.time_major or batch.get_interceptor)
-    )
+    if type(batch) is not SampleBatch or batch.time_major or batch.get_interceptor:
+        return False
+    return batch._slice_seq_lens_in_B == (_SEQ_LENS in batch) and len(batch) > 0
 
 
 def _gathering(stock: Stock, iterator: Any) -> Iterator[MultiAgentBatch]:
@@ -71,7 +71,7 @@ class _Table:
         }
         self._device = next((each.device for each in tree.flatten(self._tensors)), None)
         rest = {name: batch[name] for name in batch if name not in self._tensors}
-        if isinstance(lengths := rest.get(_SEQ_LENS), torch.Tensor):
+        if isinstance(lengths := rest.get(_SEQ_LENS), Tensor):
             rest[_SEQ_LENS] = lengths.cpu()  # Stock reads each of them.
         self.numbered = SampleBatch()
         vars(self.numbered).update(copy.deepcopy(vars(batch)))
@@ -83,27 +83,26 @@ class _Table:
         numbers = torch.from_numpy(columns[_NUMBERS])
         if self._device and self._device.type == "cuda":  # From pageable memory, a copy may wait.
             numbers = numbers.pin_memory().to(self._device, non_blocking=True)
-        columns |= map_leaves(
-            lambda each: each.index_select(0, numbers.to(each.device)), self._tensors
-        )
+
+        def gather(column: Tensor) -> Tensor:
+            return column.index_select(0, numbers.to(column.device))
+
+        columns |= map_leaves(gather, self._tensors)
         dict.clear(batch)
         dict.update(batch, {name: columns[name] for name in self._names})
 
 
 def _has_rows_of_tensors(column: Any, rows: int) -> bool:
     return all(
-        isinstance(each, torch.Tensor) and each.shape[:1] == (rows,)
-        for each in tree.flatten(column)
+        isinstance(each, Tensor) and each.shape[:1] == (rows,) for each in tree.flatten(column)
     )
 
 
 def _prove(stock: Stock, batches: dict[str, SampleBatch]) -> None:
     def first_rows(batch: Any, iterate: Any) -> list[Any]:
         small = batch[:_ROWS_IN_A_PROOF]
-        small.zero_padded, small._slice_seq_lens_in_B = (
-            batch.zero_padded,
-            batch._slice_seq_lens_in_B,
-        )
+        small.zero_padded = batch.zero_padded
+        small._slice_seq_lens_in_B = batch._slice_seq_lens_in_B
         iterator = MiniBatchCyclicIterator(
             MultiAgentBatch({"only": small}, len(small)),
             minibatch_size=len(small) + 1,  # So that each minibatch spans a shuffle.

@@ -12,10 +12,12 @@ from ray.rllib.core.columns import Columns
 from torch import Tensor, nn
 
 from anyreduce._adapter import Stock
-from anyreduce_rllib._fast.paths import ACTIVE, FastPaths, hooks_of, is_stock, require_alike
+from anyreduce_rllib._fast.known import hooks_of, is_stock
+from anyreduce_rllib._fast.paths import ACTIVE, FastPaths, require_alike
 
 Gradients = dict[Any, Tensor | None]
 _LAYERS = nn.Linear, nn.Tanh, nn.ReLU
+_NARROW = 16  # On a CPU, a product with fewer columns is several times faster when transposed.
 _CONTAINERS = [
     "TorchActorCriticEncoder",
     "TorchMLPEncoder",
@@ -30,14 +32,16 @@ class Chain:
     """Linear layers, and their activations."""
 
     def __init__(self, part: nn.Module | None) -> None:
-        self._layers = [each for each in (part.modules() if part else ()) if type(each) in _LAYERS]
+        self._layers: list[Any] = [
+            each for each in (part.modules() if part else ()) if type(each) in _LAYERS
+        ]
 
     def forward(self, rows: Tensor) -> list[Tensor]:
         """Return each layer's input, and last the output. An activation overwrites its input."""
         kept = [rows]
         for layer in self._layers:
             if type(layer) is nn.Linear:
-                own = layer._parameters
+                own: Any = layer._parameters
                 rows = nn.functional.linear(rows, own["weight"], own["bias"])
             else:
                 rows = rows.tanh_() if type(layer) is nn.Tanh else rows.relu_()
@@ -47,17 +51,22 @@ class Chain:
     def backward(
         self, kept: Sequence[Tensor], gradient: Tensor, into: Gradients, *, is_first: bool = False
     ) -> Tensor:
-        """Put the parameters' gradients `into` the dict. Return the input's, unless `is_first`."""
+        """Put the parameters' gradients `into` the dict, and return the input's unless `is_first`.
+
+        The output's `gradient` may be overwritten.
+        """
         for position, layer in reversed(list(enumerate(self._layers))):
             output = kept[position + 1]
             if type(layer) is nn.Tanh:
-                gradient = torch.addcmul(gradient, gradient * output, output, value=-1)
+                torch.ops.aten.tanh_backward.grad_input(gradient, output, grad_input=gradient)
             elif type(layer) is nn.ReLU:
-                gradient = gradient.masked_fill(output.logical_not(), 0)
+                torch.ops.aten.threshold_backward.grad_input(
+                    gradient, output, 0, grad_input=gradient
+                )
             else:
                 weight, bias = layer._parameters["weight"], layer._parameters["bias"]
                 if weight.requires_grad:
-                    into[weight] = gradient.t().mm(kept[position])
+                    into[weight] = _of_weight(gradient, kept[position])
                 if bias is not None and bias.requires_grad:
                     into[bias] = gradient.sum(0)
                 if position or not is_first:
@@ -117,14 +126,16 @@ class Mlp:
 
 def mlp_of(paths: FastPaths, module: Any) -> Mlp | None:
     """Return None unless the module is an Mlp, with no code of the user's in it right now."""
-    if type(module) is not DefaultPPOTorchRLModule or torch.is_autocast_enabled(paths.device.type):
+    if type(module) is not DefaultPPOTorchRLModule:
+        return None
+    if (kind := paths.device.type) not in ("cpu", "cuda") or torch.is_autocast_enabled(kind):
         return None
     if (known := paths.plans.get(module)) is None or known[0] != known[1]:
         # A callback may add a hook, or replace a layer, in the middle of a call.
         live = [*hooks_of(module), *(layer._modules for layer in module.modules())]
         mlp = Mlp(module) if _is_known(module) else None
         known = paths.plans[module] = live, [each.copy() for each in live], mlp
-    return known[2]  # type: ignore[no-any-return]
+    return known[2]
 
 
 def forward_exploration(stock: Stock, module: Any, batch: Any, **options: Any) -> Any:
@@ -141,6 +152,12 @@ def forward_exploration(stock: Stock, module: Any, batch: Any, **options: Any) -
         if paths.allows("mlp_inference", [mlp.case], prove):
             return outputs()
     return inherited(batch, **options)
+
+
+def _of_weight(gradient: Tensor, inputs: Tensor) -> Tensor:
+    if inputs.is_cpu and inputs.shape[1] < _NARROW:
+        return inputs.t().mm(gradient).t().contiguous()
+    return gradient.t().mm(inputs)
 
 
 def _is_known(module: Any) -> bool:

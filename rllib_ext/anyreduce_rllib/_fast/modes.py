@@ -13,20 +13,20 @@ from anyreduce_rllib._fast.paths import ACTIVE, require_alike
 def train(stock: Stock, module: Any, mode: bool = True) -> Any:
     inherited = super(TorchRLModule, module).train  # A user's class may have another base.
     paths = ACTIVE.get()
-    if paths and type(mode) is bool and inherited.__func__ is stock:  # type: ignore[attr-defined]
-        if paths.allows("modes", [None], _prove):
-            module.training = mode
-            _set_children(module, mode)
-            return module
-    return inherited(mode)
+    is_known = type(mode) is bool and getattr(inherited, "__func__", None) is stock
+    if not (paths and is_known and paths.allows("modes", [None], _prove)):
+        return inherited(mode)
+    module.training = mode
+    _set_children(module, mode)
+    return module
 
 
-def _set_children(module: nn.Module, mode: bool) -> None:
+def _set_children(module: Any, mode: bool) -> None:
     """Most of stock's time goes on nn.Module's `__setattr__`, and on its generators."""
     for child in module._modules.values():
         if child is None:
             continue
-        if _is_plain(type(child)) and "train" not in (own := vars(child)):
+        if _is_plain(child.__class__) and "train" not in (own := vars(child)):
             own["training"] = mode
             _set_children(child, mode)
         else:

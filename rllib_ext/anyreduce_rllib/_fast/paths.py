@@ -1,16 +1,13 @@
 """FastPaths, which proves each fast path against stock's and records which are in use."""
 
 import contextlib
-import functools
 import random
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextvars import ContextVar
-from types import FunctionType
 from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
-from torch import nn
 
 from anyreduce._adapter import log, setting
 
@@ -20,7 +17,7 @@ Path = Literal[
     "action_sampling",
     "actions",
     "copies",
-    "steps",
+    "unbatching",
     "modes",
     "mlp_inference",
     "metrics",
@@ -33,7 +30,6 @@ Path = Literal[
     "fused_adam",
 ]
 PATHS: tuple[Path, ...] = get_args(Path)
-HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
 
 
 class FastPaths:
@@ -81,9 +77,6 @@ class FastPaths:
         self._used.add(path)
         return True
 
-    def note_use(self, path: Path) -> None:
-        self._used.add(path)
-
     def take_used(self) -> set[Path]:
         """Return the paths that have served since the last call."""
         used, self._used = self._used, set()
@@ -92,23 +85,6 @@ class FastPaths:
 
 # Those of the env runner that is sampling, or of the learner that is updating, on this thread.
 ACTIVE: ContextVar[FastPaths | None] = ContextVar("fast_paths", default=None)
-
-
-def is_stock(thing: object, *methods: str) -> bool:
-    """Whether this class, or this instance and these of its methods, have no code of the user's."""
-    functions = [getattr(each := getattr(thing, name), "__func__", each) for name in methods]
-    # A wrapper may have copied the `__module__` of what it wraps.
-    homes = [
-        each.__globals__["__name__"] if type(each) is FunctionType else "" for each in functions
-    ]
-    kind = thing if isinstance(thing, type) else type(thing)
-    return all(map(_is_known_module, (kind.__module__, *homes)))
-
-
-def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
-    """Return torch's own dicts of the hooks that a pass through `module` would call."""
-    everywhere = [getattr(nn.modules.module, f"_global_{kind}") for kind in HOOKS]
-    return everywhere + [vars(each)[f"_{kind}"] for each in module.modules() for kind in HOOKS]
 
 
 def require_alike(
@@ -124,12 +100,6 @@ def require_alike(
     np.testing.assert_equal(our_states, stock_states, "They drew other random numbers.")
 
 
-@functools.cache
-def _is_known_module(name: str) -> bool:
-    is_ours = name.partition(".")[0] in ("anyreduce", "anyreduce_rllib", "torch")
-    return is_ours or (name.startswith("ray.rllib.") and not name.startswith("ray.rllib.examples."))
-
-
 def _holds(path: Path, prove: Callable[[], None]) -> bool:
     try:
         with setting(ACTIVE, None):  # So that stock's side of the proof is all stock's.
@@ -142,7 +112,7 @@ def _holds(path: Path, prove: Callable[[], None]) -> bool:
 
 @contextlib.contextmanager
 def _forked_random_states(device: torch.device | None) -> Iterator[Callable[[], list[Any]]]:
-    """Put the random states back after the block. Yield a function that reads torch's and NumPy's."""
+    """Put the random states back after the block, and yield a function that reads them."""
     others = [] if device is None or device.type == "cpu" else [device]
 
     def read() -> list[Any]:

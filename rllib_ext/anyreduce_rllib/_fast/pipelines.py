@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from anyreduce._adapter import Stock
-from anyreduce_rllib._fast.connectors import OF_A_LEARNER, OF_A_RUNNER, FusedPiece, Step
-from anyreduce_rllib._fast.paths import ACTIVE, FastPaths, is_stock
+from anyreduce_rllib._fast.connectors import OF_A_LEARNER, OF_A_RUNNER
+from anyreduce_rllib._fast.fused_piece import FusedPiece, Step
+from anyreduce_rllib._fast.known import is_stock
+from anyreduce_rllib._fast.paths import ACTIVE, FastPaths
 
 Kinds = Sequence[type[FusedPiece]]
 _PIPELINES: dict[str, Kinds] = {
@@ -18,13 +20,16 @@ _NEWER = "AddTimeDimToBatchAndZeroPad"  # In Ray 2.41, the next piece does its w
 
 
 class FusedPipeline:
-    """Stands in for a pipeline in stock's `__call__`, which reads only `connectors`."""
+    """Stands in for a pipeline in stock's `__call__`, with other `connectors`."""
 
-    def __init__(self, paths: FastPaths, pieces: Sequence[Any], kinds: Kinds) -> None:
-        self.pieces = list(pieces)
+    def __init__(self, paths: FastPaths, pipeline: Any, kinds: Kinds) -> None:
+        self._pipeline, self.pieces = pipeline, list(pipeline.connectors)
         self.connectors = _fuse(paths, self.pieces, kinds)
-        self.logs_only_timers = all(is_stock(each, "__call__") for each in pieces)
+        self.logs_only_timers = all(is_stock(each, "__call__") for each in self.pieces)
         self.is_all_fused = all(isinstance(each, FusedPiece) for each in self.connectors)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pipeline, name)
 
 
 def call(stock: Stock, pipeline: Any, **given: Any) -> Any:
@@ -35,7 +40,7 @@ def call(stock: Stock, pipeline: Any, **given: Any) -> Any:
         own = {id(vars(paths.owner).get(name)): kinds for name, kinds in _PIPELINES.items()}
         if id(pipeline) not in own:
             return stock(pipeline, **given)
-        fused = FusedPipeline(paths, pipeline.connectors, own[id(pipeline)])
+        fused = FusedPipeline(paths, pipeline, own[id(pipeline)])
         paths.pipelines[id(pipeline)] = fused
     calls = paths.plans[fused] = paths.plans.get(fused, -1) + 1
     if not (fused.logs_only_timers and calls % _CALLS_BETWEEN_TIMERS):

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 from ray.rllib.algorithms.ppo import ppo
-from ray.rllib.algorithms.ppo.torch import ppo_torch_learner
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.learner import ENTROPY_KEY, POLICY_LOSS_KEY, VF_LOSS_KEY
+from ray.rllib.utils.torch_utils import explained_variance
 from torch import Tensor
 
 from anyreduce._adapter import Stock
 from anyreduce_rllib._fast import distributions
+from anyreduce_rllib._fast.known import is_stock
 from anyreduce_rllib._fast.metrics import Recorder, log_later
-from anyreduce_rllib._fast.paths import ACTIVE, is_stock, require_alike
+from anyreduce_rllib._fast.paths import ACTIVE, require_alike
 
 LOGITS = Columns.ACTION_DIST_INPUTS
 METRICS = (
@@ -74,7 +75,7 @@ class Loss:
         own = terms.own_distribution(logits, batch[LOGITS])
         current, earlier = (own or each.from_logits for each in terms.classes)
         self._current = current(logits)
-        self._earlier = None if terms.kl_coeff is None else earlier(batch[LOGITS])
+        self._earlier: Any = None if terms.kl_coeff is None else earlier(batch[LOGITS])
         ratio = (self._current.logp(self._actions) - batch[Columns.ACTION_LOGP]).exp()
         self._gains = advantages * ratio
         self._clipped_gains = advantages * ratio.clamp(1 - clip, 1 + clip)
@@ -110,13 +111,11 @@ class Loss:
     @torch.no_grad()
     def metrics(self) -> dict[str, Tensor]:
         zero, has_critic = self._gains.new_zeros((), dtype=torch.float32), self._errors is not None
-        found = (
+        found: tuple[Any, ...] = (
             -self._mean(torch.min(self._gains, self._clipped_gains)),
             self._mean(self._clipped_squares()) if has_critic else zero,
             self._mean(self._errors.square()) if has_critic else zero,
-            ppo_torch_learner.explained_variance(
-                self._targets, self._values if has_critic else zero
-            ),
+            explained_variance(self._targets, self._values if has_critic else zero),
             self._mean(self._current.entropy()),
             zero if self._earlier is None else self._mean_kl(),
         )
@@ -132,8 +131,8 @@ class Loss:
         """Stock picks the rows by indexing, for which the host must wait to learn their number."""
         if (mask := self._mask) is None:
             return rows.mean()
-        kept = mask.reshape(*mask.shape, *[1] * (rows.ndim - mask.ndim))
-        return torch.where(kept, rows, 0).sum() / mask.sum()
+        kept: Tensor = mask.reshape(*mask.shape, *[1] * (rows.ndim - mask.ndim))
+        return torch.where(kept, rows, 0).sum() / kept.sum()
 
 
 def compute_loss_for_module(
@@ -184,7 +183,7 @@ def _prove(stock: Stock, terms: Terms, batch: Any, real_logits: Tensor) -> None:
         return (total := loss.total()), gradients(total), logged
 
     def stocks() -> Any:
-        module = SimpleNamespace(
+        module: Any = SimpleNamespace(
             unwrapped=lambda: module,
             get_train_action_dist_cls=lambda: terms.classes[0],
             get_exploration_action_dist_cls=lambda: terms.classes[1],

@@ -1,4 +1,4 @@
-"""The gradients of a PPO minibatch without autograd, where the Learner and its modules are stock."""
+"""The gradients of a PPO minibatch without autograd, for a stock Learner and stock modules."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -12,9 +12,10 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 
 from anyreduce._adapter import replace
 from anyreduce_rllib._compat import CAN_LOG_LATER
+from anyreduce_rllib._fast.known import is_overridden, is_stock
 from anyreduce_rllib._fast.metrics import Recorder, log_later
 from anyreduce_rllib._fast.mlp import Gradients, Mlp, mlp_of
-from anyreduce_rllib._fast.paths import ACTIVE, FastPaths, is_stock, require_alike
+from anyreduce_rllib._fast.paths import ACTIVE, FastPaths, require_alike
 from anyreduce_rllib._fast.ppo_loss import LOGITS, METRICS, Loss, Terms, near, spread_of_values
 
 # Those that would not be called, or would miss the outputs and the losses.
@@ -54,14 +55,13 @@ def _parts_of(paths: FastPaths, learner: Any, batch: Mapping[str, Any]) -> Parts
 
 
 def _is_known(learner: Any) -> bool:
-    if not (CAN_LOG_LATER and isinstance(learner, PPOTorchLearner)):
+    if not (CAN_LOG_LATER and issubclass(type(learner), PPOTorchLearner)):
         return False
     if learner._grad_scalers is not None or learner.config.torch_compile_learner:
         return False
-    classes = [kind for kind in type(learner).__mro__ if vars(kind).keys() & _SKIPPED.split()]
     everyones = [each for module in learner.module.values() for each in module.parameters()]
     return (
-        all(is_stock(kind, *vars(kind).keys() & _SKIPPED.split()) for kind in classes)
+        not is_overridden(type(learner), *_SKIPPED.split())
         and not vars(learner).keys() & _SKIPPED.split()
         and is_stock(learner.module, "forward_train", "_forward_train")
         and len(everyones) == len(set(everyones))

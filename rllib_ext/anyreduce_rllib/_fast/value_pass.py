@@ -14,35 +14,26 @@ from ray.rllib.core.columns import Columns
 from torch import Tensor, nn
 
 from anyreduce._adapter import Stock, replace
-from anyreduce_rllib._fast.copies import map_leaves
-from anyreduce_rllib._fast.paths import ACTIVE, FastPaths, hooks_of, is_stock, require_alike
+from anyreduce_rllib._fast.batches import map_leaves
+from anyreduce_rllib._fast.known import hooks_of, is_stock
+from anyreduce_rllib._fast.paths import ACTIVE, FastPaths, require_alike
 
-# torch's modules of layers that treat each row by itself, draw nothing and keep no statistics.
-_ROW_BY_ROW = [
-    "activation",
-    "container",
-    "conv",
-    "flatten",
-    "linear",
-    "normalization",
-    "padding",
-    "pooling",
-    "rnn",
-]
-_EXCEPT = nn.RReLU, nn.MultiheadAttention, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d
+# Layers that treat each row by itself, draw no random numbers and keep no statistics.
+_ROW_BY_ROW = {nn.Sequential, nn.Flatten, nn.ZeroPad2d, nn.LayerNorm}
+_ROW_BY_ROW |= {nn.Linear, nn.Conv2d, nn.LSTM, nn.GRU}
+_ROW_BY_ROW |= {nn.Tanh, nn.ReLU, nn.SiLU, nn.ELU, nn.GELU, nn.LeakyReLU, nn.Sigmoid}
 
 
 def estimate_advantages(stock: Stock, piece: object, *, rl_module: Any, **given: Any) -> Any:
-    paths = ACTIVE.get()
+    if (paths := ACTIVE.get()) is None:
+        return stock(piece, rl_module=rl_module, **given)
     with contextlib.ExitStack() as undo:
-        for module_id in rl_module.keys() & given["batch"].keys() if paths else ():
+        for module_id in rl_module.keys() & given["batch"].keys():
             module, config = rl_module[module_id], paths.owner.config
             size = config.get_config_for_module(module_id).minibatch_size
             if size and _treats_rows_apart(module):
-                in_chunks = functools.partial(
-                    _compute, paths, module_id, module.compute_values, size
-                )
-                undo.enter_context(replace(module, "compute_values", in_chunks))
+                compute = functools.partial(_compute, paths, module_id, module.compute_values, size)
+                undo.enter_context(replace(module, "compute_values", compute))
             elif isinstance(module, nn.Module):
                 undo.enter_context(_frozen(module))
         return stock(piece, rl_module=rl_module, **given)
@@ -53,11 +44,9 @@ def _treats_rows_apart(module: Any) -> bool:
         return False
     return not any(hooks_of(module)) and all(
         is_stock(layer, "forward")
-        and not isinstance(layer, _EXCEPT)
+        and (type(layer) in _ROW_BY_ROW or type(layer).__module__.startswith("ray.rllib.core."))
         and not getattr(layer, "dropout", 0)
-        and (package == "ray" or name in _ROW_BY_ROW)
-        for layer in module.modules()
-        for package, *_, name in [type(layer).__module__.split(".") * 2]
+        for layer in list(module.modules())[1:]
     )
 
 
@@ -82,10 +71,8 @@ def _compute(paths: FastPaths, module_id: str, stock: Stock, size: int, batch: A
     rows, step = len(rewards), max(size // rewards.shape[1:].numel(), 1)
 
     def prove() -> None:
-        few = min(rows, 3)
-        require_alike(
-            lambda: _in_chunks(stock, inputs, few, 2), lambda: stock(_rows(batch, 0, few))
-        )
+        few = _rows(batch, 0, 3)
+        require_alike(lambda: _in_chunks(stock, inputs, min(rows, 3), 2), lambda: stock(few))
 
     if paths.allows("value_pass", [module_id], prove):
         return _in_chunks(stock, inputs, rows, step)

@@ -19,7 +19,8 @@ _KNOWN = {_SOURCE, "policies", "inference_only"}
 
 def sync_local_weights(paths: FastPaths, stock: Stock, given: Mapping[str, Any]) -> None:
     """`paths` are those of the group of runners."""
-    runner, learners = paths.owner.local_env_runner, given.get(_SOURCE)
+    runner = paths.owner.local_env_runner
+    learners: Any = given.get(_SOURCE)
 
     def weights() -> dict[str, Any]:
         parts, ids = [f"{COMPONENT_LEARNER}/{COMPONENT_RL_MODULE}"], given.get("policies")

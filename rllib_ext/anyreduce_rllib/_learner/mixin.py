@@ -21,7 +21,7 @@ from anyreduce._adapter import Stock, replace
 from anyreduce_rllib._checkpoints import missing_from_learner, open_whole, save_whole
 from anyreduce_rllib._compat import AGREES_ON_UPDATES, HAS_TRAINING_DATA, UPDATE_METHODS
 from anyreduce_rllib._episodes import WholeBatch, keep_own_rows, module_of
-from anyreduce_rllib._fast.copies import to_host
+from anyreduce_rllib._fast.batches import to_host
 from anyreduce_rllib._fast.metrics import catch_up
 from anyreduce_rllib._fast.minibatches import IS_PRIVATE
 from anyreduce_rllib._learner import coefficients

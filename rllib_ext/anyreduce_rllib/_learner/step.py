@@ -23,7 +23,7 @@ from typing_extensions import override
 from anyreduce._adapter import count, log, replace
 from anyreduce_rllib._fast import ppo_step
 from anyreduce_rllib._fast.metrics import log_later
-from anyreduce_rllib._fast.paths import ACTIVE
+from anyreduce_rllib._fast.paths import ACTIVE, FastPaths, require_alike
 from anyreduce_rllib._learner.modules import Gradients, parameters_of
 from anyreduce_rllib._learner.schedules import make_missing_schedulers
 
@@ -220,15 +220,29 @@ def _fused(optimizers: Iterable[Optimizer]) -> Iterator[None]:
     groups, paths = [], ACTIVE.get()
     try:
         for optimizer in (each for each in optimizers if type(each) in (Adam, AdamW)):
-            for group in filter(_can_fuse, optimizer.param_groups) if paths else ():
-                paths.note_use("fused_adam")
-                _move_step_counts(optimizer, group)
-                group["fused"] = True
-                groups.append(group)
+            for group in filter(_can_fuse, optimizer.param_groups):
+                if paths and paths.allows(
+                    "fused_adam", [None], functools.partial(_prove_fused, paths)
+                ):
+                    _move_step_counts(optimizer, group)
+                    group["fused"] = True
+                    groups.append(group)
         yield
     finally:
         for group in groups:
             group["fused"] = None
+
+
+def _prove_fused(paths: FastPaths) -> None:
+    def stepped(fused: bool | None) -> Tensor:
+        weights = torch.linspace(-1, 1, 9, device=paths.device, requires_grad=True)
+        optimizer = Adam([weights], lr=0.1, fused=fused)
+        for _ in range(2):
+            weights.grad = weights.detach().cos()
+            optimizer.step()
+        return weights
+
+    require_alike(lambda: stepped(fused=True), lambda: stepped(fused=None))
 
 
 def _can_fuse(group: dict[str, Any]) -> bool:

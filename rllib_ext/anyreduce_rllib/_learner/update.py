@@ -17,6 +17,7 @@ from anyreduce._adapter import (
     describe_set,
     shared_buffers,
 )
+from anyreduce_rllib._fast.known import is_overridden
 from anyreduce_rllib._learner import coefficients
 from anyreduce_rllib._learner.metrics import discarding_metrics
 from anyreduce_rllib._learner.modules import (
@@ -28,7 +29,6 @@ from anyreduce_rllib._learner.modules import (
 )
 from anyreduce_rllib._learner.shares import Shares
 from anyreduce_rllib._learner.uneven_shards import UnevenShards
-from anyreduce_rllib._stored_state import own_class
 
 _open_no_syncs = 0  # One of several learners has a process to itself.
 
@@ -224,12 +224,7 @@ class UpdateSync:
 @functools.cache
 def _has_custom_step(learner_class: type) -> bool:
     """Whether code of the user's can see a minibatch's gradients before postprocess_gradients()."""
-    ours = (__name__.partition(".")[0], "ray.rllib.algorithms.", "ray.rllib.core.")
-    return any(
-        {"_update", "_uncompiled_update", "compute_gradients"} & vars(each).keys()
-        for each in own_class(learner_class).__mro__
-        if not each.__module__.startswith(ours)
-    )
+    return is_overridden(learner_class, "_update", "_uncompiled_update", "compute_gradients")
 
 
 def _largest(plan: Any, backend: Backend) -> Any:
