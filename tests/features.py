@@ -46,6 +46,7 @@ FEATURES = {
     "env runners on GPUs": "rllib/test_placing.py::test_env_runners",
     "uneven shares": "rllib/learner/test_shares.py::test_every_sample*[SharesAParameter",
     "the optimizer's step": "rllib/learner/test_stepping.py",
+    "fast paths": "rllib/fast/test_twins.py::test_a_job_equals_its_twin[scheduled",
     "restore()": "rllib/driver/test_resuming.py::test_updates_after_a_restore*[PPO DQN",
     "whole runs": "rllib/test_twins.py::test_twins_agree[DQN*learner=wraps",
     "whole checkpoints": "rllib/test_saving.py::test_an_incomplete_checkpoint",

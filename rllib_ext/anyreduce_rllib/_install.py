@@ -14,8 +14,8 @@ from ray.rllib.algorithms.impala.torch.impala_torch_learner import IMPALATorchLe
 from ray.rllib.algorithms.marwil.marwil_learner import MARWILLearner
 from ray.rllib.algorithms.marwil.torch import marwil_torch_learner
 from ray.rllib.algorithms.ppo.ppo_learner import PPOLearner
-from ray.rllib.algorithms.ppo.torch import ppo_torch_learner
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
+from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.algorithms.sac.sac_learner import SACLearner
 from ray.rllib.algorithms.sac.torch.sac_torch_learner import SACTorchLearner
 from ray.rllib.connectors.common import NumpyToTensor
@@ -55,7 +55,6 @@ from anyreduce_rllib._learner.metrics import explained_variance
 from anyreduce_rllib._stored_state import PICKLE, import_msgpack
 
 _ONE_PASS = "To average once, since each learner makes its backward passes in another order"
-_NO_COPY = "Stock copies a constant to the GPU for each minibatch"
 _FINISH = "For any config: to finish an interrupted save, and to take a relative path"
 _HOOKED = "To step aside for a hook"
 _IN_STEP = "To keep the learners' threads in step"
@@ -103,8 +102,9 @@ _PATCHES = [
     ),
     Patch(CQLTorchLearner, "compute_gradients", _ONE_PASS, mixin.compute_gradients),
     Patch(SACTorchLearner, "compute_gradients", _ONE_PASS, mixin.compute_gradients),
-    Patch(ppo_torch_learner, "explained_variance", _NO_COPY, explained_variance),
-    Patch(marwil_torch_learner, "explained_variance", _NO_COPY, explained_variance),
+    Patch(
+        marwil_torch_learner, "explained_variance", "Stock waits for the GPU", explained_variance
+    ),
     Patch(
         MiniBatchCyclicIterator,
         "__init__",
@@ -139,11 +139,12 @@ _FAST_PATHS = [
     Patch(GeneralAdvantageEstimation, "__call__", "To save memory", value_pass.estimate_advantages),
     Patch(MiniBatchCyclicIterator, "__iter__", "To gather minibatches", minibatches.iterate),
     Patch(
-        ppo_torch_learner.PPOTorchLearner,
+        PPOTorchLearner,
         "compute_loss_for_module",
         "Stock waits for the GPU, and computes metrics that are overwritten unread",
         ppo_loss.compute_loss_for_module,
     ),
+    Name(EnvRunnerGroup, "_worker_manager", "To ask a runner which are in use"),
     Name(NumpyToTensor, "_device", "To do its work"),
     Name(NormalizeAndClipActions, "_action_space_struct", "To do its work"),
     Name(MiniBatchCyclicIterator, "_batch", "To give it row numbers"),

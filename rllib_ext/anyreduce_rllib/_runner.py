@@ -1,5 +1,6 @@
 """What runs in an env runner: in its own actor, or in the driver for the local one."""
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -8,10 +9,10 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
-from anyreduce._adapter import Stock, patch
+from anyreduce._adapter import Stock, replace
 from anyreduce_rllib._fast.batches import split_rows
 from anyreduce_rllib._fast.metrics import speed_up
-from anyreduce_rllib._fast.paths import ACTIVE, FastPaths, Path, require_alike
+from anyreduce_rllib._fast.paths import ACTIVE, paths_of, require_alike
 from anyreduce_rllib._placement import place_env_runner
 from anyreduce_rllib._settings import Settings, opted_in
 
@@ -26,18 +27,13 @@ def init(stock: Stock, runner: Any, *args: Any, **kwargs: Any) -> None:
     stock(runner, *args, **kwargs)
     is_known = isinstance(runner, SingleAgentEnvRunner | MultiAgentEnvRunner)
     if is_known and opted_in(runner.config) and Settings.of(runner.config).fast_paths:
-        runner._anyreduce_fast_paths = paths = FastPaths(runner)
-
-        @patch(runner, "sample")
-        def sample(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-            speed_up(paths, runner.metrics)
-            with paths.active():
-                return stock(*args, **kwargs)
+        replace(runner, "sample", MethodType(sample, runner))  # A copy gets one of its own.
 
 
-def take_used_paths(runner: Any) -> set[Path]:
-    paths: FastPaths | None = vars(runner).get("_anyreduce_fast_paths")
-    return paths.take_used() if paths else set()
+def sample(runner: Any, *args: Any, **kwargs: Any) -> Any:
+    speed_up(paths := paths_of(runner), runner.metrics)
+    with paths.active():
+        return type(runner).sample(runner, *args, **kwargs)
 
 
 def unbatch(stock: Stock, column: Any) -> Any:

@@ -77,7 +77,7 @@ def customized(learner_class, kind):
     return {"clips": Clips, "wraps": Wraps}.get(kind, learner_class)
 
 
-def config_of(draw):
+def config_of(draw, **options):
     is_multi_agent = draw.agents != "one"
     if draw.algorithm == "PPO":
         config = ppo.PPOConfig().training(
@@ -109,7 +109,8 @@ def config_of(draw):
         )
     if draw.learner == "scheduled":
         config.experimental(_torch_lr_scheduler_classes=[WARM_UP])
-    return seeded(config.training(learner_class=customized(config.learner_class, draw.learner)))
+    config.training(learner_class=customized(config.learner_class, draw.learner))
+    return seeded(config, **options)
 
 
 def freeze(what, learner):
@@ -160,6 +161,25 @@ DRAWS = [
 @pytest.mark.parametrize(("draw", "host"), DRAWS, ids=str)
 def test_twins_agree(draw, in_cluster):
     assert_twins_agree(in_cluster(run_draw, draw), draw.frozen)
+
+
+def run_with_minibatches(draw):
+    return run_twins(config_of(draw, keeps_minibatches=True), draw.frozen, True, counts=[0])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("host", [CPU], ids=str)
+@pytest.mark.parametrize(
+    "draw",
+    [
+        Draw("PPO", "one", 6, 0, True, "layer", "scheduled"),
+        Draw("PPO", "in turns", 6, 0, False, "policy", "stock"),
+    ],
+    ids=str,
+)
+def test_twins_with_stocks_own_loss_and_minibatches_agree(draw, in_cluster):
+    """The other draws replace both, and so go without the fast paths for them."""
+    assert_twins_agree(in_cluster(run_with_minibatches, draw), draw.frozen)
 
 
 def run_example(line):

@@ -99,13 +99,18 @@ def constant(normal, sample_shape=()):
     return normal.loc + 0.3 * normal.scale
 
 
-def alike(learner_class):
-    class Alike(learner_class):
+def sensitive(learner_class):
+    class Sensitive(learner_class):
         def register_optimizer(self, *, optimizer, **options):
             for group in optimizer.param_groups:
                 group["eps"] = 0.1  # A smaller one would hide a gradient's size, and show rounding.
             super().register_optimizer(optimizer=optimizer, **options)
 
+    return Sensitive
+
+
+def alike(learner_class):
+    class Alike(sensitive(learner_class)):
         def compute_loss_for_module(self, *, batch, **options):
             if "value_targets" in batch:
                 batch["advantages"] = batch["value_targets"]
@@ -120,9 +125,12 @@ def alike(learner_class):
     return Alike
 
 
-def seeded(config):
-    """Make `config` one whose runs can be compared. It must set the whole train_batch_size."""
-    config.training(learner_class=alike(config.learner_class))
+def seeded(config, *, keeps_minibatches=False):
+    """Make `config` one whose runs can be compared. It must set the whole train_batch_size.
+
+    With `keeps_minibatches`, only runs on the same number of learners can.
+    """
+    config.training(learner_class=(sensitive if keeps_minibatches else alike)(config.learner_class))
     config.env_runners(env_runner_cls=SeededMulti if config.is_multi_agent else SeededSingle)
     config.reporting(min_time_s_per_iteration=0)
     return config.debugging(seed=0)

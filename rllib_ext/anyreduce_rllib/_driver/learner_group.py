@@ -17,7 +17,7 @@ from anyreduce_rllib._checkpoints import missing_from_learner_group, open_whole,
 from anyreduce_rllib._driver.actor_manager import LearnerManager
 from anyreduce_rllib._driver.building import apply_device_option, require_hardware
 from anyreduce_rllib._driver.restarts import Restarts
-from anyreduce_rllib._fast.paths import PATHS, Path
+from anyreduce_rllib._fast.paths import PATHS, Path, paths_of
 from anyreduce_rllib._learner.mixin import AnyReduceLearner, sync_of
 from anyreduce_rllib._placement import require_placed_as_asked
 from anyreduce_rllib._rendezvous import RendezvousBackendConfig
@@ -178,7 +178,7 @@ class AnyReduceLearnerGroup(LearnerGroup):
 
 
 def _take_report(learner: object) -> tuple[tuple[float, float], set[Path]]:
-    return sync_of(learner).take_timings(), sync_of(learner).fast_paths.take_used()
+    return sync_of(learner).take_timings(), paths_of(learner).take_used()
 
 
 @functools.cache

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import ray
 import tree
+from ray.exceptions import RayError
 from ray.rllib.algorithms.impala import IMPALA
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core import (
@@ -29,14 +31,13 @@ from ray.rllib.utils.metrics import (
 
 from anyreduce._adapter import Stock, named_arguments, patch, replace
 from anyreduce_rllib._compat import MAY_LACK_A_LOCAL_RUNNER, MERGES_SUMS_BY_ID, SQUARES
-from anyreduce_rllib._fast.paths import FastPaths, Path
+from anyreduce_rllib._fast.paths import Path, paths_of
 from anyreduce_rllib._fast.weights import sync_local_weights
 from anyreduce_rllib._resources import is_online
 from anyreduce_rllib._runner import (
     accept_any_weights,
     forget_step_count,
     move_modules,
-    take_used_paths,
 )
 from anyreduce_rllib._settings import Settings
 
@@ -50,8 +51,9 @@ class Runners:
         self._algorithm = algorithm
         self._is_setting = self._is_training = False
         self._training = algorithm.env_runner_group
-        self._own_paths = Settings.of(algorithm.config).fast_paths and FastPaths(self._training)
-        self._paths_of_a_runner: set[Path] | None = None
+        self._has_fast_paths = Settings.of(algorithm.config).fast_paths
+        self._paths_of_a_runner: set[Path] = set()
+        self._question: Any = None
         self._evaluation = algorithm.eval_env_runner_group
         self._groups = [each for each in (self._training, self._evaluation) if each is not None]
         for group in self._groups:
@@ -116,15 +118,19 @@ class Runners:
 
     def fast_paths(self) -> set[Path]:
         """Return those that have served the runners. A busy runner's last answer stands."""
-        if not self._own_paths or (group := self._training) is None:
+        if (group := self._training) is None:
             return set()
-        if self._paths_of_a_runner is None or not isinstance(self._algorithm, IMPALA):
-            one = group.healthy_worker_ids()[:1]
-            answers = group.foreach_env_runner(
-                take_used_paths, local_env_runner=not one, remote_worker_ids=one, timeout_seconds=1
-            )
-            self._paths_of_a_runner = answers[0] if answers else self._paths_of_a_runner
-        return self._own_paths.take_used() | (self._paths_of_a_runner or set())
+        if not (healthy := group.healthy_worker_ids()):
+            owners = group, group.local_env_runner or group
+            return {path for each in owners for path in paths_of(each).take_used()}
+        # Not by foreach_env_runner(), which would report a busy runner as dropped.
+        actor = group._worker_manager.actors()[healthy[0]]
+        self._question = self._question or actor.apply.remote(lambda r: paths_of(r).take_used())
+        if ray.wait([self._question], timeout=0 if isinstance(self._algorithm, IMPALA) else 1)[0]:
+            answer, self._question = self._question, None
+            with contextlib.suppress(RayError):  # The next step will find that runner lost.
+                self._paths_of_a_runner = ray.get(answer)
+        return self._paths_of_a_runner
 
     def send_filters(self) -> None:
         """Bring the evaluation's runners up to date, before they start."""
@@ -156,8 +162,8 @@ class Runners:
             if self._is_setting:
                 return
             if self._is_training and group is self._training:  # An update has made them newer.
-                if self._own_paths:
-                    sync_local_weights(self._own_paths, stock, named_arguments(stock, args, kwargs))
+                if self._has_fast_paths:
+                    sync_local_weights(paths_of(group), stock, named_arguments(stock, args, kwargs))
                 else:
                     stock(*args, **kwargs)
                 return

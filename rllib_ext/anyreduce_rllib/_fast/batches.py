@@ -41,7 +41,9 @@ def as_tensors(batch: Batch, device: Any) -> Batch:
 
     def convert(array: Any) -> Any:
         is_kept = type(array) is np.ndarray and array.dtype in _KEPT_BY_STOCK
-        return torch.from_numpy(array) if is_kept else convert_to_torch_tensor(array)
+        return (torch.from_numpy if is_kept and array.flags.writeable else convert_to_torch_tensor)(
+            array
+        )
 
     return _to_device(map_leaves(convert, batch), torch.device(device or "cpu"))
 
@@ -63,8 +65,9 @@ def to_host(nest: Any) -> Any:
     if not (tensors := _tensors_in(nest, lambda each: each.is_cuda)):
         return nest
     tensors.sort(key=Tensor.element_size, reverse=True)  # So that each is aligned.
-    flat = [each.detach().flatten().contiguous().view(torch.uint8) for each in tensors]
-    packed = torch.cat([each.to(flat[0].device) for each in flat]).cpu()
+    # One element counts as contiguous with any stride, which view() refuses.
+    flat = [each.detach().contiguous().as_strided([each.numel()], [1]) for each in tensors]
+    packed = torch.cat([each.view(torch.uint8).to(flat[0].device) for each in flat]).cpu()
     return _replaced(nest, tensors, _views(packed, [each.nbytes for each in tensors], tensors))
 
 
@@ -93,7 +96,8 @@ def _tensors_in(nest: Any, is_wanted: Callable[[Tensor], bool]) -> list[Tensor]:
 
 def _views(packed: Tensor, sizes: list[int], like: list[Tensor]) -> list[Tensor]:
     parts = zip(packed.split_with_sizes(sizes), like, strict=True)
-    return [part[: each.nbytes].view(each.dtype).view(each.shape) for part, each in parts]
+    # Without `.data`, autograd would take a change to one for a change to all.
+    return [part[: each.nbytes].view(each.dtype).view(each.shape).data for part, each in parts]
 
 
 def _replaced(nest: Any, old: list[Tensor], new: list[Tensor]) -> Any:

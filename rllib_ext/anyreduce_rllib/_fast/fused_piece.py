@@ -16,12 +16,14 @@ class Step(NamedTuple):
 
     rl_module: Any
     episodes: list[Any]
-    explore: bool
+    explore: bool | None
     shared_data: dict[str, Any]
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Step":
-        return cls(given["rl_module"], given["episodes"], given["explore"], given["shared_data"])
+        return cls(
+            given["rl_module"], given["episodes"], given.get("explore"), given["shared_data"]
+        )
 
     @property
     def is_single_agent(self) -> bool:
@@ -65,7 +67,7 @@ class FusedPiece(abc.ABC):
         require_alike(
             lambda: self.run(first, ours),
             lambda: run_each(self._pieces, second, stocks),
-            self._paths.device,
+            draws_on=self._paths.device,
         )
         np.testing.assert_equal(ours.shared_data, stocks.shared_data)
 

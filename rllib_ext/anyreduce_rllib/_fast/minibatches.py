@@ -16,17 +16,22 @@ from ray.rllib.utils.minibatch_utils import MiniBatchCyclicIterator
 from torch import Tensor
 
 from anyreduce._adapter import Stock
+from anyreduce_rllib._compat import UPDATE_METHODS
 from anyreduce_rllib._fast.batches import map_leaves
+from anyreduce_rllib._fast.known import is_overridden
 from anyreduce_rllib._fast.paths import ACTIVE, require_alike
 
 IS_PRIVATE = "_anyreduce_is_private"  # Set on a batch that no caller holds.
 _NUMBERS, _SEQ_LENS = "anyreduce_rows", SampleBatch.SEQ_LENS
 _ROWS_IN_A_PROOF = 4
+_LOOP = "_create_iterator_if_necessary", *UPDATE_METHODS
 
 
 def iterate(stock: Stock, iterator: Any) -> Any:
     paths, batches = ACTIVE.get(), iterator._batch.policy_batches
-    if paths and batches and all(map(_is_plain, batches.values())):
+    # A loop of the user's may change the whole batch between two minibatches.
+    is_stocks_loop = paths and not is_overridden(paths.owner.__class__, *_LOOP)
+    if paths and is_stocks_loop and batches and all(map(_is_plain, batches.values())):
         cases = [(module_id, *batch) for module_id, batch in batches.items()]
         if paths.allows("minibatches", cases, lambda: _prove(stock, batches)):
             return _gathering(stock, iterator)
@@ -115,4 +120,5 @@ def _prove(stock: Stock, batches: dict[str, SampleBatch]) -> None:
     require_alike(
         lambda: [first_rows(each, lambda it: _gathering(stock, it)) for each in batches.values()],
         lambda: [first_rows(each, stock) for each in batches.values()],
+        draws_on=torch.device("cpu"),
     )

@@ -12,20 +12,15 @@ from ray.rllib.core.columns import Columns
 from torch import Tensor, nn
 
 from anyreduce._adapter import Stock
-from anyreduce_rllib._fast.known import hooks_of, is_stock
+from anyreduce_rllib._fast.known import hooks_of, is_stock, is_stock_layer
 from anyreduce_rllib._fast.paths import ACTIVE, FastPaths, require_alike
 
 Gradients = dict[Any, Tensor | None]
 _LAYERS = nn.Linear, nn.Tanh, nn.ReLU
 _NARROW = 16  # On a CPU, a product with fewer columns is several times faster when transposed.
-_CONTAINERS = [
-    "TorchActorCriticEncoder",
-    "TorchMLPEncoder",
-    "TorchMLPHead",
-    "TorchMLP",
-    "Sequential",
-]
-_METHODS = ["_forward", "_forward_exploration", "_forward_train", "forward_train", "compute_values"]
+_CONTAINERS = {"TorchActorCriticEncoder", "TorchMLPEncoder", "TorchMLP", "Sequential"}
+_CONTAINERS |= {"TorchMLPHead", "TorchFreeLogStdMLPHead"}
+_METHODS = "forward_exploration _forward_exploration forward_train _forward_train _forward"
 
 
 class Chain:
@@ -82,22 +77,24 @@ class Mlp:
     """
 
     def __init__(self, module: Any) -> None:
-        self.case = hash((id(module), *map(id, module.modules())))
+        self.case = hash((module.pi.clip_log_std, *map(type, module.modules())))
         encoder = module.encoder
         self._is_shared, self._head = encoder.config.shared, module.pi
+        self._has_free_std = hasattr(module.pi, "log_std")
         self._actor = Chain(encoder.encoder if self._is_shared else encoder.actor_encoder)
         self._critic = Chain(getattr(encoder, "critic_encoder", None))
         self._pi, self._vf = Chain(module.pi), Chain(getattr(module, "vf", None))
 
     def logits(self, observations: Tensor) -> Tensor:
-        return self._limited(self._pi.forward(self._actor.forward(observations)[-1])[-1])
+        outputs = self._pi.forward(self._actor.forward(observations)[-1])[-1]
+        return self._limited(self._joined(outputs))
 
     def forward(self, observations: Tensor) -> tuple[Tensor, Tensor, list[list[Tensor]]]:
         """Return the logits, the values, and what `backward` needs."""
         actor = self._actor.forward(observations)
         critic = actor if self._is_shared else self._critic.forward(observations)
         pi, vf = self._pi.forward(actor[-1]), self._vf.forward(critic[-1])
-        return self._limited(pi[-1]), vf[-1].squeeze(-1), [actor, critic, pi, vf]
+        return self._limited(self._joined(pi[-1])), vf[-1].squeeze(-1), [actor, critic, pi, vf]
 
     def backward(
         self, kept: list[list[Tensor]], logits: Tensor, values: Tensor | None
@@ -106,7 +103,11 @@ class Mlp:
         found: Gradients = {}
         actor, critic, pi, vf = kept
         if self._head.clip_log_std:
-            logits = logits * (self._limited(pi[-1]) == pi[-1])
+            logits = logits * (self._limited(raw := self._joined(pi[-1])) == raw)
+        if self._has_free_std:
+            logits, of_log_std = logits.chunk(2, dim=-1)
+            if self._head.log_std.requires_grad:
+                found[self._head.log_std] = of_log_std.sum(0)
         of_actor = self._pi.backward(pi, logits, found)
         if values is not None:
             of_critic = self._vf.backward(vf, values, found)
@@ -116,6 +117,11 @@ class Mlp:
                 self._critic.backward(critic, of_critic, found, is_first=True)
         self._actor.backward(actor, of_actor, found, is_first=True)
         return found
+
+    def _joined(self, outputs: Tensor) -> Tensor:
+        if not self._has_free_std:
+            return outputs
+        return torch.cat([outputs, self._head.log_std.expand_as(outputs)], dim=-1)
 
     def _limited(self, logits: Tensor) -> Tensor:
         if not self._head.clip_log_std:
@@ -131,10 +137,12 @@ def mlp_of(paths: FastPaths, module: Any) -> Mlp | None:
     if (kind := paths.device.type) not in ("cpu", "cuda") or torch.is_autocast_enabled(kind):
         return None
     if (known := paths.plans.get(module)) is None or known[0] != known[1]:
-        # A callback may add a hook, or replace a layer, in the middle of a call.
-        live = [*hooks_of(module), *(layer._modules for layer in module.modules())]
+        # A callback may add a hook, or replace a layer or a method, in the middle of a call.
+        tables = [*hooks_of(module), *(layer._modules for layer in module.modules())]
+        names = [vars(layer).keys() for layer in module.modules()]
+        as_now = [*(each.copy() for each in tables), *map(set, names)]
         mlp = Mlp(module) if _is_known(module) else None
-        known = paths.plans[module] = live, [each.copy() for each in live], mlp
+        known = paths.plans[module] = [*tables, *names], as_now, mlp
     return known[2]
 
 
@@ -162,11 +170,10 @@ def _of_weight(gradient: Tensor, inputs: Tensor) -> Tensor:
 
 def _is_known(module: Any) -> bool:
     _, *layers = module.modules()
-    if not is_stock(module, *_METHODS) or any(hooks_of(module)):
+    if not is_stock(module, "compute_values", *_METHODS.split()) or any(hooks_of(module)):
         return False
     parameters = list(module.named_parameters(remove_duplicate=False))
     return len(parameters) == len(list(module.parameters())) and all(
-        (type(layer) in _LAYERS or type(layer).__name__ in _CONTAINERS)
-        and is_stock(layer, "forward")
+        (type(layer) in _LAYERS or type(layer).__name__ in _CONTAINERS) and is_stock_layer(layer)
         for layer in layers
     )

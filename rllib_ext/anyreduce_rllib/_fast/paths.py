@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, Literal, get_args
@@ -33,16 +34,16 @@ PATHS: tuple[Path, ...] = get_args(Path)
 
 
 class FastPaths:
-    """The fast paths of one env runner or learner.
+    """The fast paths of one env runner, group of runners or learner.
 
     Attributes:
-        owner: That runner or learner.
+        owner: A weak proxy of it.
         pipelines: What runs in place of each connector pipeline, by its id.
         plans: What has been worked out about its other parts, for the present sample() or update().
     """
 
     def __init__(self, owner: Any) -> None:
-        self.owner = owner
+        self.owner = weakref.proxy(owner)
         self.pipelines: dict[int, Any] = {}
         self.plans: dict[object, Any] = {}
         self._verdicts: dict[Path, dict[Hashable, bool]] = {path: {} for path in PATHS}
@@ -85,19 +86,29 @@ class FastPaths:
 
 # Those of the env runner that is sampling, or of the learner that is updating, on this thread.
 ACTIVE: ContextVar[FastPaths | None] = ContextVar("fast_paths", default=None)
+# Kept off their owners, so that no copy or pickle of those has them.
+_BY_OWNER: weakref.WeakKeyDictionary[object, FastPaths] = weakref.WeakKeyDictionary()
+
+
+def paths_of(owner: object) -> FastPaths:
+    if owner not in _BY_OWNER:
+        _BY_OWNER[owner] = FastPaths(owner)
+    return _BY_OWNER[owner]
 
 
 def require_alike(
-    fast: Callable[[], Any], stock: Callable[[], Any], device: torch.device | None = None
+    fast: Callable[[], Any], stock: Callable[[], Any], draws_on: torch.device | None = None
 ) -> None:
-    """Raise unless both give the same, to rounding, and draw the same random numbers."""
-    outcomes = []
-    for compute in (fast, stock):
-        with _forked_random_states(device) as states:
-            outcomes.append((compute(), states()))
-    (found, our_states), (expected, stock_states) = outcomes
+    """Raise unless both give the same, to rounding.
+
+    With `draws_on`, they must also draw the same random numbers, which are then put back.
+    """
+    if draws_on:
+        (found, our_states), (expected, states) = (_undrawn(f, draws_on) for f in (fast, stock))
+        np.testing.assert_equal(our_states, states, "They drew other random numbers.")
+    else:
+        found, expected = fast(), stock()
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
-    np.testing.assert_equal(our_states, stock_states, "They drew other random numbers.")
 
 
 def _holds(path: Path, prove: Callable[[], None]) -> bool:
@@ -110,21 +121,16 @@ def _holds(path: Path, prove: Callable[[], None]) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def _forked_random_states(device: torch.device | None) -> Iterator[Callable[[], list[Any]]]:
-    """Put the random states back after the block, and yield a function that reads them."""
-    others = [] if device is None or device.type == "cpu" else [device]
-
-    def read() -> list[Any]:
-        states = [torch.get_device_module(each).get_rng_state(each) for each in others]
-        return [np.random.get_state(), *(each.numpy() for each in (torch.get_rng_state(), *states))]
-
-    of_python, (of_numpy, of_cpu, *of_others) = random.getstate(), read()
+def _undrawn(compute: Callable[[], Any], device: torch.device) -> tuple[Any, list[Any]]:
+    """Return the result and the random states that it left, and put the earlier states back."""
+    gpus = [] if device.type == "cpu" else [device]
+    of_python, of_numpy = random.getstate(), np.random.get_state()
     try:
-        yield read
+        with torch.random.fork_rng(gpus, device_type=device.type if gpus else "cuda"):
+            result = compute()
+            of_gpus = [torch.get_device_module(each).get_rng_state(each) for each in gpus]
+            of_torch = [each.numpy() for each in (torch.get_rng_state(), *of_gpus)]
+            return result, [random.getstate(), np.random.get_state(), *of_torch]
     finally:
         random.setstate(of_python)
         np.random.set_state(of_numpy)
-        torch.set_rng_state(torch.from_numpy(of_cpu))
-        for each, state in zip(others, of_others, strict=True):
-            torch.get_device_module(each).set_rng_state(torch.from_numpy(state), each)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from anyreduce._adapter import Stock
 from anyreduce_rllib._fast import distributions
+from anyreduce_rllib._fast.batches import to_host
 from anyreduce_rllib._fast.known import is_stock
 from anyreduce_rllib._fast.metrics import Recorder, log_later
 from anyreduce_rllib._fast.paths import ACTIVE, require_alike
@@ -57,7 +58,7 @@ class Terms(NamedTuple):
         if not all(map(is_stock, self.classes)) or (mask is not None and mask.dtype != torch.bool):
             return None
         switches = self.config.use_critic, self.kl_coeff is None, self.has_entropy
-        return self.classes, switches, *batch
+        return *(each.__name__ for each in self.classes), switches, *batch
 
     def own_distribution(self, *logits: Tensor) -> Any:
         """Return our class for both distributions, or None."""
@@ -149,7 +150,7 @@ def compute_loss_for_module(
             log_later(
                 learner.metrics,
                 tuple((module_id, name) for name in METRICS),
-                lambda: learner.metrics.log_dict(loss.metrics(), key=module_id, window=1),
+                lambda: learner.metrics.log_dict(to_host(loss.metrics()), key=module_id, window=1),
             )
             return loss.total()
     return stock(learner, module_id=module_id, config=config, batch=batch, fwd_out=fwd_out)

@@ -11,7 +11,8 @@ from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 
 from anyreduce._adapter import replace
-from anyreduce_rllib._compat import CAN_LOG_LATER
+from anyreduce_rllib._compat import CAN_LOG_LATER, UPDATE_METHODS
+from anyreduce_rllib._fast.batches import to_host
 from anyreduce_rllib._fast.known import is_overridden, is_stock
 from anyreduce_rllib._fast.metrics import Recorder, log_later
 from anyreduce_rllib._fast.mlp import Gradients, Mlp, mlp_of
@@ -61,7 +62,7 @@ def _is_known(learner: Any) -> bool:
         return False
     everyones = [each for module in learner.module.values() for each in module.parameters()]
     return (
-        not is_overridden(type(learner), *_SKIPPED.split())
+        not is_overridden(type(learner), *_SKIPPED.split(), *UPDATE_METHODS)
         and not vars(learner).keys() & _SKIPPED.split()
         and is_stock(learner.module, "forward_train", "_forward_train")
         and len(everyones) == len(set(everyones))
@@ -72,19 +73,19 @@ def _is_known(learner: Any) -> bool:
 
 @torch.no_grad()
 def _compute(learner: Any, parts: Parts, batch: Mapping[str, Any]) -> Gradients:
-    gradients = dict.fromkeys(learner._params)
+    gradients: Gradients = {}
     for module_id, (mlp, terms) in parts.items():
         logits, values, kept = mlp.forward(batch[module_id][Columns.OBS])
         loss = Loss(terms, batch[module_id], logits, values if terms.config.use_critic else None)
         gradients |= mlp.backward(kept, *loss.backward())
         keys = tuple((module_id, name) for name in (*METRICS, _TOTAL))
         log_later(learner.metrics, keys, functools.partial(_log, learner.metrics, module_id, loss))
-    return gradients
+    return {parameter: gradients.get(parameter) for parameter in learner._params}
 
 
 @torch.no_grad()
 def _log(metrics: Any, module_id: str, loss: Loss) -> None:
-    metrics.log_dict(loss.metrics() | {_TOTAL: loss.total()}, key=module_id, window=1)
+    metrics.log_dict(to_host(loss.metrics() | {_TOTAL: loss.total()}), key=module_id, window=1)
 
 
 def _prove(learner: Any, parts: Parts, batch: Mapping[str, Any]) -> None:
@@ -113,7 +114,9 @@ def _prove(learner: Any, parts: Parts, batch: Mapping[str, Any]) -> None:
             gradients = compute()
         # By their direction and size, since each entry can be small enough to pass for rounding.
         sized = [None if each is None else (each, each.abs().max()) for each in gradients.values()]
-        return logged, [each and (each[0] / (each[1] + 1e-3) / 10, each[1]) for each in sized]
+        return to_host(dict(logged)), [
+            each and (each[0] / (each[1] + 1e-3) / 10, each[1]) for each in sized
+        ]
 
     ours = functools.partial(_compute, learner, parts, moved)
     require_alike(lambda: outcome(ours), lambda: outcome(stocks))

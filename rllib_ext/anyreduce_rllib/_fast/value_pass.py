@@ -5,7 +5,7 @@ Stock keeps the activations of the whole train batch, and then throws them away.
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from anyreduce._adapter import Stock, replace
 from anyreduce_rllib._fast.batches import map_leaves
-from anyreduce_rllib._fast.known import hooks_of, is_stock
+from anyreduce_rllib._fast.known import hooks_of, is_stock, is_stock_layer
 from anyreduce_rllib._fast.paths import ACTIVE, FastPaths, require_alike
 
 # Layers that treat each row by itself, draw no random numbers and keep no statistics.
@@ -34,8 +34,6 @@ def estimate_advantages(stock: Stock, piece: object, *, rl_module: Any, **given:
             if size and _treats_rows_apart(module):
                 compute = functools.partial(_compute, paths, module_id, module.compute_values, size)
                 undo.enter_context(replace(module, "compute_values", compute))
-            elif isinstance(module, nn.Module):
-                undo.enter_context(_frozen(module))
         return stock(piece, rl_module=rl_module, **given)
 
 
@@ -43,24 +41,11 @@ def _treats_rows_apart(module: Any) -> bool:
     if type(module) is not DefaultPPOTorchRLModule or not is_stock(module, "compute_values"):
         return False
     return not any(hooks_of(module)) and all(
-        is_stock(layer, "forward")
+        is_stock_layer(layer)
         and (type(layer) in _ROW_BY_ROW or type(layer).__module__.startswith("ray.rllib.core."))
         and not getattr(layer, "dropout", 0)
         for layer in list(module.modules())[1:]
     )
-
-
-@contextlib.contextmanager
-def _frozen(module: nn.Module) -> Iterator[None]:
-    """Keep a user's module from building a graph. Under no_grad(), its own grad() would fail."""
-    trained = [each for each in module.parameters() if each.requires_grad]
-    try:
-        for each in trained:
-            each.requires_grad = False
-        yield
-    finally:
-        for each in trained:
-            each.requires_grad = True
 
 
 @torch.no_grad()

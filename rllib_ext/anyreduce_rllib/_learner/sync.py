@@ -25,7 +25,7 @@ from anyreduce._adapter import (
 )
 from anyreduce_rllib._compat import QUEUEING_METHODS
 from anyreduce_rllib._fast.metrics import speed_up
-from anyreduce_rllib._fast.paths import FastPaths
+from anyreduce_rllib._fast.paths import paths_of
 from anyreduce_rllib._learner.impala import BackgroundUpdates
 from anyreduce_rllib._learner.modules import (
     Modes,
@@ -72,7 +72,6 @@ class LearnerSync:
         self.schedules, self.modes = Schedules(learner), Modes(learner)
         self._background: BackgroundUpdates | None = None
         self._timings = (0.0, 0.0)
-        self.fast_paths = FastPaths(learner)
         self._use(_open_group(learner.config))
 
     def build(self, stock_build: Callable[[], None]) -> None:
@@ -180,12 +179,11 @@ class LearnerSync:
         communicating, busy = self._backend.seconds - before[0], time.perf_counter() - before[1]
         self._timings = self._timings[0] + communicating, self._timings[1] + busy
 
-    @contextlib.contextmanager
-    def _taking_fast_paths(self) -> Iterator[None]:
-        if is_on := Settings.of(self._learner.config).fast_paths:
-            speed_up(self.fast_paths, self._learner.metrics)
-        with self.fast_paths.active() if is_on else contextlib.nullcontext():
-            yield
+    def _taking_fast_paths(self) -> AbstractContextManager[None]:
+        if not Settings.of(self._learner.config).fast_paths:
+            return contextlib.nullcontext()
+        speed_up(paths := paths_of(self._learner), self._learner.metrics)
+        return paths.active()
 
     def _overwrite_state(self, state: State) -> None:
         self._learner._weights_seq_no = 0  # So that it takes the state's own sequence number.

@@ -50,6 +50,19 @@ def test_counters():
     assert after[0]["ops"] == before[0]["ops"]
 
 
+def test_a_mask_and_a_tensor_of_deviations_are_waits():
+    def waits(work):
+        before = simgpu.counters()[0]["syncs"]
+        work()
+        return simgpu.counters()[0]["syncs"] - before
+
+    x = torch.ones(4, device="cuda")
+    mask, rows = x > 0, x.long()
+    assert waits(lambda: x[mask]) == waits(lambda: x.index_put_((mask,), x + 1)) == 1
+    assert waits(lambda: torch.normal(x, x)) == 1
+    assert waits(lambda: (x[rows], x.where(mask, 0), x.__setitem__(mask, 0))) == 0
+
+
 @pytest.mark.parametrize("apart", [False, True])
 def test_copies_in_both_directions_count_as_duplex_only_on_two_streams(apart):
     host, runtime = torch.zeros(2, 4), torch.cuda.cudart()

@@ -238,10 +238,10 @@ def test_ppo_ends_with_the_weights_and_metrics_of_stock(outcomes, settings):
     assert ours["saved_settings"] == stock["saved_settings"]
 
 
-def test_a_ppo_minibatch_sends_at_most_half_of_stocks_operators(outcomes):
+def test_a_ppo_minibatch_sends_a_fraction_of_stocks_operators(outcomes):
     ours, stock = outcomes["ppo"]["default"]
     # Older Rays also log each minibatch's gradient norm and off-policyness.
-    assert 100 < ours["operators"] <= stock["operators"] * (0.65 if OLD_RAY else 0.5)
+    assert 50 < ours["operators"] <= stock["operators"] * (0.65 if OLD_RAY else 0.25)
 
 
 def test_an_optimizer_keeps_the_kernel_that_it_was_given(outcomes):
@@ -262,7 +262,7 @@ def test_a_parameter_that_is_not_contiguous_gets_stocks_step(outcomes):
 def test_a_ppo_minibatch_seldom_waits_for_the_gpu(outcomes, settings):
     ours, stock = outcomes["ppo"][settings]
     assert ours["per_minibatch"] <= (7 if OLD_RAY else 1 if settings == "skip" else 0)
-    assert ours["per_update"] <= stock["per_update"] + 1
+    assert ours["per_update"] <= stock["per_update"] + OLD_RAY
     assert stock["per_minibatch"] >= 25 or settings == "skip"  # Newer Rays then check nothing.
 
 
