@@ -32,7 +32,7 @@ def iterate(stock: Stock, iterator: Any) -> Any:
     # A loop of the user's may change the whole batch between two minibatches.
     is_stocks_loop = paths and not is_overridden(paths.owner.__class__, *_LOOP)
     if paths and is_stocks_loop and batches and all(map(_is_plain, batches.values())):
-        cases = [(module_id, *batch) for module_id, batch in batches.items()]
+        cases = [(module_id, frozenset(batch)) for module_id, batch in batches.items()]
         if paths.allows("minibatches", cases, lambda: _prove(stock, batches)):
             return _gathering(stock, iterator)
     return stock(iterator)
@@ -115,7 +115,7 @@ def _prove(stock: Stock, batches: dict[str, SampleBatch]) -> None:
             num_total_minibatches=3,
         )
         found = [each.policy_batches["only"] for each in iterate(iterator)]
-        return [(len(each), {**each, SampleBatch.INFOS: None}) for each in found]
+        return [(each.count, {**each, SampleBatch.INFOS: None}) for each in found]
 
     require_alike(
         lambda: [first_rows(each, lambda it: _gathering(stock, it)) for each in batches.values()],

@@ -58,7 +58,7 @@ class Terms(NamedTuple):
         if not all(map(is_stock, self.classes)) or (mask is not None and mask.dtype != torch.bool):
             return None
         switches = self.config.use_critic, self.kl_coeff is None, self.has_entropy
-        return *(each.__name__ for each in self.classes), switches, *batch
+        return *(each.__name__ for each in self.classes), switches, frozenset(batch)
 
     def own_distribution(self, *logits: Tensor) -> Any:
         """Return our class for both distributions, or None."""
