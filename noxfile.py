@@ -70,9 +70,7 @@ TRAINING_ON_WINDOWS = (
     "tests/lightning/strategies/test_training.py::test_where_gloo_is_dead_stock_fails_and_ours_trains",
 )
 NOT_ASCII = "tests/core/intercept/test_starting.py::test_a_file_under_a_user_name_that_is_not_ascii"
-ON_EVERY_RAY = [
-    f"tests/rllib/{name}.py" for name in ("test_table", "test_releases", "fast/test_twins")
-]
+ON_EVERY_RAY = "tests/rllib/test_table.py", "tests/rllib/test_releases.py", "tests/rllib/fast"
 EVERY_TIER = ("-m", "")
 ON_TWO_CORES = ("--numprocesses=2", "--dist=loadgroup")
 

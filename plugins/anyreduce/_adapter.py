@@ -37,6 +37,7 @@ from anyreduce._options import (
     TimeoutLike,
     refuse_unknown,
     suggest,
+    switch_from_environment,
 )
 from anyreduce._patch import Stock, named_arguments, patch, replace, setting
 from anyreduce._plan import announce_once, uses_torch_distributed

@@ -18,6 +18,7 @@ REDUCTIONS = ("auto", "cpu", "first_gpu", "sharded", "hierarchical")
 DEFAULT_TIMEOUT = 1800.0
 # Longer ones overflow the nanosecond clocks in torch.distributed.
 _LONGEST_TIMEOUT = 1e9
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 TimeoutLike = float | timedelta | None
 
@@ -93,6 +94,13 @@ def seconds_from_environment(variable: str, default: float) -> float:
     except ValueError:
         seconds = math.nan
     return _checked_seconds(variable, text, seconds)
+
+
+def switch_from_environment(variable: str) -> bool | None:
+    text = os.environ.get(variable, "").strip("\"' ").lower()  # cmd.exe keeps those.
+    if text not in ("", *_ON, *_OFF):
+        raise OptionError(f"{variable}={text} is unknown. Use 1 or 0, or leave it unset.")
+    return text in _ON if text else None
 
 
 def _parse_backend(name: str, value: object) -> str:

@@ -25,6 +25,7 @@ from anyreduce._adapter import (
     parse_device,
     refuse_unknown,
     setting,
+    switch_from_environment,
     warn_if_untested,
 )
 
@@ -106,6 +107,10 @@ def store(config: AlgorithmConfig, given: Mapping[str, Any]) -> None:
     fixed = {name: value for name, value in given.items() if name not in searched}
     settings = Settings.parse(fixed, "configure()")
     ours = settings.as_options() | searched
+    if (
+        switch_from_environment("ANYREDUCE_FAST_PATHS") is False
+    ):  # For a program that is not edited.
+        ours["fast_paths"] = False
     config.learner_config_dict = {**config.learner_config_dict, KEY: {**ours, _MARKER_KEY: MARKER}}
 
 

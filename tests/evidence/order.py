@@ -3,6 +3,7 @@
 # These have never passed on a card, or not on today's code. The most valuable are first.
 FIRST = [
     "test_streams.py one_card",
+    "rllib/fast/",
     "test_overlap.py",
     "test_shards.py",
     "test_graphs.py",

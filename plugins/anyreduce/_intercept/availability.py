@@ -11,7 +11,6 @@ from collections.abc import Callable
 from types import FrameType, ModuleType
 
 from anyreduce._backends.failures import is_installed
-from anyreduce._errors import OptionError
 from anyreduce._intercept.callers import (
     is_being_imported,
     is_ours_or_torchs,
@@ -19,13 +18,11 @@ from anyreduce._intercept.callers import (
     statement_in,
 )
 from anyreduce._log import note_once, print_to_stderr
+from anyreduce._options import switch_from_environment
 from anyreduce._patch import replace
 
 _SAMPLER = "torch.utils.data.distributed"  # It asks only for the rank and the size.
 _VARIABLE = "ANYREDUCE_DISTRIBUTED"
-_FORCED = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("0", "false", "no", "off"), False
-)
 
 _told_false: set[str] = set()  # The files that have heard that there is no torch.distributed.
 
@@ -76,10 +73,8 @@ def can_serve_nccl(frame: FrameType, function: str) -> bool:
 def _answer_for_distributed(frame: FrameType, function: str) -> bool:
     if _needs_the_truth(frame) or is_being_imported("torch"):  # Then a plug-in of torch's asks.
         return False
-    if text := os.environ.get(_VARIABLE, "").strip("\"' ").lower():  # cmd.exe keeps those.
-        if text not in _FORCED:
-            raise OptionError(f"{_VARIABLE}={text} is unknown. Use 1 or 0, or leave it unset.")
-        return _FORCED[text]
+    if (forced := switch_from_environment(_VARIABLE)) is not None:
+        return forced
     if not (needed := _needs_distributed(frame, function)):
         _told_false.add(frame.f_code.co_filename)
     return needed

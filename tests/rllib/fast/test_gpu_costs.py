@@ -10,6 +10,7 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from anyreduce_rllib import configure
+from anyreduce_rllib._fast.batches import as_arrays, as_tensors
 from tests.rllib.fast.jobs import LSTM, MODEL, small
 from tests.rllib.fast.test_twins import JOBS
 from tests.support.machines import ONE_GPU, Host
@@ -67,6 +68,25 @@ def test_a_minibatch_has_no_wait_and_a_step_has_one_copy_each_way():
     found, (stocks_waits, stocks_copies) = run(all_costs, host=COUNTING_GPU, env=NO_CLUSTER)
     assert found == dict.fromkeys(NAMES, ([0], [1, 1]))
     assert min(*stocks_waits, *stocks_copies) > 4
+
+
+def there_and_back():
+    """Of any dtype, size and layout, as a user's module may return them."""
+    arrays = {"odd": np.ones(3, bool), "none": np.ones((0, 2), np.float32), "wide": np.arange(6)}
+    arrays["rows"] = np.arange(6, dtype=np.float32).reshape(2, 3)
+    there = as_tensors(arrays, "cuda")
+    assert all(each.is_cuda for each in there.values())
+
+    def with_views(columns):
+        rows = columns["rows"]
+        return columns | {"views": (rows[:1, -1], rows.T, rows[1, 1])}
+
+    return as_arrays(with_views(there), torch.device("cuda")), with_views(arrays)
+
+
+@pytest.mark.gpu
+def test_a_batch_that_is_copied_at_once_keeps_its_values():
+    np.testing.assert_equal(*run(there_and_back, host=ONE_GPU))
 
 
 def peaks(model, observations):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from ray import cloudpickle
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from anyreduce._versions import RAY
@@ -78,5 +79,5 @@ def test_its_pickle_is_whole_and_opens_without_us():
     metrics = fast()
     for _ in range(3):
         metrics.log_value("steps", 2, reduce="sum")
-    assert b"anyreduce" not in (stored := pickle.dumps(metrics))
+    assert b"anyreduce" not in (stored := cloudpickle.dumps(metrics))
     assert pickle.loads(stored).peek("steps") == 6

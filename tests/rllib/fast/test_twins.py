@@ -33,11 +33,8 @@ from tests.rllib.fast.jobs import (
     small,
     two_agents,
 )
-from tests.rllib.runs import OLD_RAY
 from tests.rllib.twins import assert_agree
 from tests.support.machines import CPU, ONE_GPU
-
-pytestmark = pytest.mark.old_releases
 
 SAMPLING = "observations action_sampling actions unbatching"
 PLAIN = f"{SAMPLING} mlp_inference metrics value_pass minibatches mlp_training fused_adam"
@@ -167,14 +164,15 @@ def assert_served_as_its_twin(job, stages, paths, twin):
 
 def case(name):
     tier = pytest.mark.quick if name == "scheduled" else pytest.mark.exhaustive
-    return pytest.param(name, marks=[tier, *[pytest.mark.every_ray] * (name in ON_EVERY_RAY)])
+    older = [pytest.mark.every_ray, pytest.mark.old_releases] if name in ON_EVERY_RAY else []
+    return pytest.param(name, marks=[tier, *older])
 
 
 @pytest.mark.parametrize("host", [CPU], ids=str)
 @pytest.mark.parametrize("name", map(case, JOBS))
 def test_a_job_equals_its_twin(name, in_cluster):
-    if name == "loop" and OLD_RAY:
-        pytest.skip("its Learner is written for update()")
+    if name == "loop" and not RAY.is_at_least("2.53"):
+        pytest.skip("that Learner is written for newer Rays")
     assert_served_as_its_twin(JOBS[name], *in_cluster(run_named, name))
 
 
