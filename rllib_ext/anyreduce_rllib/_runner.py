@@ -27,7 +27,7 @@ def init(stock: Stock, runner: Any, *args: Any, **kwargs: Any) -> None:
     stock(runner, *args, **kwargs)
     is_known = isinstance(runner, SingleAgentEnvRunner | MultiAgentEnvRunner)
     if is_known and opted_in(runner.config) and Settings.of(runner.config).fast_paths:
-        replace(runner, "sample", MethodType(sample, runner))  # A copy gets one of its own.
+        replace(runner, "sample", MethodType(sample, runner))
 
 
 def sample(runner: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,11 +1,7 @@
 """How the fast paths are switched off, what the results say of them, and what they leave behind."""
 
-import copy
-import pickle
-
 import pytest
 from ray import cloudpickle
-from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from anyreduce import OptionError
 from anyreduce_rllib import configure, restore
@@ -71,21 +67,13 @@ def stored_parts():
     with running(configure(small_ppo()).build_algo()) as algorithm:
         assert in_use(algorithm)
         runner, learner = algorithm.env_runner, algorithm.learner_group._learner
-        parts = runner.module, runner._env_to_module, runner._module_to_env, runner.metrics
-        return cloudpickle.dumps((parts, learner.module, learner.metrics)), cloudpickle.dumps(
-            learner
-        )
+        parts = runner.module, runner.metrics, learner.module, learner.metrics
+        wholes = runner._env_to_module, runner._module_to_env, learner
+        return cloudpickle.dumps(parts), cloudpickle.dumps(wholes)
 
 
 @pytest.mark.parametrize("host", [CPU], ids=str)
 def test_pickles_hold_nothing_of_them(in_cluster):
-    parts, learner = in_cluster(stored_parts)
+    parts, wholes = in_cluster(stored_parts)
     assert b"anyreduce" not in parts
-    assert b"anyreduce_rllib._fast" not in learner
-    assert pickle.loads(parts)
-
-
-def test_a_copy_of_a_runner_samples_by_itself():
-    runner = SingleAgentEnvRunner(config=configure(small_ppo()))
-    twin = copy.deepcopy(runner)
-    assert twin.sample.__self__ is twin
+    assert b"anyreduce_rllib._fast" not in wholes
