@@ -63,9 +63,9 @@ class FastMetricsLogger(MetricsLogger):
     def log_later(self, keys: tuple[Key, ...], log: Callable[[], None]) -> None:
         with self._threading_lock:
             if all(getattr(self._look_up(key), "_window", 0) == 1 for key in keys):
+                self._later.pop(keys, None)  # To keep the order of the calls.
                 self._later[keys] = log
             else:  # They are new, or somebody wants more than the last value.
-                self.catch_up()
                 log()
 
     def catch_up(self) -> None:

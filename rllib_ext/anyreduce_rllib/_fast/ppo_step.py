@@ -9,6 +9,7 @@ from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from torch import Tensor
 
 from anyreduce._adapter import replace
 from anyreduce_rllib._compat import CAN_LOG_LATER, UPDATE_METHODS
@@ -112,11 +113,13 @@ def _prove(learner: Any, parts: Parts, batch: Mapping[str, Any]) -> None:
     def outcome(compute: Callable[[], Gradients]) -> Any:
         with replace(learner, "metrics", logged := Recorder()):
             gradients = compute()
-        # By their direction and size, since each entry can be small enough to pass for rounding.
-        sized = [None if each is None else (each, each.abs().max()) for each in gradients.values()]
-        return to_host(dict(logged)), [
-            each and (each[0] / (each[1] + 1e-3) / 10, each[1]) for each in sized
-        ]
+        return to_host(dict(logged)), [None if g is None else _sized(g) for g in gradients.values()]
 
     ours = functools.partial(_compute, learner, parts, moved)
     require_alike(lambda: outcome(ours), lambda: outcome(stocks))
+
+
+def _sized(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """Return it scaled, and its size. Its own entries may be small enough to pass for rounding."""
+    size = gradient.abs().max()
+    return gradient / (10 * size + 0.01), size

@@ -35,15 +35,16 @@ def sync_local_weights(paths: FastPaths, stock: Stock, given: Mapping[str, Any])
             stock(**given)
         return sent
 
+    def prove() -> None:
+        require_alike(lambda: [weights()], stocks)
+
     is_known = (
         all(name in _KNOWN or value is None for name, value in given.items())
         and isinstance(learners, LearnerGroup)
         and learners.is_local
         and not paths.owner.num_remote_workers()
     )
-    if is_known and paths.allows(
-        "weights", [None], lambda: require_alike(lambda: [weights()], stocks)
-    ):
+    if is_known and paths.allows("weights", [None], prove):
         runner.set_state(weights())
     else:
         stock(**given)

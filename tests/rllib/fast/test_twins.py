@@ -64,6 +64,12 @@ def scheduled():
     return config.training(kl_coeff=2.0, kl_target=1e-5, grad_clip=0.3)
 
 
+def compiled():
+    options = {"what_to_compile": "complete_update", "dynamo_backend": "eager", "dynamo_mode": None}
+    config = small().framework(torch_compile_learner=True)
+    return config.update_from_dict({f"torch_compile_learner_{k}": v for k, v in options.items()})
+
+
 def remote(learners):
     config = small().env_runners(num_env_runners=2).learners(num_learners=learners)
     return config.training(minibatch_size=10, entropy_coeff=0.1)
@@ -92,6 +98,7 @@ JOBS = {
     "shared LSTM": Job(lambda: small(model=LSTM | SHARED), GENERAL, stock_is_right=False),
     "images": Job(lambda: small(model=CNN, observations=gym.spaces.Box(0, 1, (5, 5, 2))), GENERAL),
     "greedy": Job(lambda: small().env_runners(explore=False), "copies actions", "action_sampling"),
+    "compiled": Job(compiled, f"{SAMPLING} minibatches", "mlp_training"),
     "two agents": Job(two_agents, TWO),
     "in turns": Job(functools.partial(two_agents, in_turns=True), TWO),
     "DQN": Job(dqn_job, "observations copies actions metrics weights transitions fused_adam"),
