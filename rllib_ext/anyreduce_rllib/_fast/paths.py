@@ -97,7 +97,11 @@ def paths_of(owner: object) -> FastPaths:
 
 
 def require_alike(
-    fast: Callable[[], Any], stock: Callable[[], Any], draws_on: torch.device | None = None
+    fast: Callable[[], Any],
+    stock: Callable[[], Any],
+    *,
+    draws_on: torch.device | None = None,
+    rtol: float = 1e-4,
 ) -> None:
     """Raise unless both give the same, to rounding.
 
@@ -108,7 +112,7 @@ def require_alike(
         np.testing.assert_equal(our_states, states, "They drew other random numbers.")
     else:
         found, expected = fast(), stock()
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
+    torch.testing.assert_close(found, expected, rtol=rtol, atol=rtol / 10, equal_nan=True)
 
 
 def _holds(path: Path, prove: Callable[[], None]) -> bool:

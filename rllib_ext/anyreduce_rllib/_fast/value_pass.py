@@ -56,8 +56,11 @@ def _compute(paths: FastPaths, module_id: str, stock: Stock, size: int, batch: A
     rows, step = len(rewards), max(size // rewards.shape[1:].numel(), 1)
 
     def prove() -> None:
-        few = _rows(batch, 0, 3)
-        require_alike(lambda: _in_chunks(stock, inputs, min(rows, 3), 2), lambda: stock(few))
+        # cuDNN may take TF32 for one size of batch, and not for another.
+        few, rtol = _rows(batch, 0, 3), 1e-2 if rewards.is_cuda else 1e-4
+        require_alike(
+            lambda: _in_chunks(stock, inputs, min(rows, 3), 2), lambda: stock(few), rtol=rtol
+        )
 
     if paths.allows("value_pass", [module_id], prove):
         return _in_chunks(stock, inputs, rows, step)
