@@ -176,7 +176,7 @@ def case(name):
 
 
 @pytest.mark.parametrize("host", [CPU], ids=str)
-@pytest.mark.parametrize("name", map(case, JOBS))
+@pytest.mark.parametrize("name", [case(name) for name in JOBS])
 def test_a_job_equals_its_twin(name, in_cluster):
     if name == "loop" and not RAY.is_at_least("2.53"):
         pytest.skip("that Learner is written for newer Rays")
@@ -193,6 +193,7 @@ def test_a_job_on_a_gpu_equals_its_twin(name, in_cluster):
     assert_served_as_its_twin(JOBS[name], *in_cluster(run_on_a_gpu, name))
 
 
+@pytest.mark.exhaustive
 def test_every_path_has_a_job():
     assert {name for job in JOBS.values() for name in job.uses.split()} == set(PATHS)
 

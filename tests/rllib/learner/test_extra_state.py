@@ -82,7 +82,7 @@ def lose_a_learner_that_was_changed_by_hand(count):
     return as_built, before, after
 
 
-@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("count", [pytest.param(1, marks=pytest.mark.exhaustive), 2])
 def test_a_replacement_gets_what_was_changed_by_hand(count, in_cluster):
     as_built, before, after = in_cluster(lose_a_learner_that_was_changed_by_hand, count)
     assert all(before[0][part] != as_built[0][part] for part in before[0])
