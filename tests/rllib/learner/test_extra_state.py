@@ -246,7 +246,7 @@ class RecordsItsSaves(LearnerGroup):
 
 
 def save_a_users_learner_group(path):
-    built = build(configure(small_ppo(learner_class=Regression), "cpu"))
+    built = build(configure(small_ppo().training(learner_class=Regression), "cpu"))
     learners = RecordsItsSaves(config=built.config, module_spec=built._module_spec)
     learners.save_to_path(path)
     saved = copy.deepcopy(learners.get_weights())
@@ -263,7 +263,7 @@ def test_a_users_learner_group_gets_the_arguments_that_it_was_called_with(host, 
 
 
 def name_a_shared_optimizer():
-    learner = build(configure(small_ppo(learner_class=Regression), "cpu"))._learner
+    learner = build(configure(small_ppo().training(learner_class=Regression), "cpu"))._learner
     optimizer = learner.get_optimizer()
     parameters = list(learner.module["default_policy"].parameters())
     learner.register_optimizer(module_id="another", optimizer=optimizer, params=parameters)
