@@ -57,6 +57,7 @@ from anyreduce_rllib._stored_state import PICKLE, import_msgpack
 _ONE_PASS = "To average once, since each learner makes its backward passes in another order"
 _FINISH = "For any config: to finish an interrupted save, and to take a relative path"
 _HOOKED = "To step aside for a hook"
+_IN_A_PROOF = "On the instance, while a proof notes what stock does"
 _IN_STEP = "To keep the learners' threads in step"
 _PREPARE = "To serve `prepare_model()` in workers without `torch.distributed`"
 _SHARDING = "ray.rllib.core.learner.training_data" if _compat.HAS_TRAINING_DATA else stock_group
@@ -144,6 +145,10 @@ _FAST_PATHS = [
         "Stock waits for the GPU, and computes metrics that are overwritten unread",
         ppo_loss.compute_loss_for_module,
     ),
+    Patch(DefaultPPOTorchRLModule, "compute_values", "On the instance, during the value pass"),
+    Patch(Learner, "metrics compute_losses postprocess_gradients apply_gradients", _IN_A_PROOF),
+    Patch(TorchLearner, "_compute_off_policyness", _IN_A_PROOF),
+    Patch(SingleAgentEnvRunner, "set_state", _IN_A_PROOF),
     Name(EnvRunnerGroup, "_worker_manager", "To ask a runner which are in use"),
     Name(NumpyToTensor, "_device", "To do its work"),
     Name(NormalizeAndClipActions, "_action_space_struct", "To do its work"),

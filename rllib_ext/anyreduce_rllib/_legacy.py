@@ -29,6 +29,11 @@ class _OldLearnerSync(LearnerSync):
         self.__class__ = LearnerSync  # type: ignore[assignment]
 
 
+class _OldMetricHooks(TorchLearner):
+    def _anyreduce_log_the_rest(self) -> None:
+        """Only named, and never called."""
+
+
 def _old(module: str, **members: object) -> None:
     OldModule(f"anyreduce_rllib.{module}", **members)
 
@@ -43,7 +48,7 @@ SteppingLearner.__module__ = "anyreduce_rllib._stepping"
 _methods = with_anyreduce(TorchLearner)
 _old("_upstream")
 _old("_upstream.learner", LearnerHooks=_methods, _drop_empty_td_errors=drop_empty_td_errors)
-_old("_upstream.metrics", MetricHooks=_methods)
+_old("_upstream.metrics", MetricHooks=_OldMetricHooks)
 _old("_upstream.minibatches", MinibatchHooks=_methods)
 _old("_upstream.step", StepHooks=_methods)
 
