@@ -1,10 +1,10 @@
 """Whole RLlib iterations on CPUs: stock, anyreduce and, for two jobs, Stable-Baselines3."""
 
 import argparse
-import functools
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,27 @@ from benchmarks.comparison import interleave, require, show
 from benchmarks.rllib_jobs import JOBS, LIKE_STABLE_BASELINES
 
 
-def weights(algorithm: Any) -> Any:
-    return np.concatenate(
-        [each.ravel() for each in tree.flatten(algorithm.learner_group.get_weights())]
-    )
+def weights(algorithm: Any) -> list[Any]:
+    """Return each learner's."""
+
+    def flatten(learner: Any) -> Any:
+        return np.concatenate([each.ravel() for each in tree.flatten(learner.module.get_state())])
+
+    return [result.get() for result in algorithm.learner_group.foreach_learner(flatten)]
 
 
-def timed(train: Callable[[], object]) -> float:
+def seconds_of(train: Callable[[], object]) -> float:
     started = time.perf_counter()
     train()
     return time.perf_counter() - started
+
+
+def timed(algorithm: Any) -> float:
+    before, seconds = weights(algorithm)[0], seconds_of(algorithm.train)
+    first, *others = weights(algorithm)
+    require(np.isfinite(first).all() and (first != before).any(), "the weights have not moved")
+    require(all((first == each).all() for each in others), "the learners' weights differ")
+    return seconds
 
 
 def seed(_: object) -> None:
@@ -40,7 +51,7 @@ def first_weights(algorithm: Any) -> Any:
     if algorithm.local_replay_buffer is not None:
         algorithm.local_replay_buffer.rng = np.random.default_rng(0)
     algorithm.train()
-    return weights(algorithm)
+    return weights(algorithm)[0]
 
 
 def stable_baselines(config: Any) -> Callable[[], object]:
@@ -51,7 +62,7 @@ def stable_baselines(config: Any) -> Callable[[], object]:
     sizes = {"n_steps": steps // envs, "batch_size": config.minibatch_size}
     environments = make_vec_env(config.env, envs)
     model = PPO("MlpPolicy", environments, n_epochs=config.num_epochs, device="cpu", **sizes)
-    return functools.partial(model.learn, steps, reset_num_timesteps=False)
+    return partial(model.learn, steps, reset_num_timesteps=False)
 
 
 def compare(job: str, rounds: int) -> None:
@@ -65,10 +76,10 @@ def compare(job: str, rounds: int) -> None:
     require(difference < 1e-4, f"the weights are off by {difference}")
     if twin is not stock:
         twin.stop()
-    trainers = {"stock": stock.train, "anyreduce": ours.train}
+    trainers = {"stock": partial(timed, stock), "anyreduce": partial(timed, ours)}
     if job in LIKE_STABLE_BASELINES:
-        trainers["Stable-Baselines3"] = stable_baselines(stock.config)
-    times = interleave({name: functools.partial(timed, f) for name, f in trainers.items()}, rounds)
+        trainers["Stable-Baselines3"] = partial(seconds_of, stable_baselines(stock.config))
+    times = interleave(trainers, rounds)
     for against in [name for name in trainers if name != "anyreduce"]:
         show(job, times, against)
     stock.stop()

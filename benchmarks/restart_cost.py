@@ -23,7 +23,7 @@ def compare(name: str, config: AlgorithmConfig, learners: int) -> None:
         title: anyreduce_rllib.configure(config.copy(), "cpu", max_restarts=restarts).build_algo()
         for title, restarts in {"without": 0, "max_restarts": 1}.items()
     }
-    entries = {title: functools.partial(timed, each.train) for title, each in algorithms.items()}
+    entries = {title: functools.partial(timed, each) for title, each in algorithms.items()}
     show(f"{name}, num_learners={learners}", interleave(entries, ROUNDS), against="without")
     for algorithm in algorithms.values():
         algorithm.stop()
