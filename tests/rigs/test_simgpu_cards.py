@@ -113,6 +113,26 @@ def test_each_card_has_its_own_speed_and_two_cards_work_at_once():
     assert run(multiply, host=Host(2, speed="10K,3.333K"), cards_each=2) == [1, 2, 3]
 
 
+def multiply_beside_a_wait():
+    first, second = torch.ones(10, 10, device=0), torch.ones(10, 10, device=1)
+
+    def work():
+        second @ second
+        with torch.cuda.stream(waiting := torch.cuda.Stream(0)):
+            waiting.wait_stream(torch.cuda.default_stream(1))
+            first @ first
+        for _ in range(4):
+            first @ first
+
+    torch.cuda.synchronize(0)
+    return round(milliseconds(work) / 200)
+
+
+def test_a_card_works_for_one_stream_while_another_waits_and_never_for_two():
+    # Three products fit before the one that waits. All five take five units, and not eight.
+    assert run(multiply_beside_a_wait, host=Host(2, speed="10K,3.2K"), cards_each=2) == 5
+
+
 def copy():
     import simgpu
 

@@ -27,8 +27,8 @@ inline Key key(const Stream& stream) { return {stream.device_index(), stream.id(
 // An operator or a copy, at its place in a stream's queue.
 struct Work { Key stream; int64_t number; const char* name; };
 
-// A part of a card that does one thing at a time, in the order in which it was queued. The link
-// has one copy engine for both directions, as under Windows.
+// A part of a card that does one thing at a time. The link has one copy engine for both
+// directions, as under Windows.
 enum Part { kCores, kLink };
 using Unit = std::pair<c10::DeviceIndex, Part>;
 
@@ -102,10 +102,9 @@ class Queues {
     std::lock_guard lock(mutex_);
     Clock& clock = queues_[key(stream)];
     if (lasts.count()) {
-      auto start = std::max(clock.busy_until, Time::now());
-      for (auto& unit : units) start = std::max(start, busy_until_[unit]);
+      const auto start = first_gap(units, std::max(clock.busy_until, Time::now()), lasts);
       clock.busy_until = start + lasts;
-      for (auto& unit : units) busy_until_[unit] = clock.busy_until;
+      for (auto& unit : units) bookings_[unit][clock.busy_until] = start;
     }
     return {key(stream), clock.last[key(stream)] = ++queued_, name};
   }
@@ -208,6 +207,19 @@ class Queues {
   }
 
  private:
+  // Work that is still waiting for another card does not hold up other streams' work.
+  Time::time_point first_gap(const std::vector<Unit>& units, Time::time_point start,
+                             Time::duration lasts) {
+    for (size_t i = 0; i < units.size();) {
+      auto& booked = bookings_[units[i]];
+      booked.erase(booked.begin(), booked.upper_bound(std::min(start, Time::now())));
+      const auto next = booked.upper_bound(start);
+      if (next == booked.end() || next->second >= start + lasts) ++i;
+      else start = next->first, i = 0;
+    }
+    return start;
+  }
+
   static std::string describe(const Work& work) {
     return c10::str(work.name, " on stream ", work.stream.second, " of cuda:",
                     int(work.stream.first));
@@ -242,7 +254,7 @@ class Queues {
   std::mutex mutex_, landing_;
   int64_t queued_ = 0;
   std::map<Key, Clock> queues_;
-  std::map<Unit, Time::time_point> busy_until_;
+  std::map<Unit, std::map<Time::time_point, Time::time_point>> bookings_;  // Starts, by end.
   Clock finished_;
   std::vector<Copy> copies_;
   std::map<Key, std::vector<Work>> freed_in_use_;
