@@ -42,7 +42,8 @@ TORCH_SUITE_NEEDS = "expecttest"
 JUPYTER_AND_CLI = ("ipykernel", "jsonargparse[signatures]>=4.39,<5")
 ACCELERATE, TRANSFORMERS = "accelerate==1.16.0", "transformers==5.27.1"
 PROJECTS = ("ultralytics-opencv-headless==8.4.190", "pytorch-ignite==0.5.5")
-FINE_TUNERS = "trl==1.21.0", "peft==0.22.0", "diffusers==0.44.0", "torchao==0.18.0"
+PEFT = "peft==0.22.0"
+FINE_TUNERS = "trl==1.21.0", PEFT, "diffusers==0.44.0", "torchao==0.18.0"
 DEEPSPEED, LLAMA_FACTORY = "deepspeed==0.20.4", "llamafactory==0.9.5"
 TORCHVISION = "torchvision=0.28"  # The one for TORCH.
 VARY_WITH_TORCH = [
@@ -195,7 +196,7 @@ def every_ray(session: nox.Session) -> None:
 @nox.session
 def hugging_face(session: nox.Session) -> None:
     """Accelerate and the Trainer, unedited. Apart, since they slow Lightning's import."""
-    install(session, ACCELERATE, TRANSFORMERS, LIGHTNING, *TEST_TOOLS)
+    install(session, ACCELERATE, TRANSFORMERS, PEFT, LIGHTNING, *TEST_TOOLS)
     files = (
         "tests/core/intercept/test_serving.py",
         "tests/core/intercept/test_no_distributed.py",

@@ -17,9 +17,16 @@ if _TYPE_CHECKING:
     from anyreduce._init.api import init
     from anyreduce._launch.api import launch
     from anyreduce._plan import Plan
+    from anyreduce._split.api import split
 else:
     # Imported when first used, so that `anyreduce doctor` runs where torch cannot be imported.
-    _HOMES = {"Group": "_group", "Plan": "_plan", "init": "_init.api", "launch": "_launch.api"}
+    _HOMES = {
+        "Group": "_group",
+        "Plan": "_plan",
+        "init": "_init.api",
+        "launch": "_launch.api",
+        "split": "_split.api",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
@@ -40,4 +47,5 @@ __all__ = [
     "Plan",
     "init",
     "launch",
+    "split",
 ]

@@ -46,6 +46,8 @@ def patch(owner: object, name: str) -> Callable[[Wrapper], Wrapper]:
             replace(owner, name, property(_wrap(found.fget, wrapper)))
         elif isinstance(found, classmethod):
             replace(owner, name, classmethod(_wrap(found.__func__, wrapper)))
+        elif isinstance(found, staticmethod):
+            replace(owner, name, staticmethod(_wrap(found.__func__, wrapper)))
         else:
             replace(owner, name, patched := _wrap(getattr(owner, name), wrapper))
             # Under its new home's name, cloudpickle stores a reference and not our bytecode.

@@ -17,6 +17,7 @@ from anyreduce._c10d.stand_ins import serve_subgroup
 from anyreduce._patch import Stock, replace
 from anyreduce._process.serving import is_serving
 from anyreduce._table import Handler, install_on_import
+from anyreduce._torch.private import override_operator
 from anyreduce._torch.table import OUR_GROUP, OUR_GROUP_ON_GPUS
 
 _Stock: Any = dist.ProcessGroup
@@ -120,23 +121,11 @@ _OPERATORS: dict[tuple[str, str], _Serve] = {
 }
 
 
-def _kernel(operator: Any, serve: _Serve) -> Callable[..., object]:
-    later_keys = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-
-    def kernel(keys: Any, *arguments: object) -> object:
-        result = None if keys.has(torch._C.DispatchKey.Meta) else serve(*arguments)
-        return operator.redispatch(keys & later_keys, *arguments) if result is None else result
-
-    return kernel
-
-
 @functools.cache  # It also keeps the libraries, with which the kernels would go.
 def _serve_operators() -> list[Any]:
     """torch's C++ forwards most collectives to a Python group, but not these."""
-    libraries: list[Any] = []
-    for (namespace, name), serve in _OPERATORS.items():
-        if operator := getattr(getattr(torch.ops, namespace), name, None):  # Not in older torch.
-            libraries.append(torch.library.Library(namespace, "IMPL"))
-            kernel = _kernel(operator.default, serve)
-            libraries[-1].impl(name, kernel, "BackendSelect", with_keyset=True)
-    return libraries
+    return [
+        override_operator(namespace, name, serve)
+        for (namespace, name), serve in _OPERATORS.items()
+        if hasattr(getattr(torch.ops, namespace), name)  # Not in older torch.
+    ]

@@ -1,12 +1,27 @@
-"""Runs callbacks at the end of a whole backward pass."""
+"""Tells where a backward pass is, and runs callbacks at the end of a whole one."""
 
 import itertools
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from anyreduce._torch.table import SAVED_TENSOR_HOOKS
+
+_SHOWS_HOOKS = SAVED_TENSOR_HOOKS.applies
 positions = itertools.count()  # Callbacks that share a pass run in the order of theirs.
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def can_hook_saved_tensors() -> bool:
+    """Whether new hooks are allowed, and would replace none of the program's."""
+    autograd: Any = torch._C._autograd
+    is_taken = _SHOWS_HOOKS and autograd._top_saved_tensors_default_hooks(False)
+    return not is_taken and autograd._saved_tensors_hooks_is_enabled()
 
 
 def is_whole_pass() -> bool:

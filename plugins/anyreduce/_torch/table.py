@@ -24,6 +24,7 @@ ALWAYS = [
     Name("torch:Tensor", "_version", "Shows that a parameter has been stepped"),
     Name(_DDP, "_ddp_params_and_buffers_to_ignore", "What a model keeps to each rank"),
     Name("torch.utils._pytree", "tree_leaves", "The tensors in a model's output"),
+    Name(_C, "_dispatch_keyset_full_after", "Lets a kernel of ours pass a call on"),
     Name(_C, "_InferenceMode", "Lets a collective write to any tensor"),
     Name(f"{_C}._autograd", "_profiler_enabled", "Whether to show calls in a trace"),
     Name("torch.profiler:record_function", "_call_end_callbacks_on_future", "Ends a call's span"),
@@ -54,7 +55,6 @@ OUR_GROUP = [
     Patch(_FSDP2, "__call__", "To prefetch in the background in the backward pass", since="2.9"),
     Patch("torch:ops.c10d", "_allgather_base_ alltoall_", _KERNEL),
     Patch("torch:ops._c10d_functional", "batch_p2p_ops", _KERNEL, since="2.12"),
-    Name(_C, "_dispatch_keyset_full_after", "Lets those kernels pass another group's call on"),
     Name(_C10D, "_world _resolve_process_group", "torch's record of its groups"),
     Name(f"{_C10D}:_World", "pg_map pg_backend_config", "The name that a group answers to"),
     Name(_BINDINGS, "_create_work_from_future", "A Work that C++ can hold"),
@@ -121,6 +121,31 @@ SERVED_ALONE = [
     Name(f"{_DIST}.utils", "_to_kwargs", "Moves inputs to the GPU, as stock does"),
 ]
 OUR_AVERAGING = [Patch("torchmetrics:Metric", "sync", "torchmetrics would not sum the ranks")]
+_CHECKPOINT, _RECOMPUTE = "torch.utils.checkpoint", "To recompute with every card's random state"
+_NON_REENTRANT = "_checkpoint_without_reentrant_generator"
+SAVED_TENSOR_HOOKS = Name(
+    f"{_C}._autograd", "_top_saved_tensors_default_hooks", "The program's come first", since="2.8"
+)
+SPLIT = [
+    Patch(f"{_CHECKPOINT}:CheckpointFunction", "forward", _RECOMPUTE, takes="ctx run_function"),
+    Patch(_CHECKPOINT, _NON_REENTRANT, _RECOMPUTE, takes="fn preserve_rng_state", before="2.14"),
+    Patch(
+        _CHECKPOINT,
+        f"{_NON_REENTRANT}_impl",
+        _RECOMPUTE,
+        takes="fn preserve_rng_state",
+        since="2.14",
+    ),
+    SAVED_TENSOR_HOOKS,
+    Name(f"{_C}._autograd", "_saved_tensors_hooks_is_enabled", "torch.func allows none"),
+    Name("torch.overrides", "_get_current_function_mode", "Whether our mode can step aside"),
+    Name(
+        "torch.nn:Module", "_apply", "Set on a split model's modules, so that to() keeps the split"
+    ),
+    Name("torch:Tensor", "_base _is_view", "Tells weights and views from activations"),
+    Name("torch.nn.modules.batchnorm", "_BatchNorm", "To say what chunks would change"),
+]
+BROKEN_COPIES = [Patch("torch:ops.aten", "copy_", "A kernel of ours goes through the host")]
 
 TABLE: Table = {
     "Always": ALWAYS,
@@ -131,6 +156,8 @@ TABLE: Table = {
     "For our Gloo": OUR_GLOO,
     "Once a group of ours has a library's name": BORROWED_NAME,
     "While a group is open, on a build without torch.distributed": OUR_AVERAGING,
+    "Once a model has been split": SPLIT,
+    "The same, if direct copies between its GPUs are broken": BROKEN_COPIES,
     "Under `anyreduce run` or `enable`": SERVED,
     "The same, once the script opens a group": SERVED_GROUP,
     "The same, until an NCCL group's first collective": UNCHECKED_NCCL,

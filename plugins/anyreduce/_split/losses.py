@@ -1,0 +1,156 @@
+"""Joins a loss that a model has computed for each chunk into the whole batch's.
+
+A mean over chunks is wrong where they differ in rows or in labelled tokens, and for a sum. So each
+chunk records its reductions, and the arithmetic that follows them. To join, we combine the
+reductions by their counts, and repeat that arithmetic once.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from anyreduce._split.operators import map_operands, operands_of
+
+_BY_LABEL = frozenset({"cross_entropy", "nll_loss"})
+_BY_ELEMENT = frozenset(
+    {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "poisson_nll_loss"}
+    | {"binary_cross_entropy", "binary_cross_entropy_with_logits", "gaussian_nll_loss"}
+    | {"soft_margin_loss", "cosine_embedding_loss", "margin_ranking_loss", "triplet_margin_loss"}
+)
+_CONSTANTS = frozenset({"zeros", "tensor"})
+_SCALING = "mul", "div", "tensor"
+
+
+class CannotJoin(Exception):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reduced:
+    value: Tensor
+    count: Any  # Of the terms in a mean, as a tensor or a number. None is a sum.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Computed:
+    function: Callable[..., Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    has_sum: bool
+
+
+_Formula = _Reduced | _Computed
+
+
+class Losses:
+    """The formulas of one chunk's results."""
+
+    def __init__(self, rows: int, shared: Sequence[object]) -> None:
+        """`shared` has the inputs that every chunk gets whole."""
+        self._rows = rows
+        self._shared = {each for each in shared if isinstance(each, Tensor | Real)}
+        self._formulas: dict[Tensor, _Formula] = {}
+
+    def formula_of(self, tensor: Tensor) -> _Formula | None:
+        return self._formulas.get(tensor)
+
+    def note(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Tensor) -> bool:
+        """Record an operator that has run. Return whether its result has a formula."""
+        name, operands = getattr(function, "__name__", ""), operands_of(args, kwargs)
+        if result.dim() and not any(each in self._formulas for each in [*operands, result]):
+            return False
+        formula: _Formula | None = None
+        if all(map(self._is_known, operands)) and (operands or name in _CONSTANTS):
+            formula = self._computed(name, function, args, kwargs)
+        elif not result.dim() and name == "mean":
+            formula = _Reduced(result.clone(), operands[0].numel())
+        elif not result.dim() and function is getattr(functional, name, None):
+            formula = _reduced(name, function, args, kwargs, result)
+        if formula:
+            self._formulas[result] = formula
+        else:
+            self._formulas.pop(result, None)  # It has been changed in place.
+        return bool(formula)
+
+    def _is_known(self, tensor: Tensor) -> bool:
+        return (
+            tensor in self._formulas or tensor in self._shared or isinstance(tensor, nn.Parameter)
+        )
+
+    def _computed(self, name: str, function: Any, args: Any, kwargs: Any) -> _Computed | None:
+        def named(value: object) -> Any:
+            return map_operands(lambda each: self._formulas.get(each, each), value)
+
+        formulas = [self._formulas.get(each) for each in operands_of(args, kwargs)]
+        has_sum = any(
+            f.count is None if isinstance(f, _Reduced) else f and f.has_sum for f in formulas
+        )
+        # Such a number may have come from the chunk's size, where the batch's was meant.
+        for number in args if any(part in name for part in _SCALING) else ():
+            is_own = isinstance(number, Real) and number and number not in self._shared
+            if is_own and (has_sum or _is_multiple(number, self._rows)):
+                return None
+        if name in ("rand_like", "randn_like", "dropout"):
+            return None
+        return _Computed(function, named(args), {k: named(v) for k, v in kwargs.items()}, has_sum)
+
+
+def evaluate(formulas: Sequence[Any]) -> Any:
+    """Return the whole batch's value, from each chunk's formula or argument."""
+    first = formulas[0]
+    if any(type(each) is not type(first) for each in formulas):
+        raise CannotJoin
+    if isinstance(first, _Reduced):
+        return _combined(formulas)
+    if isinstance(first, _Computed):
+        forms = [(each.function, len(each.args), list(each.kwargs)) for each in formulas]
+        if forms.count(forms[0]) < len(forms):
+            raise CannotJoin
+        kwargs = {key: evaluate([each.kwargs[key] for each in formulas]) for key in first.kwargs}
+        return first.function(*evaluate([each.args for each in formulas]), **kwargs)
+    if type(first) in (tuple, list) and all(len(each) == len(first) for each in formulas):
+        return type(first)(map(evaluate, zip(*formulas, strict=True)))
+    if any(e is not first and (isinstance(e, Tensor) or e != first) for e in formulas):
+        raise CannotJoin
+    return first
+
+
+def _combined(parts: Sequence[_Reduced]) -> Tensor:
+    values = torch.stack([part.value for part in parts])
+    if parts[0].count is None:
+        return values.sum()
+    wide = torch.promote_types(values.dtype, torch.float32)
+    counts = torch.stack([values.new_zeros((), dtype=wide) + part.count for part in parts])
+    # A chunk with no labels has a mean of NaN.
+    return ((values.where(counts != 0, 0) * counts).sum() / counts.sum()).to(values.dtype)
+
+
+def _reduced(name: str, function: Any, args: Any, kwargs: Any, result: Tensor) -> _Reduced | None:
+    if name not in _BY_LABEL | _BY_ELEMENT:
+        return None
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    reduction, weight = given.get("reduction", "mean"), given.get("weight")
+    scores = operands_of(args, kwargs)[0]
+    if given.get("size_average") is not None or given.get("reduce") is not None:
+        return None
+    if reduction == "sum":  # Any other sum may be over weights, which each chunk would count.
+        return _Reduced(result.clone(), None) if name in _BY_LABEL else None
+    if name in _BY_ELEMENT or given["target"].is_floating_point():
+        divides_by_weight = weight is not None and "entropy" not in name
+        return None if divides_by_weight else _Reduced(result.clone(), scores.numel())
+    labels = given["target"]
+    counted = labels != given.get("ignore_index", -100)
+    terms = counted if weight is None else weight.to(labels.device)[labels * counted] * counted
+    return _Reduced(result.clone(), terms.sum())
+
+
+def _is_multiple(number: Any, rows: int) -> bool:
+    """Whether the number, or one over it, is a multiple of `rows`. One itself changes nothing."""
+    factor = max(abs(number), 1 / abs(number)) / rows
+    return bool(factor >= 1 and abs(factor - round(factor)) < 1e-9 and rows * factor != 1)

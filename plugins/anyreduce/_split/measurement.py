@@ -1,0 +1,137 @@
+"""Measures a real training step: the order of the layers, their activations and their work.
+
+A rehearsal would run the model's code twice, and one on fake tensors fails where code reads values.
+"""
+
+import collections
+import dataclasses
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from anyreduce._split.layers import Layer, bytes_of
+from anyreduce._split.operators import PRODUCTS, weight_among
+from anyreduce._split.sharing import Need
+from anyreduce._torch.autograd import after_backward, is_in_backward, is_whole_pass, positions
+
+
+@dataclasses.dataclass(eq=False)
+class _Saved:
+    """A tensor that autograd has saved for the backward pass."""
+
+    tensor: Tensor  # Or its copy on the host.
+    device: torch.device
+    version: int
+    layer: Layer | None
+    storage: object
+    size: int
+    entry: int
+    is_used: bool = False
+
+
+class Measurement:
+    """Lasts from a forward pass to the end of the next backward pass.
+
+    Attributes:
+        needs: By layer, in the order in which they first ran. None is code on the first card.
+    """
+
+    def __init__(
+        self,
+        limits: Mapping[torch.device, float],
+        on_overflow: Callable[[int], None],
+        on_end: Callable[["Measurement"], None],
+    ) -> None:
+        """
+        Args:
+            limits: Once torch has allocated this much on a card, activations go to the host.
+            on_overflow: Told how many bytes of one forward pass have gone there.
+            on_end: Called after each backward pass.
+        """
+        self.needs: dict[Layer | None, Need] = collections.defaultdict(Need)
+        self.autocast: torch.dtype | None = None
+        self._limits, self._on_overflow, self._on_end = limits, on_overflow, on_end
+        self._layer: Layer | None = None
+        self._saved = weakref.WeakSet[_Saved]()
+        self._entry = self._on_host = 0
+        self._entries_used: set[int] = set()
+        self._is_tallied, self._is_whole_pass = False, False
+        self._position = next(positions)
+
+    def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
+        """Return the context for one call from outside the model."""
+        self._entry, self._on_host, self._is_tallied = self._entry + 1, 0, False
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+
+    def note_layer(self, layer: Layer) -> None:
+        self._layer = layer
+        self.needs[layer] += Need()
+
+    def note_operator(self, name: str, operands: Sequence[Tensor], result: object) -> None:
+        if not isinstance(result, Tensor) or result._is_view() or result.is_nested:
+            return
+        work = result.numel()
+        if name in PRODUCTS and work and (weight := weight_among(operands)) is not None:
+            features = result.size(1 if name.startswith("conv") else -1) if result.dim() else 1
+            work = 2 * weight.numel() * work // features
+            if torch.is_autocast_enabled():
+                self.autocast = result.dtype
+        self.needs[self._owner(result)] += Need(work=work)
+
+    def note_outputs(self, outputs: Sequence[Tensor]) -> None:
+        """A loss is computed from these, on the first card."""
+        self.needs[None] += Need(largest=max((bytes_of([each]) for each in outputs), default=0))
+
+    def can_move_layers(self) -> bool:
+        """Whether the pass that has ended was the last to need the weights where they are."""
+        # What is left of a graph that has been through a pass is a branch that no loss needs.
+        is_waiting = (each.is_used or each.entry not in self._entries_used for each in self._saved)
+        return self._is_whole_pass and not any(is_waiting)
+
+    def _owner(self, tensor: Tensor) -> Layer | None:
+        return self._layer if self._layer and self._layer.card == tensor.device else None
+
+    def _pack(self, tensor: Tensor) -> _Saved:
+        card, kept, storage, size = tensor.device, tensor.detach(), None, 0
+        is_dense = type(tensor) is Tensor and tensor.layout is torch.strided
+        if card in self._limits and is_dense and weight_among([tensor], dimensions=0) is None:
+            storage, size = tensor.untyped_storage(), tensor.untyped_storage().nbytes()
+            if torch.cuda.memory_allocated(card) > self._limits[card]:
+                self._on_host += bytes_of([tensor])
+                self._on_overflow(self._on_host)
+                kept = kept.cpu()
+        # A weak reference tells storages apart even after one's address has been used again.
+        identity = storage is not None and StorageWeakRef(storage)
+        owner = self._owner(tensor)
+        saved = _Saved(kept, card, kept._version, owner, identity, size, self._entry)
+        self._saved.add(saved)
+        return saved
+
+    def _unpack(self, saved: _Saved) -> Tensor:
+        if saved.tensor._version != saved.version:  # With hooks, torch leaves this check out.
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a tensor of shape {list(saved.tensor.shape)} is at version "
+                f"{saved.tensor._version}; expected version {saved.version} instead."
+            )
+        if is_in_backward():
+            self._tally()
+            saved.is_used, self._is_whole_pass = True, is_whole_pass()
+            self._entries_used.add(saved.entry)
+            after_backward(self._position, lambda: self._on_end(self))
+        return saved.tensor.to(saved.device)
+
+    def _tally(self) -> None:
+        """Count what is saved as a backward pass begins."""
+        if self._is_tallied:
+            return
+        self._is_tallied = True
+        sizes: dict[Layer | None, list[int]] = collections.defaultdict(list)
+        for saved in {each.storage: each for each in list(self._saved)}.values():
+            sizes[saved.layer].append(saved.size)
+        for layer, found in sizes.items():
+            more = max(sum(found) - self.needs[layer].activations, 0)
+            self.needs[layer] += Need(activations=more, largest=max(found))
