@@ -1,4 +1,4 @@
-"""Fine-tunes a language model on a text file, with its layers sharded among the GPUs.
+"""Fine-tunes a language model on a text file, when the model is too large for one GPU.
 
 It needs `pip install transformers`. Exits non-zero if the loss does not fall.
 """
@@ -10,11 +10,12 @@ from pathlib import Path
 
 import lightning as L
 import torch
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from anyreduce_lightning import AnyReduceFSDPStrategy
+from anyreduce_lightning import AnyReduceFSDPStrategy, AnyReduceSplitStrategy
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -23,14 +24,21 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("text", type=Path, help="a text file, in UTF-8")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name, or a folder")
+    parser.add_argument(
+        "--strategy", choices=["fsdp", "split"], default="fsdp", help="how to share"
+    )
     parser.add_argument("--ranks", type=int, default=2, help="how many GPUs")
+    parser.add_argument("--chunks", type=int, default=1, help="for split: pieces of a batch")
     parser.add_argument("--steps", type=int, default=100, help="how long to train")
     parser.add_argument("--length", type=int, default=128, help="tokens in a sample")
-    parser.add_argument("--batch", type=int, default=4, help="samples on each GPU, in a step")
+    parser.add_argument("--batch", type=int, default=4, help="samples in each process's step")
     parser.add_argument("--rate", type=float, default=5e-5, help="the learning rate")
     parser.add_argument("--save", default="finetuned.ckpt", help="where the checkpoint goes")
     parser.add_argument("--resume", help="a checkpoint to go on from")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.chunks != 1 and arguments.strategy != "split":
+        parser.error("--chunks needs --strategy split")
+    return arguments
 
 
 class LanguageModel(L.LightningModule):
@@ -60,16 +68,22 @@ def read_samples(path: Path, model: str, length: int) -> list[Tensor]:
     return list(torch.tensor(tokens).unfold(0, length, length))
 
 
+def choose_strategy(arguments: argparse.Namespace, module: LanguageModel) -> Strategy:
+    if arguments.strategy == "split":
+        return AnyReduceSplitStrategy(chunks=arguments.chunks)
+    # Each transformer block is gathered only while it runs. That is what saves the memory.
+    names = module.model._no_split_modules or ()
+    blocks = {type(each) for each in module.modules() if type(each).__name__ in names}
+    return AnyReduceFSDPStrategy(auto_wrap_policy=blocks)
+
+
 def main() -> None:
     arguments = parse_arguments()
     L.seed_everything(0)
     samples = read_samples(arguments.text, arguments.model, arguments.length)
     module = LanguageModel(arguments.model, arguments.rate)
-    # Each transformer block is gathered only while it runs. That is what saves the memory.
-    names = module.model._no_split_modules or ()
-    blocks = {type(each) for each in module.modules() if type(each).__name__ in names}
     trainer = L.Trainer(
-        strategy=AnyReduceFSDPStrategy(auto_wrap_policy=blocks),
+        strategy=choose_strategy(arguments, module),
         devices=arguments.ranks,
         max_steps=arguments.steps,
         logger=False,

@@ -1,4 +1,4 @@
-"""Importing this registers `strategy="anyreduce"` and its sharded kinds with Trainer and Fabric.
+"""Importing this registers `strategy="anyreduce"` and our other strategies with Trainer and Fabric.
 
 It imports none of Lightning's packages. Each is adapted when the program imports it.
 """
@@ -12,6 +12,7 @@ if _TYPE_CHECKING:
     from anyreduce_lightning._pytorch import (
         AnyReduceFSDPStrategy,
         AnyReduceModelParallelStrategy,
+        AnyReduceSplitStrategy,
         AnyReduceStrategy,
     )
 else:
@@ -26,4 +27,9 @@ else:
 
 _adapt_on_import()
 
-__all__ = ["AnyReduceFSDPStrategy", "AnyReduceModelParallelStrategy", "AnyReduceStrategy"]
+__all__ = [
+    "AnyReduceFSDPStrategy",
+    "AnyReduceModelParallelStrategy",
+    "AnyReduceSplitStrategy",
+    "AnyReduceStrategy",
+]

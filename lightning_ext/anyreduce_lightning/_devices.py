@@ -16,8 +16,9 @@ from anyreduce._adapter import (
     resolve,
     this_machine,
 )
-from anyreduce_lightning._packages import STRATEGY_NAMES
+from anyreduce_lightning._packages import SPLIT_NAME, STRATEGY_NAMES
 from anyreduce_lightning._strategies.base import BaseStrategy
+from anyreduce_lightning._strategies.split import Splitting
 
 _replacing = threading.RLock()  # Another thread may be making a Trainer too.
 
@@ -26,11 +27,14 @@ def make_connector(stock: Stock, *args: Any, **kwargs: Any) -> None:
     """Check first, since the connector chooses devices, and fails, before it asks a strategy."""
     given = named_arguments(stock, args, kwargs)
     strategy = given.get("strategy")
-    named = isinstance(strategy, str) and strategy.lower() in STRATEGY_NAMES
-    if not (named or isinstance(strategy, BaseStrategy)):
+    name = strategy.lower() if isinstance(strategy, str) else None
+    if not (name in STRATEGY_NAMES or isinstance(strategy, BaseStrategy | Splitting)):
         stock(*args, **kwargs)
         return
-    _check_request(given.get("accelerator", "auto"), given.get("devices", "auto"))
+    _check_request(given.get("accelerator", "auto"), devices := given.get("devices", "auto"))
+    if devices == "auto" and (name == SPLIT_NAME or isinstance(strategy, Splitting)):
+        # In a notebook Lightning would take one, since it could not start ranks there.
+        args, kwargs = (), given | {"devices": this_machine().gpu_count or "auto"}
     # The name serves only to refuse DDP on MPS, which is one device and so no DDP to us.
     with _replacing, replace(sys.modules[stock.__module__], "ParallelStrategy", ()):
         stock(*args, **kwargs)

@@ -12,7 +12,7 @@ from anyreduce._adapter import Name, Patch, Table, install
 from anyreduce_lightning._devices import make_connector, start_scripts
 from anyreduce_lightning._logging import compute_metrics, update_metrics
 from anyreduce_lightning._packages import STRATEGY_NAMES, Package
-from anyreduce_lightning._strategies.base import BaseStrategy, infinite_barrier
+from anyreduce_lightning._strategies.base import infinite_barrier
 from anyreduce_lightning._strategies.ddp import run_collective
 from anyreduce_lightning._strategies.fabric import validate_launched
 from anyreduce_lightning._strategies.sigterm import broadcast_signal, note_signal
@@ -55,6 +55,7 @@ TABLE: Table = {
         Name(_DDP, "_ddp_kwargs", "To give DDP's options to our own wrapper"),
         Name(_FSDP, "_configure_launcher _get_process_group_backend", _SHARD, takes="self"),
         Name(_PARALLEL, "_configure_launcher _get_process_group_backend", _SHARD, takes="self"),
+        Name(".strategies:Strategy", "_configure_launcher", "To check a split's devices"),
         Name(_SPAWNING, "_check_bad_cuda_fork _check_missing_main_guard", _SPAWN),
         Name(f"{_SPAWNING}:_GlobalStateSnapshot", "capture", _SPAWN),
         Name(_LAUNCHER, "_strategy _start_method", _SPAWN),
@@ -70,6 +71,7 @@ TABLE: Table = {
     ],
     _UTILITIES: [
         Name(".utilities.imports", "_IS_INTERACTIVE", "To tell a notebook from a script"),
+        Name(".utilities.init", "_EmptyInit", "To make a model that will be split on the host"),
         Name(".utilities.data", "_auto_add_worker_init_fn", "To seed workers as stock does"),
     ],
     _TRAINER: [
@@ -145,7 +147,7 @@ TABLE: Table = {
 }
 
 
-def adapt(package: Package, *strategies: type[BaseStrategy]) -> None:
+def adapt(package: Package, *strategies: type) -> None:
     """Check and patch the package, and register a strategy under each of STRATEGY_NAMES."""
     install(list(rows_for(package, has_distributed=dist.is_available())))
     for name, strategy in zip(STRATEGY_NAMES, strategies, strict=True):

@@ -8,10 +8,12 @@ from typing import Any
 
 from anyreduce._adapter import LIGHTNING, Dependency
 
+SPLIT_NAME = "anyreduce_split"
 STRATEGY_NAMES = {
     "anyreduce": "DDP over whichever backend works on this machine",
     "anyreduce_fsdp": "FSDP over whichever backend works on this machine",
     "anyreduce_model_parallel": "FSDP2 and tensor parallelism over whichever backend works",
+    SPLIT_NAME: "One model over all the devices, in one process",
 }
 
 

@@ -4,12 +4,23 @@ from anyreduce_lightning._install import adapt
 from anyreduce_lightning._packages import STANDALONE_PYTORCH
 from anyreduce_lightning._strategies.sharded import Fsdp, ModelParallel
 from anyreduce_lightning._strategies.sigterm import SigtermHandling
+from anyreduce_lightning._strategies.split import TrainerSplit
 from anyreduce_lightning._strategies.trainer import TrainerStrategy
 
-__all__ = ["AnyReduceFSDPStrategy", "AnyReduceModelParallelStrategy", "AnyReduceStrategy"]
+__all__ = [
+    "AnyReduceFSDPStrategy",
+    "AnyReduceModelParallelStrategy",
+    "AnyReduceSplitStrategy",
+    "AnyReduceStrategy",
+]
 
 with STANDALONE_PYTORCH.adapting():
-    from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+    from pytorch_lightning.strategies import (
+        DDPStrategy,
+        FSDPStrategy,
+        ModelParallelStrategy,
+        SingleDeviceStrategy,
+    )
 
     class AnyReduceStrategy(TrainerStrategy, DDPStrategy):  # type: ignore[misc]
         """DDP over whichever backend works here. On one device, a plain single-device run."""
@@ -20,6 +31,13 @@ with STANDALONE_PYTORCH.adapting():
     class AnyReduceModelParallelStrategy(ModelParallel, SigtermHandling, ModelParallelStrategy):  # type: ignore[misc]
         """ModelParallelStrategy over whichever backend works here."""
 
+    class AnyReduceSplitStrategy(TrainerSplit, SingleDeviceStrategy):
+        """One model over all the devices, in one process. See anyreduce.split()."""
+
     adapt(
-        STANDALONE_PYTORCH, AnyReduceStrategy, AnyReduceFSDPStrategy, AnyReduceModelParallelStrategy
+        STANDALONE_PYTORCH,
+        AnyReduceStrategy,
+        AnyReduceFSDPStrategy,
+        AnyReduceModelParallelStrategy,
+        AnyReduceSplitStrategy,
     )

@@ -51,7 +51,8 @@ def finetune(folder, *flags):
         process = job.start(example, folder / "text.txt", *tiny, *flags)
         job.wait()
         assert process.returncode == 0
-        assert "2 ranks, backend shm" in job.output()
+        is_split = "--strategy=split" in flags
+        assert ("split over 2 GPUs" if is_split else "2 ranks, backend shm") in job.output()
         found = re.findall(r"step +(\d+) +loss (\S+)", job.output())
     return {int(step): float(loss) for step, loss in found}
 
@@ -63,16 +64,17 @@ def tiny(tmp_path):
     return tmp_path
 
 
-def test_the_example_learns_saves_for_transformers_and_resumes(tiny):
+@pytest.mark.parametrize("flags", [[], ["--strategy=split", "--chunks=2"]], ids=["fsdp", "split"])
+def test_the_example_learns_saves_for_transformers_and_resumes(tiny, flags):
     import transformers
 
-    losses = finetune(tiny, "--steps=30")
+    losses = finetune(tiny, "--steps=30", *flags)
     assert losses[0] > 1.5 > 0.2 > losses[29]
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
     saved = torch.load(tiny / "saved.ckpt")["state_dict"]
     model.load_state_dict({name.removeprefix("model."): each for name, each in saved.items()})
     assert model(torch.tensor([[0, 1, 2, 3, 4]])).logits.argmax(-1).tolist() == [[1, 2, 3, 4, 0]]
 
-    resumed = finetune(tiny, "--steps=31", f"--resume={tiny / 'saved.ckpt'}")
+    resumed = finetune(tiny, "--steps=31", f"--resume={tiny / 'saved.ckpt'}", *flags)
     assert list(resumed) == [30]
     assert resumed[30] < 0.2
