@@ -3,6 +3,9 @@
 # These have never passed on a card, or not on today's code. The most valuable are first.
 FIRST = [
     "test_streams.py one_card",
+    "core/split/",
+    "test_split.py",
+    "test_the_split_benchmark",
     "rllib/fast/",
     "test_overlap.py",
     "test_shards.py",

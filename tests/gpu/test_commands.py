@@ -1,6 +1,7 @@
 """The commands, the examples and the benchmarks, on every card. Their reports are kept."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -45,9 +46,9 @@ def test_bench_finds_no_wrong_value():
     ] * 4
 
 
-def benchmark(name, *arguments):
+def benchmark(name, *arguments, cards_each=1):
     """Each checks every result that it times."""
-    with Job(host=EVERY_CARD) as job:
+    with Job(host=EVERY_CARD, cards_each=cards_each) as job:
         process = job.start("-m", f"benchmarks.{name}", *arguments)
         job.wait()
         keep("benchmarks.txt", f"## {name}\n{job.output()}\n")
@@ -65,6 +66,12 @@ def test_the_overlap_benchmark():
 
 def test_the_sharding_benchmark():
     assert "FSDP2's step" in benchmark("sharding", "--rounds", "3")
+
+
+@pytest.mark.skipif(len(GPUS) < 2, reason="needs two GPUs")
+def test_the_split_benchmark():
+    sizes = [] if "SIMGPU_LIBRARY" in os.environ else ["--width=1024", "--rows=8192"]
+    assert benchmark("split", *sizes, cards_each=2).count("split(chunks=8)") == 2
 
 
 def test_the_lightning_benchmark():

@@ -195,8 +195,9 @@ class Job:
             opened = [number for number, card in enumerate(cards) if card["contexts"]]
             if len(opened) > self._cards_each:
                 stacks = Path(self._counters.name, f"{pid}.contexts").read_text()
-                is_doctors = "doctor/torch_child.py" in stacks  # It tries every card, and ends.
-                assert is_doctors, f"process {pid} has contexts on GPUs {opened}\n{stacks}"
+                # doctor tries every card, and ends. A split is on all of them.
+                is_meant = "doctor/torch_child.py" in stacks or "anyreduce/_split/" in stacks
+                assert is_meant, f"process {pid} has contexts on GPUs {opened}\n{stacks}"
 
     def results(self, world_size):
         self.wait()

@@ -50,7 +50,7 @@ def doctor(as_json: bool, replay: BinaryIO | None) -> None:
 def test(as_json: bool, frameworks: tuple[str, ...]) -> None:
     """Train a small model on this machine's devices, and check the weights.
 
-    FRAMEWORK is pytorch, lightning or rllib. By default, each that is installed is checked.
+    FRAMEWORK is pytorch, lightning, rllib or split. By default, each that can run is checked.
     Exits 0 if the weights match one process's every time.
     """
     from anyreduce._cli.verify import results, runner
@@ -75,7 +75,7 @@ def bench(ranks: str, device: str, as_json: bool) -> None:
     results = measuring.measure(parse_rank_count("-n", ranks), device)
     recommendation = recommend(results)
     click.echo((report.dump if as_json else report.render)(results, recommendation))
-    sys.exit(recommendation is None or any(setting.wrong_values for setting in results.settings))
+    sys.exit(recommendation is None or results.wrong_values > 0)
 
 
 anyreduce.add_command(run)

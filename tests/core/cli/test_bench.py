@@ -8,7 +8,7 @@ import pytest
 import anyreduce
 from anyreduce._cli.bench.recommendation import recommend
 from anyreduce._cli.bench.report import dump, render
-from anyreduce._cli.bench.results import Model, Results, Setting, Timing, with_bandwidth
+from anyreduce._cli.bench.results import Model, Results, Setting, SplitSteps, Timing, with_bandwidth
 from anyreduce._cli.bench.workloads import AllReduceWorkload, StepWorkload, Training
 from tests.released.stored import each_release, json_keys, missing_keys
 from tests.support.machines import CPU, Host
@@ -49,6 +49,9 @@ def test_every_setting_that_works_is_timed_and_checked(host, working, auto):
         assert (list(setting.steps), setting.wrong_values) == (["small", "large"], 0)
         assert (setting.step_without_overlap is not None) == host.distributed
         assert f"Timing {setting.name}" in progress
+    if host.gpus > 1:
+        assert (list(results.split.steps), results.split.wrong_values) == (["1", "4", "8"], 0)
+    assert (report["verdict"]["split"] is None) == (host.gpus == 1)
     assert report["verdict"] == msgspec.to_builtins(recommend(results))
     assert render(results, recommend(results)).isascii()
     assert (code, report["format"]) == (0, 1)
@@ -92,9 +95,9 @@ def setting(backend, reduction, all_reduce, step, wrong=0, **fields):
     return Setting(backend, reduction, all_reduces=sums, steps=steps, **fields)
 
 
-def text(*settings, devices=("cuda:0", "cuda:1")):
+def text(*settings, devices=("cuda:0", "cuda:1"), split=None):
     models = [Model("small", 1000, 256, 0.001), Model("large", 10**7, 256, 0.1, 0.05)]
-    results = Results(devices, [None] * len(devices), models, settings)
+    results = Results(devices, [None] * len(devices), models, settings, split)
     return " ".join(render(results, recommend(results)).split())
 
 
@@ -131,6 +134,25 @@ def test_a_setting_that_is_wrong_or_fails_never_wins():
     assert "Not gloo: it broke WRONG VALUES: nccl gave 3." in said
     assert 'Fastest: backend="shm"' in said
     assert "Nothing worked" in text(wrong, failed)
+
+
+@pytest.mark.parametrize(
+    ("step", "verdict"),
+    [
+        (
+            Timing(0.05),
+            "split(model, chunks=8) has 2.00 times the speed of the fastest GPU. That b",
+        ),
+        (Timing(0.08), "1.25 times the speed of the fastest GPU. Use it if a model is too large"),
+        (Timing(0.1), "split() adds the GPUs' memory here, but no speed."),
+        (Timing(0.05, 2), "WRONG VALUES: split() gave 2."),
+    ],
+)
+def test_the_verdict_weighs_a_split_against_ddp(step, verdict):
+    split = SplitSteps(0.1, {"1": Timing(0.11), "8": step})
+    said = text(setting("shm", "cpu", 0.01, 0.07), split=split)
+    assert verdict in said
+    assert ("split(model" in said) == ("times" in verdict)
 
 
 def test_ranks_that_share_a_gpu_are_not_called_a_second_gpu():

@@ -75,6 +75,28 @@ def test_two_gpus_pass_with_progress(command):
     assert done.code == 0
 
 
+NO_WAY_ROUND = """
+import wrapt
+
+@wrapt.when_imported("anyreduce._split.peer_copies")
+def _(module):
+    module._copy_through_host = lambda: None
+"""
+
+
+@pytest.mark.exhaustive
+def test_a_split_is_checked_with_its_copies_between_cards(command):
+    broken = Host(2, distributed=False, peer_copies="corrupt")
+    assert command("split", host=broken).stdout.splitlines()[:2] == [
+        "PASS  split: one process on cuda:0, cuda:1",
+        "      not direct copies: a direct copy from cuda:0 to cuda:1 gave wrong values",
+    ]
+    done = command("split", host=broken, sitecustomize=NO_WAY_ROUND)
+    assert (done.code, done.stdout[:11]) == (1, "FAIL  split")
+    assert "The weights differ from the CPU's" in done.stdout
+    assert "It needs two CUDA GPUs" in command("split", host=Host(1)).stdout
+
+
 @pytest.mark.exhaustive
 @starts_ray
 def test_one_gpu_passes_in_every_framework_alone_and_shared(command):

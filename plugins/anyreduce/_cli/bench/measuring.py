@@ -13,6 +13,7 @@ import torch
 
 from anyreduce._backends.registry import BACKENDS
 from anyreduce._cli.bench.results import Model, Results, Setting, Timing, with_bandwidth
+from anyreduce._cli.bench.splitting import measure_split
 from anyreduce._cli.bench.workloads import (
     AllReduceWorkload,
     StepWorkload,
@@ -52,7 +53,12 @@ def measure(ranks: int | None, device: str) -> Results:
         ranks = 2 if ":" in device else max(gpus, 2)
     show_progress(f"Starting {ranks} ranks")
     with contextlib.redirect_stdout(sys.stderr):  # NCCL and Gloo print, and stdout may be JSON.
-        return launch(_measure_as_a_rank, ranks, args=(device,))[0]
+        results = launch(_measure_as_a_rank, ranks, args=(device,))[0]
+    if kind != "cuda" or len(set(results.devices)) < ranks:
+        return results
+    show_progress("Timing split()")
+    split = measure_split(results.devices, results.models[-1].batch)
+    return dataclasses.replace(results, split=split)
 
 
 def _measure_as_a_rank(device: str) -> Results:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from anyreduce._cli.bench.results import Results, Setting
+from anyreduce._cli.bench.results import Results, Setting, SplitSteps
 
 # Closer than this, two times differ by noise.
 MARGIN = 1.1
@@ -15,6 +15,14 @@ class Gain:
 
 
 @dataclass(frozen=True)
+class SplitGain:
+    chunks: int
+    speed_up: float
+    helps: bool
+    beats_ranks: bool
+
+
+@dataclass(frozen=True)
 class Recommendation:
     backend: str
     reduction: str
@@ -22,6 +30,7 @@ class Recommendation:
     gains: dict[str, Gain]  # By the model's name, with that backend and reduction.
     # What a step on one device must take, for each million parameters, for all devices to pay.
     break_even_seconds: float
+    split: SplitGain | None = None
 
 
 def recommend(results: Results) -> Recommendation | None:
@@ -48,4 +57,15 @@ def recommend(results: Results) -> Recommendation | None:
     ranks = len(results.devices)
     for_a_million = all_reduce(best) / best.all_reduces[-1].bytes * 4e6
     break_even = for_a_million * ranks / (ranks - 1)
-    return Recommendation(best.backend, best.reduction, auto_is_as_fast, gains, break_even)
+    split = _gain_of_split(results.split, step(best))
+    return Recommendation(best.backend, best.reduction, auto_is_as_fast, gains, break_even, split)
+
+
+def _gain_of_split(split: SplitSteps | None, seconds_of_ranks: float) -> SplitGain | None:
+    if not split or split.wrong_values:
+        return None
+    chunks, step = min(split.steps.items(), key=lambda each: each[1].seconds)
+    speed_up = split.seconds_on_the_fastest_gpu / step.seconds
+    helps = speed_up > MARGIN
+    beats_ranks = helps and MARGIN * step.seconds < seconds_of_ranks
+    return SplitGain(int(chunks), speed_up, helps, beats_ranks)

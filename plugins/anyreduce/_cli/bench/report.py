@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 from tabulate import tabulate
 
-from anyreduce._cli.bench.recommendation import Recommendation
+from anyreduce._cli.bench.recommendation import Recommendation, SplitGain
 from anyreduce._cli.bench.results import FORMAT, Results, Setting, has_reductions
 from anyreduce._cli.output import fill, to_json
 from anyreduce._log import count
@@ -27,6 +27,10 @@ def render(results: Results, best: Recommendation | None) -> str:
         for each in results.settings
         if each.wrong_values
     )
+    if (split := results.split) and split.direct_copies_failure:
+        notes.append(f"Not direct copies between GPUs: {split.direct_copies_failure}")
+    if split and split.wrong_values:
+        notes.append(f"WRONG VALUES: split() gave {split.wrong_values:,}. Do not train with it.")
     advice = _advice(results, best) if best else ["Nothing worked. Run `anyreduce doctor`."]
     sections += ("\n".join(map(fill, part)) for part in (notes, advice) if part)
     return "\n\n".join(sections)
@@ -68,10 +72,17 @@ def _steps(results: Results, settings: list[Setting]) -> str:
             rows.append(
                 (model.name, setting.name, duration(step.seconds), speed_up, step.wrong_values)
             )
-    legend = (
+    if split := results.split:
+        alone = split.seconds_on_the_fastest_gpu
+        rows.append(("deep", "fastest GPU", duration(alone), "1.00", ""))
+        for chunks, step in split.steps.items():
+            times = duration(step.seconds), f"{alone / step.seconds:.2f}"
+            rows.append(("deep", f"split, chunks={chunks}", *times, step.wrong_values))
+    legend = [
         f"{model.name}: an MLP of {model.parameters:,} parameters, on {model.batch:,} samples"
         for model in results.models
-    )
+    ]
+    legend += ["deep: the large model's size and batch, in 8 layers"] if split else []
     return "\n".join([_table(rows, "Training step", "Speed-up"), *legend])
 
 
@@ -126,4 +137,15 @@ def _advice(results: Results, best: Recommendation) -> list[str]:
     options = f'backend="{best.backend}"'
     options += f', reduction="{best.reduction}"' if has_reductions(best.backend) else ""
     action = "The default is as fast, so set nothing" if best.auto_is_as_fast else "Set that"
+    lines += _advice_on_split(best.split) if best.split else []
     return [*lines, *_nccl_beside_shm(results), f"Fastest: {options}. {action}."]
+
+
+def _advice_on_split(gain: SplitGain) -> list[str]:
+    if not gain.helps:
+        return ["split() adds the GPUs' memory here, but no speed."]
+    against_ranks = "That beats" if gain.beats_ranks else "Use it if a model is too large for"
+    return [
+        f"split(model, chunks={gain.chunks}) has {gain.speed_up:.2f} times the speed of the "
+        f"fastest GPU. {against_ranks} DDP."
+    ]

@@ -53,11 +53,29 @@ class Setting:
 
 
 @dataclass(frozen=True)
+class SplitSteps:
+    """Training steps of a model of the large one's size, under split()."""
+
+    seconds_on_the_fastest_gpu: float
+    steps: dict[str, Timing]  # By the number of chunks.
+    direct_copies_failure: str | None = None
+
+    @property
+    def wrong_values(self) -> int:
+        return sum(step.wrong_values for step in self.steps.values())
+
+
+@dataclass(frozen=True)
 class Results:
     devices: Sequence[str]
     gpu_names: Sequence[str | None]
     models: Sequence[Model]  # The largest is last.
     settings: Sequence[Setting]
+    split: SplitSteps | None = None  # With a CUDA GPU for each rank.
+
+    @property
+    def wrong_values(self) -> int:
+        return sum(each.wrong_values for each in [*self.settings, self.split] if each)
 
     @property
     def sound(self) -> list[Setting]:

@@ -20,11 +20,11 @@ _SUM_TOLERANCE = 1e-4
 _GRADIENT_TOLERANCE = 0.01
 
 
-def seconds_of(work: Callable[[], object], device: torch.device) -> float:
-    _finish(device)
+def seconds_of(work: Callable[[], object], *devices: torch.device) -> float:
+    _finish(devices)
     started = time.perf_counter()
     work()
-    _finish(device)
+    _finish(devices)
     return time.perf_counter() - started
 
 
@@ -100,7 +100,8 @@ class StepWorkload:
 
     def time(self) -> Timing:
         self._barrier()
-        seconds = seconds_of(self._step, self._inputs.device)
+        devices = {parameter.device for parameter in self._model.parameters()}
+        seconds = seconds_of(self._step, *devices)
         self._barrier()
         found = (parameter.grad for parameter in self._model.parameters())
         return Timing(seconds, sum(map(_count_wrong, found, self._expected)))
@@ -133,7 +134,8 @@ def _loss(model: nn.Module, inputs: Tensor) -> Tensor:
 def _count_wrong(found: Tensor | None, expected: Tensor) -> int:
     if found is None:
         return expected.numel()
-    return _count_beyond(found - expected, _GRADIENT_TOLERANCE * float(expected.abs().max()))
+    errors = found.to(expected.device) - expected
+    return _count_beyond(errors, _GRADIENT_TOLERANCE * float(expected.abs().max()))
 
 
 def _count_beyond(errors: Tensor, tolerance: float) -> int:
@@ -143,8 +145,9 @@ def _count_beyond(errors: Tensor, tolerance: float) -> int:
     return errors.numel() - int((errors <= tolerance).count_nonzero())
 
 
-def _finish(device: torch.device) -> None:
-    if device.type == "mps":
-        torch.mps.synchronize()
-    elif device.type != "cpu":
-        getattr(torch, device.type).synchronize(device)
+def _finish(devices: Sequence[torch.device]) -> None:
+    for device in devices:
+        if device.type == "mps":
+            torch.mps.synchronize()
+        elif device.type != "cpu":
+            getattr(torch, device.type).synchronize(device)

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from anyreduce._cli.verify.results import FAIL, PASS, SKIP, Check
+from anyreduce._cli.verify import split
+from anyreduce._cli.verify.results import FAIL, PASS, SKIP, SPLIT, Check
 from anyreduce._ddp import parity
 from anyreduce._errors import DependencyError
 from anyreduce._process.child import report_to_parent
@@ -20,6 +21,8 @@ _LONGEST_CAUSE = 600
 
 
 def _check(name: str, devices: Sequence[str]) -> Check:
+    if name == SPLIT:
+        return split.check(devices)
     # Read as Ray is imported. It then listens on loopback alone, and reports nothing.
     os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
     kind = devices[0].partition(":")[0]

@@ -1,6 +1,7 @@
 """What `anyreduce test` found. Its JSON is these fields, so later releases may only add to them."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import msgspec
 
@@ -10,6 +11,7 @@ from anyreduce._cli.output import fill, to_json
 
 FORMAT = 1
 PASS, FAIL, SKIP = "pass", "fail", "skip"
+SPLIT = "split"  # The check of split(), which has no ranks.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +60,14 @@ def render(results: Results) -> str:
     return "\n".join([*lines, "", summary])
 
 
+def describe_devices(name: str, devices: Sequence[str]) -> str:
+    return f"one process on {', '.join(devices)}" if name == SPLIT else describe_ranks(devices)
+
+
 def _describe(check: Check) -> list[str]:
     heading = f"{check.state.upper()}  {check.name}"
     if check.devices:
-        heading += f": {describe_ranks(check.devices)}"
+        heading += f": {describe_devices(check.name, check.devices)}"
     if check.backend not in (None, "none"):
         heading += f", over {check.backend}"
     details = [*(check.cause or "").splitlines(), *(f"not {each}" for each in check.passed_over)]

@@ -13,9 +13,8 @@ import msgspec
 from anyreduce._cli.doctor.collect import collect_environment
 from anyreduce._cli.doctor.gpus import USABLE, match_gpus
 from anyreduce._cli.doctor.privacy import anonymize
-from anyreduce._cli.doctor.text import describe_ranks
 from anyreduce._cli.output import show_progress
-from anyreduce._cli.verify.results import FAIL, PASS, SKIP, Check, Results
+from anyreduce._cli.verify.results import FAIL, PASS, SKIP, SPLIT, Check, Results, describe_devices
 from anyreduce._init.probe.cache import installed_version
 from anyreduce._init.probe.runner import TIMEOUT_VARIABLE, probe_timeout
 from anyreduce._options import Options, parse_choice
@@ -25,14 +24,13 @@ from anyreduce._versions import ADAPTERS
 # Times the probe's timeout: a check imports a framework in every rank, and may probe twice.
 _FACTOR = 15
 _LINES_KEPT = 200
-_FRAMEWORKS = {"pytorch": ("torch",), **ADAPTERS}
+_FRAMEWORKS = {"pytorch": ("torch",), SPLIT: ("torch",), **ADAPTERS}
 _DISTRIBUTIONS = ("anyreduce", "torch", "lightning", "pytorch-lightning", "ray")
 
 
 def verify(names: Sequence[str]) -> Results:
     """Run the checks of the named frameworks, or of all."""
     names = [parse_choice("FRAMEWORK", name, _FRAMEWORKS) for name in names]
-    names = list(dict.fromkeys(names or _FRAMEWORKS))
     Options().with_environment()  # A mistyped variable is refused once, and not by each check.
     findings = collect_environment()
     gpus, problems = match_gpus(findings)
@@ -40,12 +38,17 @@ def verify(names: Sequence[str]) -> Results:
 
     checks = [Check("devices", FAIL, f"{each.cause}\n{each.fix}") for each in problems]
     devices = [each.device for each in findings.torch.devices] if findings.torch else []
-    for name in () if problems else names:
+    can_split = "cuda:1" in devices
+    names = names or [name for name in _FRAMEWORKS if can_split or name != SPLIT]
+    for name in () if problems else dict.fromkeys(names):
+        if name == SPLIT and not can_split:
+            checks.append(Check(name, SKIP, "It needs two CUDA GPUs."))
+            continue
         if not any(map(importlib.util.find_spec, _FRAMEWORKS[name])):
             checks.append(Check(name, SKIP, "It is not installed."))
             continue
         for ranks in _placements(devices):
-            show_progress(f"Training through {name}, {describe_ranks(ranks)}")
+            show_progress(f"Training through {name}, {describe_devices(name, ranks)}")
             checks.append(_run(name, ranks))
 
     versions = {name: version for name in _DISTRIBUTIONS if (version := installed_version(name))}
