@@ -52,7 +52,7 @@ VARY_WITH_TORCH = [
         *("test_table", "backends/test_conformance", "backends/test_shards", "ddp/test_wrap"),
         *("c10d/test_cpp_callers", "c10d/test_like_gloo", "c10d/test_overlap"),
         *("c10d/test_torch_distributed", "init/test_probe", "queue/test_background"),
-        "rendezvous/test_waits",
+        *("rendezvous/test_waits", "split/test_patches"),
     )
 ]
 TRAINING_ON_CPUS = (

@@ -16,6 +16,7 @@ from anyreduce_lightning._strategies.base import infinite_barrier
 from anyreduce_lightning._strategies.ddp import run_collective
 from anyreduce_lightning._strategies.fabric import validate_launched
 from anyreduce_lightning._strategies.sigterm import broadcast_signal, note_signal
+from anyreduce_lightning._strategies.split import call_hook
 from anyreduce_lightning._strategies.trainer import is_distributed
 
 _EVERY = "In every package"
@@ -108,6 +109,13 @@ TABLE: Table = {
         Patch(f"{_RESULT}:_ResultCollection", "update_metrics", _SERVED_KEYS, update_metrics),
         Patch(f"{_RESULT}:_ResultCollection", "metrics", _SERVED_KEYS, compute_metrics),
         Patch(f"{_CONNECTORS}.data_connector", "_InfiniteBarrier", _BARRIER, infinite_barrier),
+        Patch(
+            ".trainer.call",
+            "_call_callback_hooks _call_lightning_module_hook",
+            "So that hooks can combine a split model's weights",
+            call_hook,
+            takes="trainer hook_name",
+        ),
         Patch(_ACCELERATORS, "ParallelStrategy", _MPS),
         Patch(
             _CONNECTOR, "__init__", _DEVICES, make_connector, takes="devices accelerator strategy"

@@ -53,7 +53,7 @@ from anyreduce._rendezvous.environment import (
     job_token,
 )
 from anyreduce._rendezvous.sockets import LOOPBACK
-from anyreduce._split.api import run_step, unsplit
+from anyreduce._split.api import run_beside, run_step, unsplit
 from anyreduce._split.options import SplitOptions
 from anyreduce._split.structures import moved
 from anyreduce._table import Name, Patch, Table, install, install_on_import

@@ -5,6 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from types import ClassMethodDescriptorType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -46,6 +47,8 @@ def patch(owner: object, name: str) -> Callable[[Wrapper], Wrapper]:
             replace(owner, name, property(_wrap(found.fget, wrapper)))
         elif isinstance(found, classmethod):
             replace(owner, name, classmethod(_wrap(found.__func__, wrapper)))
+        elif isinstance(found, ClassMethodDescriptorType):  # A class method from C++.
+            replace(owner, name, classmethod(_wrap(found, wrapper)))
         elif isinstance(found, staticmethod):
             replace(owner, name, staticmethod(_wrap(found.__func__, wrapper)))
         else:

@@ -119,6 +119,18 @@ def test_the_logits_never_cross(make, chunks):
     assert on_two_cards(count_crossings, make, chunks) == 2
 
 
+def split_a_placed_model():
+    import accelerate
+
+    model = accelerate.dispatch_model(gpt2(), {"transformer": 0, "lm_head": 0}, force_hooks=True)
+    with pytest.raises(anyreduce.OptionError, match="Load it without `device_map`"):
+        anyreduce.split(model)
+
+
+def test_a_model_with_a_device_map_is_refused():
+    on_two_cards(split_a_placed_model, host=Host(2))
+
+
 def with_the_trainer():
     import transformers
 

@@ -9,7 +9,15 @@ import torch
 from torch import nn
 
 from anyreduce import OptionError, PlacementError, split
-from anyreduce._adapter import SplitOptions, moved, refuse_unknown, run_step, unsplit
+from anyreduce._adapter import (
+    SplitOptions,
+    Stock,
+    moved,
+    refuse_unknown,
+    run_beside,
+    run_step,
+    unsplit,
+)
 from anyreduce_lightning._packages import package_of
 
 _AnyStrategy: Any = object
@@ -112,6 +120,13 @@ class TrainerSplit(Splitting):
         super().teardown()
         if self.model is not None:
             unsplit(self.model)
+
+
+def call_hook(stock: Stock, trainer: Any, hook_name: str, *args: Any, **kwargs: Any) -> Any:
+    """Let a hook combine tensors from several GPUs, as Lightning's own BaseFinetuning does."""
+    if isinstance(trainer.strategy, Splitting) and hook_name.startswith("on_"):
+        return run_beside(trainer.strategy.model, stock, trainer, hook_name, *args, **kwargs)
+    return stock(trainer, hook_name, *args, **kwargs)
 
 
 class FabricSplit(Splitting):

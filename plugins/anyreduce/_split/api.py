@@ -11,11 +11,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from anyreduce._devices.placement import DeviceLike
 from anyreduce._errors import OptionError
-from anyreduce._split.call import Call, Site
-from anyreduce._split.checkpointing import serve_checkpointing
+from anyreduce._log import note_once
+from anyreduce._split.call import Call, Site, notice_replaced_tensors
 from anyreduce._split.layers import Layer, find_branches, tensors_of
 from anyreduce._split.methods import Apply, Conversion, Forward, Split
 from anyreduce._split.options import SplitOptions, choose_cards
+from anyreduce._split.patches import patch_autograd
 from anyreduce._split.peer_copies import ensure_sound_copies
 from anyreduce._split.planner import Planner
 from anyreduce._split.structures import moved
@@ -51,7 +52,8 @@ def split(
     cards = choose_cards(devices)
     options.require_a_share_each(len(cards))
     ensure_sound_copies(cards)
-    serve_checkpointing()
+    patch_autograd()
+    notice_replaced_tensors()
 
     branches, shared = find_branches(model), Split(cards[0], options.chunks)
     sites = {Site(None, cards[0], branch.own): branch.layers for branch in branches}
@@ -77,14 +79,27 @@ def unsplit(model: nn.Module) -> None:
                 vars(module).pop("hf_device_map", None)
 
 
-def run_step(model: nn.Module, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def run_step(model: nn.Module, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call code that uses a split model's parts, such as a training_step(), as the model's own."""
     forward = vars(model)["forward"]
     first = forward.split.first
     measuring = forward.split.measuring(forward.site, (args, kwargs))
     with measuring as measurement, Call(first, measurement).running():
         output = step(*args, **kwargs)
+    if measurement and forward.split.chunks > 1 and not forward.split.has_cut:
+        note_once(
+            "`chunks` has had no effect. It cuts a batch that the step passes to one module which "
+            "is on several GPUs, as in self(x) or self.model(x)."
+        )
     return moved(output, first)
+
+
+def run_beside(model: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call code that may mix a model's weights, such as a callback. The model need not be split."""
+    if not isinstance(forward := vars(model).get("forward"), Forward):
+        return function(*args, **kwargs)
+    with Call(forward.split.first).running():
+        return function(*args, **kwargs)
 
 
 def _require_splittable(model: object) -> None:
@@ -96,6 +111,11 @@ def _require_splittable(model: object) -> None:
             "Call it once on a small batch, and then split it."
         )
     for module in model.modules():
+        if hasattr(module, "_hf_hook"):
+            raise OptionError(
+                "Accelerate has placed this model, and would go on moving its inputs.\n"
+                "Load it without `device_map`, and then split it."
+            )
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             raise OptionError(
                 f"{type(module).__name__} copies the model to each GPU, and split() is used in "

@@ -7,12 +7,13 @@ code between layers runs under a TorchFunctionMode, which gathers each operator'
 import contextlib
 import copy
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from anyreduce._split.copies import Copies
@@ -21,14 +22,32 @@ from anyreduce._split.losses import Losses
 from anyreduce._split.measurement import Measurement
 from anyreduce._split.operators import CONVERSIONS, card_for, map_operands, operands_of, written_by
 from anyreduce._split.pipeline import Pipeline
+from anyreduce._split.structures import tensors_in
 
 
 class _Thread(threading.local):
     call: "Call | None" = None
     is_recomputing = False
+    # The kinds of call that have been joined from chunks of unlike sizes.
+    proven_calls = frozenset[object]()
 
 
 this_thread = _Thread()
+_replacements = 0
+
+
+@functools.cache
+def notice_replaced_tensors() -> None:
+    """Watch the layers again once any module is given a tensor on another card than its last."""
+
+    def notice(module: nn.Module, name: str, tensor: Tensor | None) -> None:
+        global _replacements
+        earlier = getattr(module, name, None)
+        if tensor is not None and tensor.is_cuda:
+            _replacements += not isinstance(earlier, Tensor) or earlier.device != tensor.device
+
+    nn.modules.module.register_module_buffer_registration_hook(notice)
+    nn.modules.module.register_module_parameter_registration_hook(notice)
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,8 +57,8 @@ class Site:
     card: torch.device | None  # None if it has layers on several.
     own_card: torch.device  # Of the tensors that belong to none of its children.
     layer: Layer | None = None
-    # The kinds of call in which it has been seen to use nothing from another card.
-    local_calls: set[object] = dataclasses.field(default_factory=set)
+    # The kinds of call in which it has used nothing from another card, and `_replacements` then.
+    local_calls: dict[object, int] = dataclasses.field(default_factory=dict)
 
 
 class Call(TorchFunctionMode):
@@ -97,11 +116,28 @@ class Call(TorchFunctionMode):
         try:
             if card is None:
                 return forward(*args, **kwargs)
-            with torch.cuda.device(card):
-                return self._run_layer(site, card, forward, args, kwargs, training)
+            # It stays current afterwards, for a custom kernel that takes the layer's result.
+            torch.cuda.set_device(card)
+            return self._run_layer(site, card, forward, args, kwargs, training)
         finally:
+            if outer and outer.card:
+                torch.cuda.set_device(outer.card)
             self.site = outer
             self._switch(was_on)
+
+    def apply_function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run a custom autograd.Function as a layer, since its backward() needs one card too."""
+        operands = operands_of(args, kwargs) if self._is_on else []
+        is_checkpoint = any(map(callable, args))
+        if is_checkpoint or len({each.device for each in operands if each.is_cuda}) < 2:
+            return apply(*args, **kwargs)
+        card = card_for("linear", operands, {}, self._latest) or self._latest
+        outer, self.site, self._interventions = self.site, None, self._interventions + 1
+        try:
+            return self.run(Site(card, card), apply, args, kwargs, training=True)
+        finally:
+            self.site = outer
+            torch.cuda.set_device((outer and outer.card) or card)
 
     def _run_layer(
         self,
@@ -113,11 +149,9 @@ class Call(TorchFunctionMode):
         training: bool,
     ) -> Any:
         lent: list[tuple[Tensor, Tensor, int]] = []
-        kinds: list[object] = [training, *map(type, args), *map(type, kwargs.values())]
 
         def lend(tensor: Tensor) -> Tensor:
             if tensor.device == card or not tensor.is_cuda:
-                kinds.append(tensor.is_cuda)
                 return tensor
             there = self._copies.on(card, tensor)
             lent.append((tensor, there, there._version))
@@ -126,15 +160,20 @@ class Call(TorchFunctionMode):
         # A list is left as it is, since the layer may add to it for its caller.
         args = map_operands(lend, args, in_lists=False)
         kwargs = {key: map_operands(lend, each, in_lists=False) for key, each in kwargs.items()}
-        self._latest, kind, before = card, tuple(kinds), self._interventions
+        values = *args, *kwargs.values()
+        devices = frozenset(each.device for each in tensors_in(values))
+        kind = training, bool(self._losses), devices, *map(type, values)
+        self._latest, before = card, (self._interventions, _replacements)
         self._copies.note_write(card)
         has_returned = self._pipeline and self._pipeline.has_returned
-        is_watched = bool(kind not in site.local_calls or self.measurement or has_returned)
+        is_watched = bool(
+            site.local_calls.get(kind) != _replacements or self.measurement or has_returned
+        )
         self._switch(is_watched)
         result = forward(*args, **kwargs)
         self._switch(False)
-        if is_watched and self._interventions == before:
-            site.local_calls.add(kind)
+        if is_watched and before == (self._interventions, _replacements):
+            site.local_calls[kind] = _replacements
         for original, there, version in lent:
             if there._version != version:
                 original.copy_(self._copies.transfer(there, original.device))
@@ -179,7 +218,9 @@ class Call(TorchFunctionMode):
                 if tensor.device == card or not wanted(tensor):
                     return tensor
                 self._interventions += 1
-                return self._copies.on(card, tensor)
+                # Code outside the model may go through all of its weights, which would not fit.
+                is_kept = self.site or not isinstance(tensor, nn.Parameter)
+                return self._copies.on(card, tensor) if is_kept else tensor.to(card)
 
             keywords = {key: map_operands(move, each) for key, each in kwargs.items()}
             return func(*map_operands(move, args), **keywords)

@@ -1,7 +1,9 @@
 """Cuts a batch into chunks, and joins the chunks' outputs."""
 
+import contextlib
 import enum
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,26 +24,67 @@ class Chunk(NamedTuple):
     losses: Losses
 
 
-def cut(inputs: Any, count: int) -> list[Chunk]:
-    """Cut each tensor that is as long as the first. Return nothing if the call must run whole."""
-    rows = next((len(each) for each in tensors_in(inputs) if each.dim()), 0)
-    if (count := min(count, rows)) < 2:
-        return []
-    shared: list[object] = []
-    args, kwargs = inputs
-    if obstacle := _find_obstacle([*args, *kwargs.values()], rows, shared):
-        note_once(f"a call is not cut into chunks, since its inputs hold {obstacle}.")
-        return []
-    long = [each for each in tensors_in(inputs) if each.shape[:1] == (rows,)]
-    pieces = {each: each.tensor_split(count) for each in long}
-    return [
-        Chunk(
-            len(piece),
-            map_tensors(lambda t, i=i: pieces[t][i] if t in pieces else t, inputs),  # type: ignore[misc]
-            Losses(len(piece), shared),
-        )
-        for i, piece in enumerate(pieces[long[0]])
-    ]
+class Batch:
+    """The inputs of one call. Each tensor that is as long as the first is cut."""
+
+    def __init__(self, inputs: Any, count: int) -> None:
+        self._inputs, self._shared = inputs, list[object]()
+        self._rows = rows = next((len(each) for each in tensors_in(inputs) if each.dim()), 0)
+        count = min(count, rows)
+        args, kwargs = inputs
+        if count > 1 and (found := _find_obstacle([*args, *kwargs.values()], rows, self._shared)):
+            note_once(f"a call is not cut into chunks, since its inputs hold {found}.")
+            count = 1
+        self.sizes = [rows // count + (number < rows % count) for number in range(count)]
+
+    def __iter__(self) -> Iterator[Chunk]:
+        start = 0
+        for rows in self.sizes:
+            cut = functools.cache(functools.partial(self._cut, start, rows))
+            yield Chunk(rows, map_tensors(cut, self._inputs), Losses(self._shared))
+            start += rows
+
+    @property
+    def is_uneven(self) -> bool:
+        return len(set(self.sizes)) > 1
+
+    def make_uneven(self) -> None:
+        """After the first chunk, cut the rest so that what depends on a chunk's size shows."""
+        rows = self.sizes[0]
+        if len(self.sizes) > 2:
+            self.sizes[-2:] = [2 * rows]
+        elif rows > 3:  # BatchNorm needs two rows.
+            self.sizes[1:] = rows - 2, 2
+
+    def _cut(self, start: int, rows: int, tensor: Tensor) -> Tensor:
+        has_rows = tensor.shape[:1] == (self._rows,) and not isinstance(tensor, nn.Parameter)
+        return tensor.narrow(0, start, rows) if has_rows else tensor
+
+
+def is_doubtful(output: object, chunk: Chunk) -> bool:
+    """Whether chunks of one size might be joined wrongly, and with no error."""
+    shapes = (each.shape for each in tensors_in(output) if each.dim())
+    may_lack_rows = (len(s) == 1 or s[0] != chunk.rows or chunk.rows in s[1:] for s in shapes)
+    return chunk.losses.has_factors or any(may_lack_rows)
+
+
+@contextlib.contextmanager
+def refusing_kept_losses(model: nn.Module) -> Iterator[None]:
+    """A loss that a module leaves in an attribute would be the last chunk's alone."""
+
+    def kept() -> dict[str, Tensor]:
+        return {
+            f"{path}.{name}".lstrip("."): value
+            for path, module in model.named_modules()
+            for name, value in vars(module).items()
+            if isinstance(value, Tensor) and value.grad_fn and not value.dim()
+        }
+
+    before = kept()
+    yield
+    for name, value in kept().items():
+        if value is not before.get(name):
+            raise _refusal(f"attribute {name}", "keeps a loss, of the last chunk only")
 
 
 def join(outputs: Sequence[Any], chunks: Sequence[Chunk], path: str = "output") -> Any:
@@ -77,7 +120,7 @@ def _join_tensors(pieces: Sequence[Tensor], chunks: Sequence[Chunk], path: str) 
             raise _refusal(
                 path,
                 "is one number for a chunk, and it is not known how such numbers add up. Those "
-                "from mean() and from torch's loss functions can be joined",
+                "from mean(), from torch's loss functions and from a ratio of sums can be joined",
             ) from None
     per_row = {(len(piece) / chunk.rows, piece.shape[1:]) for piece, chunk in pairs}
     if len(per_row) > 1 or len(pieces[0]) % chunks[0].rows:

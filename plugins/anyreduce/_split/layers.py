@@ -27,7 +27,7 @@ class Layer:
     is_whole: bool
     is_item: bool  # Of a list or a Sequential.
     card: torch.device | None = None
-    leader: "Layer | None" = None  # The layer that holds most of its weights, since they are tied.
+    leader: "Layer | None" = None  # It has the same card as that one: their weights are tied, say.
     is_wanted_first: bool = False  # On the first card, to save bytes on the link.
 
     def tensors(self) -> list[Tensor]:
@@ -89,7 +89,7 @@ def find_branches(model: nn.Module) -> list[Branch]:
         branches.append(Branch(module, own if own in layers else None, layers, has_successor))
         return layers
 
-    _bind(visit("", model, ()))
+    _bind(visit("", model, ()), _find_twins(branches))
     visit = None  # type: ignore[assignment]  # It refers to itself, and to the model.
     return branches
 
@@ -103,15 +103,35 @@ def share_out_tensors(layers: Sequence[Layer]) -> dict[Layer, list[Tensor]]:
     }
 
 
-def _bind(layers: Sequence[Layer]) -> None:
+def _find_twins(branches: Sequence[Branch]) -> dict[Layer, Layer]:
+    """Map the layers of a teacher, or of an average of weights, to their originals."""
+    by_form: dict[object, list[Branch]] = {}
+    for branch in branches:
+        shapes = (each.shape for each in branch.module.parameters())
+        if len(branch.layers) > 1 or not any(each.is_item for each in branch.layers):
+            by_form.setdefault((type(branch.module), len(branch.layers), *shapes), []).append(
+                branch
+            )
+    twins: dict[Layer, Layer] = {}
+    for first, second in (each for each in by_form.values() if len(each) == 2):
+        pairs = list(zip(first.module.parameters(), second.module.parameters(), strict=True))
+        # Biases and norms begin equal without being copies.
+        for one, other in [pair for pair in pairs if pair[0].dim() > 1][:1]:
+            is_equal = one.device == other.device and not one.is_meta and one.equal(other)
+            if is_equal or one.requires_grad != other.requires_grad:
+                twins |= dict(zip(second.layers, first.layers, strict=True))
+    return twins
+
+
+def _bind(layers: Sequence[Layer], twins: dict[Layer, Layer]) -> None:
     """Mark the layers whose card does not follow from their place in the order."""
     owned = share_out_tensors(layers)
     owners = {tensor: layer for layer, tensors in owned.items() for tensor in tensors}
     for layer in layers:
         tensors = layer.tensors()
-        if 2 * bytes_of(owned[layer]) < bytes_of(tensors):
-            owner = owners[max(tensors, key=Tensor.numel)]
-            layer.leader = None if owner is layer else owner.leader or owner
+        is_tied = 2 * bytes_of(owned[layer]) < bytes_of(tensors)
+        leader = owners[max(tensors, key=Tensor.numel)] if is_tied else twins.get(layer, layer)
+        layer.leader = None if leader is layer else leader.leader or leader
         # A table of positions, say. Such a module is often defined last, and runs first.
         is_table = not any(isinstance(each, nn.Parameter) for each in tensors)
         layer.is_wanted_first = is_table and not layer.is_item

@@ -6,6 +6,7 @@ reductions by their counts, and repeat that arithmetic once.
 """
 
 import dataclasses
+import enum
 import inspect
 from collections.abc import Callable, Sequence
 from numbers import Real
@@ -31,10 +32,19 @@ class CannotJoin(Exception):
     pass
 
 
+class _Growth(enum.IntEnum):
+    """How a value grows with the batch."""
+
+    NONE = 0
+    SUM = 1  # As a sum of labelled tokens' losses does.
+    UNKNOWN = 2  # Another sum may be over weights. It is joined only in a ratio to a second one.
+
+
 @dataclasses.dataclass(frozen=True)
 class _Reduced:
     value: Tensor
-    count: Any  # Of the terms in a mean, as a tensor or a number. None is a sum.
+    count: Any  # Of the terms in a mean, as a tensor or a number.
+    growth: _Growth = _Growth.NONE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,63 +52,68 @@ class _Computed:
     function: Callable[..., Any]
     args: tuple[object, ...]
     kwargs: dict[str, object]
-    has_sum: bool
-
-
-_Formula = _Reduced | _Computed
+    growth: _Growth
 
 
 class Losses:
-    """The formulas of one chunk's results."""
+    """The formulas of one chunk's results.
 
-    def __init__(self, rows: int, shared: Sequence[object]) -> None:
+    Attributes:
+        has_factors: Whether one is scaled by a number, which may have come from the chunk's size.
+    """
+
+    def __init__(self, shared: Sequence[object]) -> None:
         """`shared` has the inputs that every chunk gets whole."""
-        self._rows = rows
+        self.has_factors = False
         self._shared = {each for each in shared if isinstance(each, Tensor | Real)}
-        self._formulas: dict[Tensor, _Formula] = {}
+        self._formulas: dict[Tensor, _Reduced | _Computed] = {}
 
-    def formula_of(self, tensor: Tensor) -> _Formula | None:
-        return self._formulas.get(tensor)
+    def formula_of(self, tensor: Tensor) -> _Reduced | _Computed | None:
+        formula = self._formulas.get(tensor)
+        return None if formula and formula.growth is _Growth.UNKNOWN else formula
 
     def note(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Tensor) -> bool:
-        """Record an operator that has run. Return whether its result has a formula."""
+        """Record an operator that has run. Return whether it has reduced rows to one number."""
         name, operands = getattr(function, "__name__", ""), operands_of(args, kwargs)
-        if result.dim() and not any(each in self._formulas for each in [*operands, result]):
+        if result.dim() and not any(each in self._formulas for each in operands):
             return False
-        formula: _Formula | None = None
+        formula: _Reduced | _Computed | None = None
         if all(map(self._is_known, operands)) and (operands or name in _CONSTANTS):
             formula = self._computed(name, function, args, kwargs)
-        elif not result.dim() and name == "mean":
-            formula = _Reduced(result.clone(), operands[0].numel())
+        elif not result.dim() and name in ("mean", "sum"):
+            growth = _Growth.UNKNOWN if name == "sum" else _Growth.NONE
+            formula = _Reduced(result.clone(), operands[0].numel(), growth)
         elif not result.dim() and function is getattr(functional, name, None):
             formula = _reduced(name, function, args, kwargs, result)
         if formula:
             self._formulas[result] = formula
         else:
             self._formulas.pop(result, None)  # It has been changed in place.
-        return bool(formula)
+        return isinstance(formula, _Reduced)
 
     def _is_known(self, tensor: Tensor) -> bool:
-        return (
-            tensor in self._formulas or tensor in self._shared or isinstance(tensor, nn.Parameter)
-        )
+        """Any other single number must turn out to be the same tensor for every chunk."""
+        is_whole = tensor in self._shared or isinstance(tensor, nn.Parameter)
+        return is_whole or tensor in self._formulas or not tensor.dim()
 
     def _computed(self, name: str, function: Any, args: Any, kwargs: Any) -> _Computed | None:
         def named(value: object) -> Any:
             return map_operands(lambda each: self._formulas.get(each, each), value)
 
-        formulas = [self._formulas.get(each) for each in operands_of(args, kwargs)]
-        has_sum = any(
-            f.count is None if isinstance(f, _Reduced) else f and f.has_sum for f in formulas
+        formulas = map(self._formulas.get, operands_of(args, kwargs))
+        growths = [each.growth if each else _Growth.NONE for each in formulas]
+        is_ratio = "div" in name and len(growths) == 2 and all(growths)
+        growth = _Growth.NONE if is_ratio else max(growths, default=_Growth.NONE)
+        is_scaled = any(part in name for part in _SCALING) and any(
+            isinstance(each, Real) and each not in self._shared for each in args
         )
-        # Such a number may have come from the chunk's size, where the batch's was meant.
-        for number in args if any(part in name for part in _SCALING) else ():
-            is_own = isinstance(number, Real) and number and number not in self._shared
-            if is_own and (has_sum or _is_multiple(number, self._rows)):
-                return None
+        # A sum over len(rows) would be joined wrongly, and chunks of one row cannot show that.
+        if is_scaled and growth is _Growth.SUM:
+            growth = _Growth.UNKNOWN
+        self.has_factors |= is_scaled
         if name in ("rand_like", "randn_like", "dropout"):
             return None
-        return _Computed(function, named(args), {k: named(v) for k, v in kwargs.items()}, has_sum)
+        return _Computed(function, named(args), {k: named(v) for k, v in kwargs.items()}, growth)
 
 
 def evaluate(formulas: Sequence[Any]) -> Any:
@@ -123,8 +138,8 @@ def evaluate(formulas: Sequence[Any]) -> Any:
 
 def _combined(parts: Sequence[_Reduced]) -> Tensor:
     values = torch.stack([part.value for part in parts])
-    if parts[0].count is None:
-        return values.sum()
+    if parts[0].growth:
+        return values.sum().to(values.dtype)
     wide = torch.promote_types(values.dtype, torch.float32)
     counts = torch.stack([values.new_zeros((), dtype=wide) + part.count for part in parts])
     # A chunk with no labels has a mean of NaN.
@@ -139,8 +154,8 @@ def _reduced(name: str, function: Any, args: Any, kwargs: Any, result: Tensor) -
     scores = operands_of(args, kwargs)[0]
     if given.get("size_average") is not None or given.get("reduce") is not None:
         return None
-    if reduction == "sum":  # Any other sum may be over weights, which each chunk would count.
-        return _Reduced(result.clone(), None) if name in _BY_LABEL else None
+    if reduction == "sum":
+        return _Reduced(result.clone(), 0, _Growth.SUM if name in _BY_LABEL else _Growth.UNKNOWN)
     if name in _BY_ELEMENT or given["target"].is_floating_point():
         divides_by_weight = weight is not None and "entropy" not in name
         return None if divides_by_weight else _Reduced(result.clone(), scores.numel())
@@ -148,9 +163,3 @@ def _reduced(name: str, function: Any, args: Any, kwargs: Any, result: Tensor) -
     counted = labels != given.get("ignore_index", -100)
     terms = counted if weight is None else weight.to(labels.device)[labels * counted] * counted
     return _Reduced(result.clone(), terms.sum())
-
-
-def _is_multiple(number: Any, rows: int) -> bool:
-    """Whether the number, or one over it, is a multiple of `rows`. One itself changes nothing."""
-    factor = max(abs(number), 1 / abs(number)) / rows
-    return bool(factor >= 1 and abs(factor - round(factor)) < 1e-9 and rows * factor != 1)

@@ -5,8 +5,10 @@ A rehearsal would run the model's code twice, and one on fake tensors fails wher
 
 import collections
 import dataclasses
+import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +20,11 @@ from anyreduce._split.sharing import Need
 from anyreduce._torch.autograd import after_backward, is_in_backward, is_whole_pass, positions
 
 
+class _Storage(NamedTuple):
+    reference: StorageWeakRef
+    size: int
+
+
 @dataclasses.dataclass(eq=False)
 class _Saved:
     """A tensor that autograd has saved for the backward pass."""
@@ -26,9 +33,9 @@ class _Saved:
     device: torch.device
     version: int
     layer: Layer | None
-    storage: object
-    size: int
     entry: int
+    number: int = dataclasses.field(default_factory=itertools.count().__next__)
+    storage: _Storage | None = None  # None for a weight.
     is_used: bool = False
 
 
@@ -62,9 +69,11 @@ class Measurement:
         self._position = next(positions)
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
-        """Return the context for one call from outside the model."""
-        self._entry, self._on_host, self._is_tallied = self._entry + 1, 0, False
         return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+
+    def note_entry(self) -> None:
+        """A call from outside the model begins. It may get a backward pass of its own."""
+        self._entry, self._on_host, self._is_tallied = self._entry + 1, 0, False
 
     def note_layer(self, layer: Layer) -> None:
         self._layer = layer
@@ -95,18 +104,18 @@ class Measurement:
         return self._layer if self._layer and self._layer.card == tensor.device else None
 
     def _pack(self, tensor: Tensor) -> _Saved:
-        card, kept, storage, size = tensor.device, tensor.detach(), None, 0
+        card, kept = tensor.device, tensor.detach()
+        saved = _Saved(kept, card, kept._version, self._owner(tensor), self._entry)
         is_dense = type(tensor) is Tensor and tensor.layout is torch.strided
         if card in self._limits and is_dense and weight_among([tensor], dimensions=0) is None:
-            storage, size = tensor.untyped_storage(), tensor.untyped_storage().nbytes()
+            # A weak reference tells storages apart even after one's address has been used again.
+            storage = tensor.untyped_storage()
+            saved.storage = _Storage(StorageWeakRef(storage), storage.nbytes())
             if torch.cuda.memory_allocated(card) > self._limits[card]:
-                self._on_host += bytes_of([tensor])
+                self._on_host += min(bytes_of([tensor]), storage.nbytes())
                 self._on_overflow(self._on_host)
-                kept = kept.cpu()
-        # A weak reference tells storages apart even after one's address has been used again.
-        identity = storage is not None and StorageWeakRef(storage)
-        owner = self._owner(tensor)
-        saved = _Saved(kept, card, kept._version, owner, identity, size, self._entry)
+                saved.tensor = kept.cpu()
+                saved.version = saved.tensor._version
         self._saved.add(saved)
         return saved
 
@@ -129,9 +138,15 @@ class Measurement:
         if self._is_tallied:
             return
         self._is_tallied = True
+        views: dict[_Storage, list[_Saved]] = collections.defaultdict(list)
+        for saved in list(self._saved):
+            if saved.storage:
+                views[saved.storage].append(saved)
         sizes: dict[Layer | None, list[int]] = collections.defaultdict(list)
-        for saved in {each.storage: each for each in list(self._saved)}.values():
-            sizes[saved.layer].append(saved.size)
+        for storage, alike in views.items():
+            # A batch may be a slice of a whole dataset.
+            size = min(storage.size, bytes_of(each.tensor for each in alike))
+            sizes[min(alike, key=lambda each: each.number).layer].append(size)
         for layer, found in sizes.items():
             more = max(sum(found) - self.needs[layer].activations, 0)
             self.needs[layer] += Need(activations=more, largest=max(found))

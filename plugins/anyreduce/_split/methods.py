@@ -34,25 +34,33 @@ class Split:
     first: torch.device
     chunks: int
     planner: Planner | None = None  # A copy of the model has none, and its layers never move.
+    has_cut: bool = False
 
     def __deepcopy__(self, memo: object) -> "Split":
+        if self.planner:
+            self.planner.has_copies = True
         return Split(self.first, self.chunks)
 
     @contextlib.contextmanager
     def measuring(self, entry: Site, inputs: object) -> Iterator[Measurement | None]:
         """Wrap a call from outside the model."""
-        outer, measurement = this_thread.call, None
-        if outer and outer.measurement:
-            measurement = outer.measurement
-        elif self.planner and not is_in_backward():
+        outer = this_thread.call
+        # The outer call's hooks are on, and those of a checkpoint may be above them.
+        measurement, hooks = outer.measurement if outer else None, contextlib.ExitStack()
+        is_own = not measurement
+        if is_own and self.planner and not is_in_backward():
             measurement = self.planner.measurement_for(entry, tensors_in(inputs))
         try:
-            with measurement.hooks() if measurement else contextlib.nullcontext():
+            with hooks:
+                if measurement:
+                    measurement.note_entry()
+                if measurement and is_own:
+                    hooks.enter_context(measurement.hooks())
                 yield measurement
         except BaseException as error:
             if self.planner and measurement:
                 self.planner.abandon_measurement()
-            if isinstance(error, torch.cuda.OutOfMemoryError) and not outer:
+            if type(error) is torch.cuda.OutOfMemoryError and not outer:
                 add_advice(error, WHAT_TO_TRY)
             raise
 
@@ -135,10 +143,11 @@ class Forward(_Method):
         # Beside tensors on a GPU, one on the host may be meant to be there.
         if not any(each.is_cuda for each in tensors_in(inputs)):
             inputs = map_tensors(lambda each: each.to(self.site.card or first), inputs)
-        pieces = [] if self.site.card else chunks.cut(inputs, self.split.chunks)
+        batch = chunks.Batch(inputs, 1 if self.site.card else self.split.chunks)
         with self.split.measuring(self.site, inputs) as measurement:
-            if pieces:
-                output = self._run_chunks(pieces, measurement)
+            if len(batch.sizes) > 1:
+                kind = self.site, self.module.training, len(tensors_in(inputs)), *inputs[1]
+                output = self._run_chunks(batch, kind, measurement)
             else:
                 with (call := Call(first, measurement)).running():
                     output = self._run(call, inputs)
@@ -147,15 +156,35 @@ class Forward(_Method):
             measurement.note_outputs(tensors_in(output))
         return output
 
-    def _run_chunks(self, pieces: list[chunks.Chunk], measurement: Measurement | None) -> Any:
-        first, outputs = self.split.first, []
+    def _run_chunks(
+        self, batch: chunks.Batch, kind: object, measurement: Measurement | None
+    ) -> Any:
+        first, pieces, outputs = self.split.first, list[chunks.Chunk](), list[object]()
+        is_open = kind not in this_thread.proven_calls and not batch.is_uneven
+        buffers, self.split.has_cut = _stamps_of_buffers(self.module, first), True
         with contextlib.ExitStack() as afterwards:
-            for piece in pieces:
+            if measurement:
+                afterwards.enter_context(chunks.refusing_kept_losses(self.module))
+            for piece in batch:
                 afterwards.callback((pipeline := Pipeline(first)).finish)
                 with (call := Call(first, measurement, pipeline, piece.losses)).running():
                     outputs.append(self._run(call, piece.inputs))
+                if is_open and not pieces and chunks.is_doubtful(outputs[0], piece):
+                    batch.make_uneven()
+                pieces.append(piece)
+                if pipeline.has_returned and buffers != _stamps_of_buffers(self.module, first):
+                    pipeline.finish()  # The next chunk may write what this one has yet to read.
         with Call(first).running():
-            return chunks.join(outputs, pieces)
+            output = chunks.join(outputs, pieces)
+        if batch.is_uneven:
+            this_thread.proven_calls |= {kind}
+        return output
+
+
+def _stamps_of_buffers(module: nn.Module, card: torch.device) -> list[object]:
+    """Return what changes when a buffer on that card is replaced, or written to."""
+    buffers = (each for each in module.buffers() if each.device == card)
+    return [(id(each), each.is_inference() or each._version) for each in buffers]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -65,12 +65,14 @@ def card_for(
     chosen = written_by(name, operands, kwargs)
     if name in _UPDATE_STATISTICS:
         chosen = operands[1]
+    elif name == "__getitem__":  # The result may be a view, which is then written to.
+        chosen = operands[0]
     elif chosen is None and name in _USE_WEIGHTS:
         chosen = weight_among(operands)
     if chosen is not None and chosen.is_cuda:
         return chosen.device
     if chosen is not None:
-        return None
+        return None  # It is on the host, and torch has its own answer to that.
     on_cards = [each for each in operands if each.is_cuda]
     if any(each.device == latest for each in on_cards):
         return latest

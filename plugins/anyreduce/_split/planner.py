@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from anyreduce._errors import PlacementError
 from anyreduce._log import announce, count
 from anyreduce._split import reports
 from anyreduce._split.cards import free_bytes, speeds_of, synchronize
@@ -56,6 +55,7 @@ class Planner:
         self._measurement: Measurement | None = None
         self._largest: dict[object, int] = {}
         self._rooms: list[int] = []
+        self.has_copies = False  # Such as an average of the weights, which must stay beside them.
 
     def start(self, install: Callable[[], None]) -> None:
         """Make the first plan, or raise. Call `install`, and then move the layers."""
@@ -68,16 +68,16 @@ class Planner:
 
     def measurement_for(self, entry: object, inputs: Sequence[Tensor]) -> Measurement | None:
         """Return what is to measure this call, if it may need more than any before it."""
-        if not (torch.is_grad_enabled() and can_hook_saved_tensors()):
+        if not torch.is_grad_enabled():
             return None
         alive = (each() for each in self._parameters)
         trainable = sum(each.numel() for each in alive if each is not None and each.requires_grad)
         sizes = {entry: 1 + sum(each.numel() for each in inputs), None: trainable}
-        if trainable and any(
-            n > _MEASURE_AGAIN * self._largest.get(k, 0) for k, n in sizes.items()
-        ):
-            self._measurement = self._measurement or self._begin_measurement()
-            self._largest |= {key: max(n, self._largest.get(key, 0)) for key, n in sizes.items()}
+        grown = {k: n for k, n in sizes.items() if n > _MEASURE_AGAIN * self._largest.get(k, 0)}
+        if not (trainable and (grown or self._measurement) and can_hook_saved_tensors()):
+            return None
+        self._measurement = self._measurement or self._begin_measurement()
+        self._largest |= grown
         return self._measurement
 
     def abandon_measurement(self) -> None:
@@ -98,8 +98,8 @@ class Planner:
     def _refuse_overflow(self, on_host: int) -> None:
         """Stop before a batch that is far too large has filled the host's memory too."""
         if on_host > sum(self._rooms):
-            raise PlacementError(
-                f"{self._name} does not fit. This batch's activations take over "
+            raise reports.DoesNotFit(
+                f"{reports.does_not_fit(self._name)} This batch's activations take over "
                 f"{reports.size(on_host)}, and the GPUs have {reports.size(sum(self._rooms))} "
                 f"free.\n{reports.WHAT_TO_TRY}"
             )
@@ -116,7 +116,7 @@ class Planner:
             self._reorder([layer for layer in measured if layer])
         try:
             fitting = self._require_fit(optimizers, measured)
-        except PlacementError:
+        except reports.DoesNotFit:
             self.abandon_measurement()
             raise
         for key, need in measured.items():
@@ -128,7 +128,8 @@ class Planner:
                 self._announce(needs, f"{self._name}'s first step has been measured")
         elif measurement.can_move_layers():
             self._apply(plan, optimizers)
-            self._announce(needs, f"some of {self._name}'s layers have moved, to suit this step")
+            moved = f"some of {self._name}'s layers have moved. To keep them fixed, give `shares`."
+            self._announce(needs, moved)
         else:
             self._measurement = measurement
 
@@ -210,7 +211,7 @@ class Planner:
         if fullness(totals := self._totals(needs, plan), rooms, Need.least) > 1:
             shortage = reports.describe_shortage(self._name, self._cards, totals, rooms)
             other_shares = "Leave out `shares`, to share by free memory. " if shares else ""
-            raise PlacementError(f"{shortage}\n{other_shares}{reports.WHAT_TO_TRY}")
+            raise reports.DoesNotFit(f"{shortage}\n{other_shares}{reports.WHAT_TO_TRY}")
         return plan
 
     def _is_worth_moving(self, needs: dict[Layer | None, Need], plan: Plan) -> bool:
@@ -218,7 +219,7 @@ class Planner:
         now, then = self._totals(needs, self._plan), self._totals(needs, plan)
         if (full := fullness(now, self._rooms)) > COMFORTABLE:
             return fullness(then, self._rooms) < full
-        if plan == self._plan or (chunks := self._options.chunks) == 1:
+        if plan == self._plan or self.has_copies or (chunks := self._options.chunks) == 1:
             return False
         speeds = speeds_of(self._cards, self._dtype)
         is_faster = step_time(then, speeds, chunks) < _WORTH_MOVING * step_time(now, speeds, chunks)

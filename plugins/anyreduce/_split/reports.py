@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from anyreduce._errors import PlacementError
 from anyreduce._split.layers import Layer
 from anyreduce._split.sharing import COMFORTABLE, Need, fullness, step_time
 
@@ -14,6 +15,14 @@ WHAT_TO_TRY = (
     "bfloat16, freezing layers as LoRA does, or an optimizer with less state."
 )
 _CHUNKS_TO_SUGGEST, _WORTH_SUGGESTING = 4, 0.85
+
+
+class DoesNotFit(PlacementError, torch.cuda.OutOfMemoryError):
+    """Also torch's error, in type and first words, for programs that search for a batch size."""
+
+
+def does_not_fit(name: str) -> str:
+    return f"CUDA out of memory. {name} does not fit."
 
 
 def size(nbytes: float) -> str:
@@ -77,4 +86,4 @@ def describe_shortage(
         f"{card} would need at least {size(need.least())}, and has {size(room)} free"
         for card, need, room in zip(cards, totals, rooms, strict=True)
     )
-    return f"{name} does not fit. It needs {needs}.\n{by_card}."
+    return f"{does_not_fit(name)} It needs {needs}.\n{by_card}."

@@ -3,13 +3,9 @@
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from anyreduce._torch.table import SAVED_TENSOR_HOOKS
-
-_SHOWS_HOOKS = SAVED_TENSOR_HOOKS.applies
 positions = itertools.count()  # Callbacks that share a pass run in the order of theirs.
 
 
@@ -19,9 +15,13 @@ def is_in_backward() -> bool:
 
 def can_hook_saved_tensors() -> bool:
     """Whether new hooks are allowed, and would replace none of the program's."""
-    autograd: Any = torch._C._autograd
-    is_taken = _SHOWS_HOOKS and autograd._top_saved_tensors_default_hooks(False)
-    return not is_taken and autograd._saved_tensors_hooks_is_enabled()
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            pass  # That raises if none is allowed.
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):  # This, if there are some.
+            return True
+    except RuntimeError:
+        return False
 
 
 def is_whole_pass() -> bool:

@@ -123,10 +123,8 @@ SERVED_ALONE = [
 OUR_AVERAGING = [Patch("torchmetrics:Metric", "sync", "torchmetrics would not sum the ranks")]
 _CHECKPOINT, _RECOMPUTE = "torch.utils.checkpoint", "To recompute with every card's random state"
 _NON_REENTRANT = "_checkpoint_without_reentrant_generator"
-SAVED_TENSOR_HOOKS = Name(
-    f"{_C}._autograd", "_top_saved_tensors_default_hooks", "The program's come first", since="2.8"
-)
 SPLIT = [
+    Patch("torch.autograd:Function", "apply", "To bring its operands to one card"),
     Patch(f"{_CHECKPOINT}:CheckpointFunction", "forward", _RECOMPUTE, takes="ctx run_function"),
     Patch(_CHECKPOINT, _NON_REENTRANT, _RECOMPUTE, takes="fn preserve_rng_state", before="2.14"),
     Patch(
@@ -136,8 +134,7 @@ SPLIT = [
         takes="fn preserve_rng_state",
         since="2.14",
     ),
-    SAVED_TENSOR_HOOKS,
-    Name(f"{_C}._autograd", "_saved_tensors_hooks_is_enabled", "torch.func allows none"),
+    Patch(f"{_CHECKPOINT}:_checkpoint_hook", "__init__", "Two cards' threads would both recompute"),
     Name("torch.overrides", "_get_current_function_mode", "Whether our mode can step aside"),
     Name(
         "torch.nn:Module", "_apply", "Set on a split model's modules, so that to() keeps the split"

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import logging
 
 import torch
 from torch import nn
@@ -194,6 +195,13 @@ def train(model, batch, steps=3):
 
 def on_host(tensors):
     return {key: each.detach().cpu() for key, each in tensors.items()}
+
+
+def logged():
+    records = []
+    (handler := logging.Handler()).emit = lambda record: records.append(record.getMessage())
+    logging.getLogger("anyreduce").addHandler(handler)
+    return records
 
 
 def cards_of(model):

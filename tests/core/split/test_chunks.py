@@ -46,6 +46,7 @@ def accumulated(scores, labels):
 
 
 CLASS_WEIGHTS = torch.arange(1.0, WIDTH + 1, dtype=torch.float64)
+CLASS_WEIGHTS_MEAN = CLASS_WEIGHTS.mean()
 JOINED = {
     "a mean": lambda scores, _: scores.square().mean(),
     "of some rows": lambda scores, labels: scores[labels > 2].mean(),
@@ -55,6 +56,9 @@ JOINED = {
     "a sum": lambda *pair: functional.cross_entropy(*pair, reduction="sum"),
     "a root": lambda scores, _: functional.mse_loss(scores, scores.detach().cos()).sqrt(),
     "two terms": lambda s, y: nn.CrossEntropyLoss()(s, y) + 0.3 * s.abs().mean(),
+    "halved": lambda scores, _: 0.5 * scores.mean() + scores.exp().mean() / 3,
+    "a masked mean": lambda s, y: (s[:, 0] * (y > 2)).sum() / (y > 2).sum().clamp(min=1),
+    "times a constant tensor": lambda scores, _: scores.mean() * CLASS_WEIGHTS_MEAN,
     "in place": accumulated,
     "stacked": lambda s, y: torch.stack([s.mean(), s.exp().mean(), s.sin().mean()]),
     "rows": lambda s, y: (functional.cross_entropy(s, y, reduction="none"), s.flatten(), None, 3),
@@ -66,6 +70,8 @@ REFUSED = {
     "a maximum": lambda scores, _: {"top": scores.max()},
     "a Python number": lambda scores, _: (scores, scores.mean().item()),
     "rows that are not first": lambda scores, _: scores.T,
+    "as many layers as rows": lambda scores, _: torch.stack([scores] * 3),
+    "a mean for each feature": lambda scores, _: scores[:, :3].mean(0),
 }
 
 
@@ -93,6 +99,7 @@ def join_losses():
             found, expected = (score(each, rows, *arguments) for each in (split, whole))
             torch.testing.assert_close(found, expected, rtol=0, atol=1e-10, msg=name)
         for name, loss in REFUSED.items():
+            split = anyreduce.split(split, chunks=3)  # What one call has shown holds for the model.
             with pytest.raises(anyreduce.OptionError, match=r"cannot be joined.*\n.*chunks=1"):
                 pytest.fail(f"{name} gave {score(split, rows, loss)[0]}")
 
@@ -100,6 +107,68 @@ def join_losses():
 @pytest.mark.gpu
 def test_a_loss_is_joined_rightly_or_refused():
     on_two_cards(join_losses)
+
+
+class Keeping(nn.Sequential):
+    def forward(self, rows):
+        rows = super().forward(rows)
+        self[0].penalty = rows.square().mean()
+        return rows
+
+
+def keep_a_loss():
+    model = anyreduce.split(Keeping(*(Block() for _ in range(4))), chunks=2)
+    with pytest.raises(anyreduce.OptionError, match=r"attribute 0\.penalty keeps a loss"):
+        model(torch.ones(4, WIDTH))
+
+
+def test_a_loss_that_is_left_in_an_attribute_is_refused():
+    on_two_cards(keep_a_loss)
+
+
+class Head(nn.Linear):
+    def forward(self, rows):
+        return 0.5 * super().forward(rows).square().mean()
+
+
+def run_a_single_row_first():
+    model = nn.Sequential(*(Block() for _ in range(4)), Head(WIDTH, 2)).double()
+    rows = torch.randn(8, WIDTH, dtype=torch.float64)
+    expected = [model(rows[:count]).item() for count in (1, 8, 8)]
+    anyreduce.split(model, chunks=4)
+    sizes = []
+    model[0].register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    with torch.no_grad():
+        assert [model(rows[:count]).item() for count in (1, 8, 8)] == pytest.approx(expected)
+    return sizes
+
+
+def test_a_scaled_loss_is_tried_once_on_uneven_chunks_also_inside_a_layer():
+    assert on_two_cards(run_a_single_row_first) == [1, 2, 2, 4, 2, 2, 2, 2]
+
+
+class Normalized(LanguageModel):
+    """The start of a chunk writes a buffer that its end reads, on the same card."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, tokens, labels):
+        self.seen += 1
+        return super().forward(tokens, labels)["logits"] / self.seen
+
+
+def write_a_buffer():
+    model, batch = Normalized().double(), Normalized.batch(4)
+    twin = copy.deepcopy(model)
+    expected = torch.cat([twin(*(each[rows] for each in batch)) for rows in ([0, 1], [2, 3])])
+    torch.testing.assert_close(anyreduce.split(model, chunks=2)(*batch).cpu(), expected)
+
+
+@pytest.mark.gpu
+def test_chunks_take_turns_where_they_write_a_buffer():
+    on_two_cards(write_a_buffer)
 
 
 class Counting(nn.Sequential):

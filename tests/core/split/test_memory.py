@@ -1,7 +1,6 @@
 """The cards' memory adds up, and a model that cannot fit is refused."""
 
 import copy
-import logging
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 
 import anyreduce
 from anyreduce._split.sharing import Need, Row, by_memory, fullness
-from tests.core.split.models import Block, cards_of, on_host, on_two_cards
+from tests.core.split.models import Block, UNet, cards_of, logged, on_host, on_two_cards
 from tests.support.machines import Host
 
 MIB = 1 << 20
@@ -37,13 +36,6 @@ def fit(model, rows=2, optimizer=None, steps=3, device="cuda:0"):
 
 def peaks():
     return [torch.cuda.max_memory_allocated(card) for card in (0, 1)]
-
-
-def logged():
-    records = []
-    (handler := logging.Handler()).emit = lambda record: records.append(record.getMessage())
-    logging.getLogger("anyreduce").addHandler(handler)
-    return records
 
 
 def fill_the_cards():
@@ -158,6 +150,30 @@ def test_what_cannot_fit_is_refused_before_a_card_spills():
     assert "11.7 MiB for activations" in activations
     assert "activations take over" in far_more
     assert all("activation checkpointing" in each for each in (weights, state, activations))
+
+
+def slice_a_dataset():
+    dataset = torch.ones(5 * MIB // 32, 8, device=0)
+    model = anyreduce.split(stack(4, 8))
+    before = cards_of(model)
+    model(dataset[:4]).sum().backward()
+    assert cards_of(model) == before
+
+
+def test_a_batch_is_not_as_large_as_the_dataset_that_it_is_a_slice_of():
+    on_two_cards(slice_a_dataset, host=Host(2, memory="6MiB,3MiB"))
+
+
+def keep_an_average(is_copied):
+    model = anyreduce.split(UNet().double(), chunks=2)
+    before, _ = cards_of(model), is_copied and copy.deepcopy(model)
+    model(*model.batch()).sum().backward()
+    return cards_of(model) == before
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_layers_move_for_speed_unless_the_model_has_been_copied(is_copied):
+    assert on_two_cards(keep_an_average, is_copied) == is_copied
 
 
 def count_bytes(chunks):

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import anyreduce
-from tests.core.split.models import LanguageModel, compare, on_two_cards
-from tests.core.split.test_memory import logged
+from tests.core.split.models import LanguageModel, compare, logged, on_two_cards
 from tests.support.machines import Host
 
 

@@ -85,6 +85,83 @@ def test_checkpointing_across_the_cut_repeats_dropout_on_both_cards(chunks):
     on_two_cards(recompute, chunks)
 
 
+class Forking(nn.Sequential):
+    """Its checkpoint has a result on each card, so both cards' threads ask for it at once."""
+
+    def forward(self, rows):
+        def both(rows):
+            early = self[0](rows)
+            return early.sin(), super(Forking, self).forward(early)
+
+        return sum(checkpoint(both, rows, use_reentrant=False))
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, rows, weight):
+        ctx.save_for_backward(rows, weight)
+        return rows @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        rows, weight = ctx.saved_tensors
+        return gradient @ weight.T, rows.flatten(0, 1).T @ gradient.flatten(0, 1)
+
+
+class Fused(nn.Sequential):
+    """A custom Function and a write through an index, with operands from both cards."""
+
+    def forward(self, rows):
+        late, both = super().forward(rows), torch.stack([rows, rows])
+        both[late.isfinite().all().long()].add_(late)
+        return Product.apply(late, self[0].linear.weight) + both.prod(0)
+
+
+def compare_stack(kind):
+    model, batch = kind(*(Block() for _ in range(6))).double(), Translator.batch()
+    expected = train(copy.deepcopy(model).cuda(), [batch[0].cuda()], steps=10)
+    found = train(anyreduce.split(model), batch, steps=10)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("kind", [Forking, Fused])
+def test_code_with_a_backward_pass_of_its_own(kind):
+    on_two_cards(compare_stack, kind)
+
+
+def checkpoint_around_the_model():
+    model, found = nn.Sequential(*(Block() for _ in range(4))).double(), []
+    rows = torch.randn(8, 2, 8, dtype=torch.float64, device=0)
+    for each in copy.deepcopy(model).cuda(), anyreduce.split(model, chunks=4):
+        for _ in range(2):  # Two rows of two: the first call is cut unevenly, to tell them apart.
+            checkpoint(lambda x, m=each: m(x).sin().sum(), rows, use_reentrant=False).backward()
+        found.append([parameter.grad.cpu() for parameter in each.parameters()])
+    torch.testing.assert_close(*found, rtol=0, atol=1e-10)
+
+
+def test_a_checkpoint_around_the_model_cuts_its_batch_the_same_way_again():
+    on_two_cards(checkpoint_around_the_model)
+
+
+class Choosing(Block):
+    def forward(self, rows, others):
+        return super().forward(rows) + others[0]
+
+
+def change_what_a_layer_reaches():
+    model = anyreduce.split(nn.Sequential(*(Choosing() for _ in range(4))))
+    last, rows = model[-1], torch.ones(8, device=0)
+    with torch.no_grad():
+        expected = last(rows, [rows.to(1)])
+        torch.testing.assert_close(last(rows, [rows]), expected)
+        last.linear.weight = nn.Parameter(last.linear.weight.to(0))
+        torch.testing.assert_close(last(rows, [rows.to(1)]), expected)
+
+
+def test_a_layer_that_was_self_contained_may_later_reach_another_card():
+    on_two_cards(change_what_a_layer_reaches)
+
+
 def under_autocast():
     torch.manual_seed(0)
     model, batch, found = LanguageModel(reentrant=False), LanguageModel.batch(), []

@@ -10,11 +10,12 @@ import torch
 import torchmetrics
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import anyreduce
 from anyreduce_lightning import AnyReduceSplitStrategy
-from tests.core.split.models import Block, cards_of, on_host, on_two_cards
+from tests.core.split.models import Block, cards_of, logged, on_host, on_two_cards
 from tests.support.machines import Host
 from tests.support.processes import run
 
@@ -82,6 +83,42 @@ class Manual(Classifier):
         self.optimizers().zero_grad()
 
 
+class Distilling(Classifier):
+    """A checkpoint around a part, and a teacher that a hook averages."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.teacher = copy.deepcopy(self.trunk).requires_grad_(False)
+
+    def training_step(self, batch):
+        def distance(rows):
+            return functional.mse_loss(self.trunk(rows), self.teacher(rows.cos()))
+
+        return super().training_step(batch) + checkpoint(distance, batch[0], use_reentrant=False)
+
+    @torch.no_grad()
+    def on_train_batch_end(self, *_):
+        torch._foreach_lerp_(list(self.teacher.parameters()), list(self.trunk.parameters()), 0.1)
+
+
+class Unfreezing(L.pytorch.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.trunk)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.trunk, optimizer)
+
+
+class WithCallbacks(Classifier):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.head = nn.Sequential(nn.BatchNorm1d(8), self.head)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([each for each in self.parameters() if each.requires_grad], 0.01)
+
+
 def loader(width=8):
     generator = torch.Generator().manual_seed(0)
     rows = torch.randn(18, width, generator=generator)
@@ -113,7 +150,7 @@ def compare(strategy, tolerance, options):
     options = {"precision": "64-true", "enable_checkpointing": False} | options
     expected, found = whole_job("auto", 1, **options), whole_job(strategy, 2, **options)
     torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
-    assert set(cards_of(Classifier.load_from_checkpoint("first.ckpt"))) == {None}
+    assert {each.device.type for each in torch.load("first.ckpt")["state_dict"].values()} == {"cpu"}
 
 
 CLIPPED = {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2}
@@ -121,6 +158,7 @@ JOBS = {
     "clipped and accumulated": ("anyreduce_split", 1e-10, CLIPPED),
     "in chunks": (AnyReduceSplitStrategy(shares=(1, 2), chunks=3), 1e-10, CLIPPED),
     "mixed precision": ("anyreduce_split", 2e-3, {"precision": "16-mixed", **CLIPPED}),
+    "a teacher": ("anyreduce_split", 1e-10, {"kind": Distilling}),
     "manual": ("anyreduce_split", 1e-10, {"kind": Manual, "optimizer": "Adagrad"}),
 }
 
@@ -130,6 +168,55 @@ JOBS = {
 @pytest.mark.parametrize("job", JOBS)
 def test_fit_resume_validate_and_predict_give_one_cards_result(job):
     on_two_cards(compare, *JOBS[job])
+
+
+def use_stock_callbacks():
+    for make in Unfreezing, lambda: L.pytorch.callbacks.StochasticWeightAveraging(0.01, 1):
+        found = []
+        for strategy, devices in ("auto", 1), ("anyreduce_split", 2):
+            torch.manual_seed(0)
+            options = {"max_epochs": 3, "precision": "64-true", "callbacks": make(), **QUIET}
+            trainer = L.Trainer(strategy=strategy, devices=devices, **options)
+            trainer.fit(model := WithCallbacks(), loader())
+            found.append(model.state_dict())
+        torch.testing.assert_close(*found, rtol=0, atol=1e-10)
+
+
+def test_callbacks_that_compare_and_replace_weights():
+    on_two_cards(use_stock_callbacks)
+
+
+def ask_for_chunks(depth):
+    messages = logged()
+    trainer = L.Trainer(strategy=AnyReduceSplitStrategy(chunks=2), max_steps=1, **QUIET)
+    trainer.fit(Classifier(depth=depth), loader())
+    return any("`chunks` has had no effect" in each for each in messages)
+
+
+@pytest.mark.parametrize(("depth", "is_noted"), [(1, True), (8, False)])
+def test_it_says_when_no_call_of_a_step_can_be_cut(depth, is_noted):
+    assert on_two_cards(ask_for_chunks, depth) == is_noted
+
+
+class Tunable(Classifier):
+    batch_size = 2
+
+    def train_dataloader(self):
+        data = TensorDataset(torch.ones(9000, 64), torch.zeros(9000).long())
+        return DataLoader(data, self.batch_size)
+
+    val_dataloader = train_dataloader
+
+
+def find_a_batch_size():
+    trainer = L.Trainer(strategy="anyreduce_split", **QUIET)
+    tuner = L.pytorch.tuner.Tuner(trainer)
+    return tuner.scale_batch_size(Tunable(width=64), steps_per_trial=1, init_val=256)
+
+
+def test_the_tuner_finds_a_batch_size_also_where_a_full_card_would_spill():
+    host = Host(2, memory="4MiB", when_full="spills")
+    assert on_two_cards(find_a_batch_size, host=host) == 1024
 
 
 def fit_a_large_model():
