@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from tests.support.machines import Host
-from tests.support.processes import ROOT, Job, run_ranks
+from tests.support.processes import ROOT, Job, run, run_ranks
 
 PAGES = {path.stem: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 # What a page leaves to its reader.
@@ -52,6 +52,7 @@ PROGRAMS = {
     "rllib": (RAY_CLUSTER + QUICK_PPO, "assert (len(results), results.num_errors) == (2, 0)"),
     "troubleshooting": (PLAIN_MODEL, "assert list(weights) == ['weight', 'bias']"),
 }
+SPLITS = re.compile(r"anyreduce[._]split")
 START_RAY = ("lightning", "rllib")
 OTHERS_PROGRAMS = {"accelerate", "gui.bat", "torchrun", "yolo"}
 
@@ -61,11 +62,12 @@ def blocks(page, *languages):
     return [(language, text) for language, text in found if not languages or language in languages]
 
 
-def program(page):
-    """A page's blocks in order, with each diff applied."""
+def program(page, *, splits=False):
+    """A page's blocks in order, with each diff applied. Those that split a model need GPUs."""
     return "\n".join(
         re.sub(r"^(-.*\n|[+ ])", "", text, flags=re.M) if language == "diff" else text
         for language, text in blocks(page, "python", "diff")
+        if bool(SPLITS.search(text)) == splits
     )
 
 
@@ -103,7 +105,7 @@ def test_a_pages_python_runs(page):
 
 
 def run_the_page_on_sharding():
-    lightning, plain = (text for _, text in blocks("sharding", "python"))
+    lightning, plain = (text for _, text in blocks("sharding", "python") if not SPLITS.search(text))
     names = {}
     exec(plain, names)  # First, since Lightning leaves its group open.
     exec(f"{LIGHTNING_MODEL}\nfrom torch.nn import Linear as Block\n{lightning}", names)
@@ -113,6 +115,21 @@ def run_the_page_on_sharding():
 def test_the_page_on_sharding_runs():
     host = Host(2, nccl="absent")
     assert run_ranks(run_the_page_on_sharding, 2, host=host) == [(True, "shm")] * 2
+
+
+def run_what_splits():
+    names = {}
+    exec(f"{LIGHTNING_MODEL}\nfrom tests.core.split.models import ResNet as Net", names)
+    found, names["model"] = [], names["Net"]()
+    for page in "README", "sharding":
+        exec(program(page, splits=True), names)
+        found.append({each.device.index for each in names["model"].parameters()})
+    return found, names["trainer"].state.finished
+
+
+def test_the_blocks_that_split_a_model_run():
+    assert {page for page in PAGES if program(page, splits=True)} == {"README", "sharding"}
+    assert run(run_what_splits, host=Host(2)) == ([{0, 1}] * 2, True)
 
 
 def test_the_yaml_trains_through_lightning_cli():
