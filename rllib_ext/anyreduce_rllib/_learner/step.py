@@ -18,6 +18,7 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.utils.metrics import DIFF_NUM_GRAD_UPDATES_VS_SAMPLER_POLICY as OFF_POLICYNESS
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
+from torch.optim.adam import adam
 from typing_extensions import override
 
 from anyreduce._adapter import count, log, replace
@@ -28,6 +29,8 @@ from anyreduce_rllib._learner.modules import Gradients, parameters_of
 from anyreduce_rllib._learner.schedules import make_missing_schedulers
 
 _INFINITE_NORM = 1e9  # What stock takes a norm that overflowed to be.
+_TOY_SETTINGS: dict[str, Any] = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
+_TOY_SETTINGS |= {"weight_decay": 0, "amsgrad": False, "maximize": False}
 # Whoever has set one of these has chosen an implementation of Adam.
 _CHOICES = ("fused", "foreach")
 _NEEDS_ANOTHER = ("capturable", "differentiable")
@@ -235,11 +238,12 @@ def _fused(optimizers: Iterable[Optimizer]) -> Iterator[None]:
 
 def _prove_fused(paths: FastPaths) -> None:
     def stepped(fused: bool | None) -> Tensor:
-        weights = torch.linspace(-1, 1, 9, device=paths.device, requires_grad=True)
-        optimizer = Adam([weights], lr=0.1, fused=fused)
+        """With the function beneath Adam, since the user's global hooks would see an optimizer."""
+        weights = torch.linspace(-1, 1, 9, device=paths.device)
+        moments = [torch.zeros_like(weights)], [torch.zeros_like(weights)]
+        steps = [torch.zeros((), device=paths.device if fused else "cpu")]
         for _ in range(2):
-            weights.grad = weights.detach().cos()
-            optimizer.step()
+            adam([weights], [weights.cos()], *moments, [], steps, fused=fused, **_TOY_SETTINGS)
         return weights
 
     require_alike(lambda: stepped(fused=True), lambda: stepped(fused=None))

@@ -10,6 +10,7 @@ from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPP
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.utils.minibatch_utils import MiniBatchCyclicIterator
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tests.rllib.fast.jobs import SEEN, KeepsEpisodes
 
@@ -142,7 +143,13 @@ def replace_a_method(algorithm):
     head._forward = types.MethodType(cooler, head)
 
 
+@functools.cache
+def hook_every_optimizer():
+    register_optimizer_step_pre_hook(lambda optimizer, *_: note("stepped", len(optimizer.state)))
+
+
 def hook_a_gradient(algorithm):
+    hook_every_optimizer()
     weight = algorithm.learner_group._learner.module[MODULE].pi.net.mlp[0].weight
     weight.register_hook(lambda gradient: note("hooked", gradient) or gradient * 3)
 
