@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from anyreduce._errors import OptionError
 from anyreduce._log import note_once
-from anyreduce._split.losses import CannotJoin, Losses, evaluate
+from anyreduce._split.losses import CannotJoin, Losses, evaluate, may_lack_rows
 from anyreduce._split.structures import map_tensors, members_of, tensors_in, with_members
 
 _PLAIN = type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device, slice
@@ -37,24 +37,25 @@ class Batch:
             count = 1
         self.sizes = [rows // count + (number < rows % count) for number in range(count)]
 
-    def __iter__(self) -> Iterator[Chunk]:
+    def chunks(self, *, is_proven: bool) -> Iterator[Chunk]:
         start = 0
         for rows in self.sizes:
             cut = functools.cache(functools.partial(self._cut, start, rows))
-            yield Chunk(rows, map_tensors(cut, self._inputs), Losses(self._shared))
+            losses = Losses(rows, self._shared, is_proven=is_proven)
+            yield Chunk(rows, map_tensors(cut, self._inputs), losses)
             start += rows
 
     @property
     def is_uneven(self) -> bool:
         return len(set(self.sizes)) > 1
 
-    def make_uneven(self) -> None:
+    def make_uneven(self, fewest_rows: int) -> None:
         """After the first chunk, cut the rest so that what depends on a chunk's size shows."""
         rows = self.sizes[0]
         if len(self.sizes) > 2:
             self.sizes[-2:] = [2 * rows]
-        elif rows > 3:  # BatchNorm needs two rows.
-            self.sizes[1:] = rows - 2, 2
+        elif rows >= 2 * fewest_rows:
+            self.sizes[1:] = rows - fewest_rows, fewest_rows
 
     def _cut(self, start: int, rows: int, tensor: Tensor) -> Tensor:
         has_rows = tensor.shape[:1] == (self._rows,) and not isinstance(tensor, nn.Parameter)
@@ -63,9 +64,8 @@ class Batch:
 
 def is_doubtful(output: object, chunk: Chunk) -> bool:
     """Whether chunks of one size might be joined wrongly, and with no error."""
-    shapes = (each.shape for each in tensors_in(output) if each.dim())
-    may_lack_rows = (len(s) == 1 or s[0] != chunk.rows or chunk.rows in s[1:] for s in shapes)
-    return chunk.losses.has_factors or any(may_lack_rows)
+    tensors = (each for each in tensors_in(output) if each.dim())
+    return chunk.losses.is_doubtful or any(may_lack_rows(each, chunk.rows) for each in tensors)
 
 
 @contextlib.contextmanager
@@ -120,7 +120,8 @@ def _join_tensors(pieces: Sequence[Tensor], chunks: Sequence[Chunk], path: str) 
             raise _refusal(
                 path,
                 "is one number for a chunk, and it is not known how such numbers add up. Those "
-                "from mean(), from torch's loss functions and from a ratio of sums can be joined",
+                "from a mean over rows, as in torch's loss functions, or from a ratio of two sums "
+                "over rows can be joined",
             ) from None
     per_row = {(len(piece) / chunk.rows, piece.shape[1:]) for piece, chunk in pairs}
     if len(per_row) > 1 or len(pieces[0]) % chunks[0].rows:

@@ -43,8 +43,9 @@ class _Growth(enum.IntEnum):
 @dataclasses.dataclass(frozen=True)
 class _Reduced:
     value: Tensor
-    count: Any  # Of the terms in a mean, as a tensor or a number.
+    count: Any  # Of its terms: a number, or a tensor if only labelled ones count.
     growth: _Growth = _Growth.NONE
+    rows: int = 0  # The chunk's, in a call that is to show whether its terms belong to rows.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,12 +60,13 @@ class Losses:
     """The formulas of one chunk's results.
 
     Attributes:
-        has_factors: Whether one is scaled by a number, which may have come from the chunk's size.
+        is_doubtful: Whether one may be joined wrongly unless the chunks differ in size. A factor
+            may have come from the chunk's size, or a reduction may be over something with no rows.
     """
 
-    def __init__(self, shared: Sequence[object]) -> None:
+    def __init__(self, rows: int, shared: Sequence[object], *, is_proven: bool) -> None:
         """`shared` has the inputs that every chunk gets whole."""
-        self.has_factors = False
+        self.is_doubtful, self._rows, self._is_proven = False, rows, is_proven
         self._shared = {each for each in shared if isinstance(each, Tensor | Real)}
         self._formulas: dict[Tensor, _Reduced | _Computed] = {}
 
@@ -85,6 +87,9 @@ class Losses:
             formula = _Reduced(result.clone(), operands[0].numel(), growth)
         elif not result.dim() and function is getattr(functional, name, None):
             formula = _reduced(name, function, args, kwargs, result)
+        if isinstance(formula, _Reduced) and isinstance(formula.count, int) and not self._is_proven:
+            formula = dataclasses.replace(formula, rows=self._rows)
+            self.is_doubtful |= bool(formula.growth) or may_lack_rows(operands[0], self._rows)
         if formula:
             self._formulas[result] = formula
         else:
@@ -104,16 +109,20 @@ class Losses:
         growths = [each.growth if each else _Growth.NONE for each in formulas]
         is_ratio = "div" in name and len(growths) == 2 and all(growths)
         growth = _Growth.NONE if is_ratio else max(growths, default=_Growth.NONE)
-        is_scaled = any(part in name for part in _SCALING) and any(
-            isinstance(each, Real) and each not in self._shared for each in args
-        )
+        scales = any(part in name for part in _SCALING)
+        factors = {each for each in args if scales and isinstance(each, Real)}
         # A sum over len(rows) would be joined wrongly, and chunks of one row cannot show that.
-        if is_scaled and growth is _Growth.SUM:
+        if factors - self._shared and growth is _Growth.SUM:
             growth = _Growth.UNKNOWN
-        self.has_factors |= is_scaled
+        self.is_doubtful |= bool(factors)
         if name in ("rand_like", "randn_like", "dropout"):
             return None
         return _Computed(function, named(args), {k: named(v) for k, v in kwargs.items()}, growth)
+
+
+def may_lack_rows(tensor: Tensor, rows: int) -> bool:
+    """Whether its shape leaves in doubt that its first dimension is the chunk's."""
+    return tensor.dim() == 1 or tensor.shape[:1] != (rows,) or rows in tensor.shape[1:]
 
 
 def evaluate(formulas: Sequence[Any]) -> Any:
@@ -138,6 +147,11 @@ def evaluate(formulas: Sequence[Any]) -> Any:
 
 def _combined(parts: Sequence[_Reduced]) -> Tensor:
     values = torch.stack([part.value for part in parts])
+    # Terms that belong to rows are more in a larger chunk. Others must be the same for each.
+    if parts[0].rows and len({part.count for part in parts}) == 1:
+        is_uneven = len({part.rows for part in parts}) > 1
+        if parts[0].growth or (is_uneven and not values.eq(values[0]).all()):
+            raise CannotJoin
     if parts[0].growth:
         return values.sum().to(values.dtype)
     wide = torch.promote_types(values.dtype, torch.float32)
@@ -155,7 +169,8 @@ def _reduced(name: str, function: Any, args: Any, kwargs: Any, result: Tensor) -
     if given.get("size_average") is not None or given.get("reduce") is not None:
         return None
     if reduction == "sum":
-        return _Reduced(result.clone(), 0, _Growth.SUM if name in _BY_LABEL else _Growth.UNKNOWN)
+        how = (None, _Growth.SUM) if name in _BY_LABEL else (scores.numel(), _Growth.UNKNOWN)
+        return _Reduced(result.clone(), *how)
     if name in _BY_ELEMENT or given["target"].is_floating_point():
         divides_by_weight = weight is not None and "entropy" not in name
         return None if divides_by_weight else _Reduced(result.clone(), scores.numel())

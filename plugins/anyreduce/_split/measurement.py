@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from anyreduce._split.layers import Layer, bytes_of
 from anyreduce._split.operators import PRODUCTS, weight_among
 from anyreduce._split.sharing import Need
 from anyreduce._torch.autograd import after_backward, is_in_backward, is_whole_pass, positions
+
+_MOST_VIEWS = 4  # A smaller part of a storage is not worth offloading the whole for.
 
 
 class _Storage(NamedTuple):
@@ -29,13 +31,15 @@ class _Storage(NamedTuple):
 class _Saved:
     """A tensor that autograd has saved for the backward pass."""
 
-    tensor: Tensor  # Or its copy on the host.
-    device: torch.device
+    tensor: Tensor  # Or its whole storage, on the host.
     version: int
+    device: torch.device
     layer: Layer | None
     entry: int
     number: int = dataclasses.field(default_factory=itertools.count().__next__)
     storage: _Storage | None = None  # None for a weight.
+    size: int = 0
+    geometry: tuple[Any, ...] = ()  # Within that storage. Attention's kernels need its strides.
     is_used: bool = False
 
 
@@ -50,17 +54,21 @@ class Measurement:
         self,
         limits: Mapping[torch.device, float],
         on_overflow: Callable[[int], None],
+        on_backward: Callable[["Measurement"], None],
         on_end: Callable[["Measurement"], None],
     ) -> None:
         """
         Args:
             limits: Once torch has allocated this much on a card, activations go to the host.
             on_overflow: Told how many bytes of one forward pass have gone there.
+            on_backward: Called as a backward pass begins.
             on_end: Called after each backward pass.
         """
         self.needs: dict[Layer | None, Need] = collections.defaultdict(Need)
         self.autocast: torch.dtype | None = None
         self._limits, self._on_overflow, self._on_end = limits, on_overflow, on_end
+        self._on_backward = on_backward
+        self._offloaded = weakref.WeakValueDictionary[object, Tensor]()
         self._layer: Layer | None = None
         self._saved = weakref.WeakSet[_Saved]()
         self._entry = self._on_host = 0
@@ -91,8 +99,10 @@ class Measurement:
         self.needs[self._owner(result)] += Need(work=work)
 
     def note_outputs(self, outputs: Sequence[Tensor]) -> None:
-        """A loss is computed from these, on the first card."""
-        self.needs[None] += Need(largest=max((bytes_of([each]) for each in outputs), default=0))
+        """Unless there is a loss among these, one is computed from them on the first card."""
+        if outputs and all(each.dim() for each in outputs):
+            size = max(each.numel() * max(each.element_size(), 4) for each in outputs)
+            self.needs[None] += Need(largest=size, outputs=size)
 
     def can_move_layers(self) -> bool:
         """Whether the pass that has ended was the last to need the weights where they are."""
@@ -105,19 +115,29 @@ class Measurement:
 
     def _pack(self, tensor: Tensor) -> _Saved:
         card, kept = tensor.device, tensor.detach()
-        saved = _Saved(kept, card, kept._version, self._owner(tensor), self._entry)
-        is_dense = type(tensor) is Tensor and tensor.layout is torch.strided
-        if card in self._limits and is_dense and weight_among([tensor], dimensions=0) is None:
+        saved = _Saved(kept, kept._version, card, self._owner(tensor), self._entry)
+        is_plain = (
+            type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+        )
+        if card in self._limits and is_plain and weight_among([tensor], dimensions=0) is None:
             # A weak reference tells storages apart even after one's address has been used again.
-            storage = tensor.untyped_storage()
+            storage, saved.size = tensor.untyped_storage(), bytes_of([tensor])
             saved.storage = _Storage(StorageWeakRef(storage), storage.nbytes())
-            if torch.cuda.memory_allocated(card) > self._limits[card]:
-                self._on_host += min(bytes_of([tensor]), storage.nbytes())
-                self._on_overflow(self._on_host)
-                saved.tensor = kept.cpu()
-                saved.version = saved.tensor._version
+            is_full = torch.cuda.memory_allocated(card) > self._limits[card]
+            if is_full and storage.nbytes() <= _MOST_VIEWS * saved.size and not tensor.is_conj():
+                self._offload(saved, storage.nbytes())
         self._saved.add(saved)
         return saved
+
+    def _offload(self, saved: _Saved, nbytes: int) -> None:
+        tensor, key = saved.tensor, (saved.storage, saved.version, saved.tensor.dtype)
+        if (on_host := self._offloaded.get(key)) is None:
+            self._on_host += nbytes
+            self._on_overflow(self._on_host)
+            whole = tensor.as_strided([nbytes // tensor.element_size()], [1], 0)
+            on_host = self._offloaded[key] = whole.cpu()
+        saved.geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+        saved.tensor, saved.version = on_host, on_host._version
 
     def _unpack(self, saved: _Saved) -> Tensor:
         if saved.tensor._version != saved.version:  # With hooks, torch leaves this check out.
@@ -131,7 +151,8 @@ class Measurement:
             saved.is_used, self._is_whole_pass = True, is_whole_pass()
             self._entries_used.add(saved.entry)
             after_backward(self._position, lambda: self._on_end(self))
-        return saved.tensor.to(saved.device)
+        tensor = saved.tensor.to(saved.device)
+        return tensor.as_strided(*saved.geometry) if saved.geometry else tensor
 
     def _tally(self) -> None:
         """Count what is saved as a backward pass begins."""
@@ -145,8 +166,9 @@ class Measurement:
         sizes: dict[Layer | None, list[int]] = collections.defaultdict(list)
         for storage, alike in views.items():
             # A batch may be a slice of a whole dataset.
-            size = min(storage.size, bytes_of(each.tensor for each in alike))
+            size = min(storage.size, sum(each.size for each in alike))
             sizes[min(alike, key=lambda each: each.number).layer].append(size)
         for layer, found in sizes.items():
             more = max(sum(found) - self.needs[layer].activations, 0)
             self.needs[layer] += Need(activations=more, largest=max(found))
+        self._on_backward(self)

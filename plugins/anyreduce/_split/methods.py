@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from anyreduce._log import add_advice, note_once
 from anyreduce._split import chunks
 from anyreduce._split.call import Call, Site, this_thread
-from anyreduce._split.layers import tensors_of
+from anyreduce._split.layers import has_batch_norm, tensors_of
 from anyreduce._split.measurement import Measurement
 from anyreduce._split.pipeline import Pipeline
 from anyreduce._split.planner import Planner
@@ -160,17 +160,18 @@ class Forward(_Method):
         self, batch: chunks.Batch, kind: object, measurement: Measurement | None
     ) -> Any:
         first, pieces, outputs = self.split.first, list[chunks.Chunk](), list[object]()
-        is_open = kind not in this_thread.proven_calls and not batch.is_uneven
+        is_proven = kind in this_thread.proven_calls
+        is_open = not (is_proven or batch.is_uneven)
         buffers, self.split.has_cut = _stamps_of_buffers(self.module, first), True
         with contextlib.ExitStack() as afterwards:
             if measurement:
                 afterwards.enter_context(chunks.refusing_kept_losses(self.module))
-            for piece in batch:
+            for piece in batch.chunks(is_proven=is_proven):
                 afterwards.callback((pipeline := Pipeline(first)).finish)
                 with (call := Call(first, measurement, pipeline, piece.losses)).running():
                     outputs.append(self._run(call, piece.inputs))
                 if is_open and not pieces and chunks.is_doubtful(outputs[0], piece):
-                    batch.make_uneven()
+                    batch.make_uneven(fewest_rows=2 if has_batch_norm(self.module) else 1)
                 pieces.append(piece)
                 if pipeline.has_returned and buffers != _stamps_of_buffers(self.module, first):
                     pipeline.finish()  # The next chunk may write what this one has yet to read.

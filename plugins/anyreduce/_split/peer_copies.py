@@ -76,9 +76,8 @@ def _copy_through_host() -> object:
     """For the whole process: clipping, loss scaling and the user's code copy between cards too."""
 
     def copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor | None:
-        if not isinstance(
-            source, Tensor
-        ):  # torch has unwrapped a number, and will not take it back.
+        # torch has unwrapped a number, and will not take it back.
+        if not isinstance(source, Tensor):
             return target.copy_(torch.tensor(source, dtype=cast(Any, type(source)), device="cpu"))
         if target.is_cuda and source.is_cuda and source.device != target.device:
             return target.copy_(source.cpu())

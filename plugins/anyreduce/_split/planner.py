@@ -1,7 +1,6 @@
 """Decides which card has each layer: at first from the weights, and then from a real step."""
 
 import gc
-import itertools
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -16,55 +15,51 @@ from anyreduce._split.layers import Layer, bytes_of, share_out_tensors
 from anyreduce._split.measurement import Measurement
 from anyreduce._split.optimizers import Optimizers
 from anyreduce._split.options import SplitOptions
-from anyreduce._split.sharing import (
-    COMFORTABLE,
-    Need,
-    Row,
-    by_memory,
-    by_speed,
-    fullness,
-    step_time,
-)
+from anyreduce._split.plans import Needs, Plan, Problem
+from anyreduce._split.sharing import Need, fullness
 from anyreduce._torch.autograd import can_hook_saved_tensors
 
 _MEASURE_AGAIN = 1.25  # Once inputs, or the trainable weights, have grown this much.
-_WORTH_MOVING = 0.95  # Of a step's time.
 _OFFLOAD_FROM = 0.75  # Of the memory that gradients leave, while a step is measured.
-
-Plan = dict[Layer, int]  # The place of each layer's card.
-Move = Callable[[WeakIdKeyDictionary], None]
+_MOST_WAITS = 8  # Backward passes, for one after which layers can move.
 
 
 class Planner:
+    """Watches one model's steps, and moves its layers.
+
+    Attributes:
+        has_copies: Whether the model has been deep-copied, as for an average of its weights.
+    """
+
     def __init__(
         self,
         model: nn.Module,
         layers: Sequence[Layer],
         cards: tuple[torch.device, ...],
         options: SplitOptions,
-        move: Move,
+        move: Callable[[WeakIdKeyDictionary], None],
     ) -> None:
         """`move` is given each tensor's card, once the layers have theirs."""
+        self.has_copies = False
         self._model, self._name = weakref.ref(model), type(model).__name__
         self._layers, self._cards, self._options, self._move = layers, cards, options, move
-        self._order, self._plan = list(layers), Plan()
+        self._order, self._plan, self._rooms = list(layers), Plan(), list[int]()
         self._parameters = [weakref.ref(each) for each in model.parameters()]
         floats = (each.dtype for each in model.parameters() if each.is_floating_point())
         self._dtype = next(floats, torch.float32)
-        self._measured: dict[Layer | None, Need] = {}
+        self._measured: Needs = {}
         self._measurement: Measurement | None = None
         self._largest: dict[object, int] = {}
-        self._rooms: list[int] = []
-        self.has_copies = False  # Such as an average of the weights, which must stay beside them.
+        self._waits = 0
 
     def start(self, install: Callable[[], None]) -> None:
         """Make the first plan, or raise. Call `install`, and then move the layers."""
         optimizers = self._survey()
-        needs = self._needs(optimizers, guess=True)
-        plan = self._choose(needs, self._require_fit(optimizers))
+        problem = self._problem(optimizers, {})
+        plan = self._solve(problem)
         install()
         self._apply(plan, optimizers)
-        self._announce(needs, f"{self._name} is split over {count(len(self._cards), 'GPU')}")
+        self._announce(problem, f"{self._name} is split over {count(len(self._cards), 'GPU')}")
 
     def measurement_for(self, entry: object, inputs: Sequence[Tensor]) -> Measurement | None:
         """Return what is to measure this call, if it may need more than any before it."""
@@ -85,53 +80,49 @@ class Planner:
         self._measurement, self._largest = None, {}
 
     def _begin_measurement(self) -> Measurement:
-        optimizers = self._survey()
-        self._require_fit(optimizers, measured={})
-        limits = {}
+        self._survey()
+        limits, self._waits = {}, 0
         for card in self._cards:
             own = (t for layer in self._layers if layer.card == card for t in layer.tensors())
             gradients = bytes_of(each for each in own if each.requires_grad and each.grad is None)
             spare = _OFFLOAD_FROM * (free_bytes(card) - gradients)
             limits[card] = torch.cuda.memory_allocated(card) + spare
-        return Measurement(limits, self._refuse_overflow, self._end_measurement)
+        return Measurement(limits, self._refuse_overflow, self._check_fit, self._end_measurement)
 
     def _refuse_overflow(self, on_host: int) -> None:
         """Stop before a batch that is far too large has filled the host's memory too."""
         if on_host > sum(self._rooms):
-            raise reports.DoesNotFit(
-                f"{reports.does_not_fit(self._name)} This batch's activations take over "
-                f"{reports.size(on_host)}, and the GPUs have {reports.size(sum(self._rooms))} "
-                f"free.\n{reports.WHAT_TO_TRY}"
-            )
+            raise reports.too_many_activations(self._name, on_host, sum(self._rooms))
+
+    def _check_fit(self, measurement: Measurement) -> None:
+        """As a backward pass begins, and so before the gradients and the state are made."""
+        if measurement is not self._measurement:
+            return
+        if not self._options.shares:
+            self._reorder([layer for layer in measurement.needs if layer])
+        self._solve(self._problem(Optimizers(), measurement.needs), only_fit=True)
 
     def _end_measurement(self, measurement: Measurement) -> None:
         if measurement is not self._measurement:
             return
         is_first, optimizers = not self._measured, Optimizers()
         self._measurement, self._dtype = None, measurement.autocast or self._dtype
-        measured = {
-            key: need for key, need in measurement.needs.items() if key in {*self._plan, None}
-        }
-        if not self._options.shares:
-            self._reorder([layer for layer in measured if layer])
-        try:
-            fitting = self._require_fit(optimizers, measured)
-        except reports.DoesNotFit:
-            self.abandon_measurement()
-            raise
-        for key, need in measured.items():
-            self._measured[key] = max(need, self._measured.get(key, Need()), key=Need.likely)
-        needs = self._needs(optimizers, guess=True)
-        plan = self._choose(needs, fitting)
-        if not self._is_worth_moving(needs, plan):
+        measured = dict(self._measured)
+        for key, need in measurement.needs.items():
+            measured[key] = max(need, measured.get(key, Need()), key=Need.likely)
+        problem = self._problem(optimizers, measurement.needs, measured)
+        plan, self._measured = self._solve(problem), measured
+        if not problem.is_worth_moving(self._plan, plan, for_speed=not self.has_copies):
             if is_first:
-                self._announce(needs, f"{self._name}'s first step has been measured")
+                self._announce(problem, f"{self._name}'s first step has been measured")
         elif measurement.can_move_layers():
             self._apply(plan, optimizers)
-            moved = f"some of {self._name}'s layers have moved. To keep them fixed, give `shares`."
-            self._announce(needs, moved)
+            self._announce(problem, f"layers of {self._name} have moved. `shares` keeps them fixed")
+        elif self._waits < _MOST_WAITS:
+            self._measurement, self._waits = measurement, self._waits + 1
         else:
-            self._measurement = measurement
+            reason = "cannot move to a better plan, since a graph is always kept. Give `shares`"
+            self._announce(problem, f"layers of {self._name} {reason}")
 
     def _reorder(self, ran: Sequence[Layer]) -> None:
         """Put the layers that ran in that order. Each other one stays behind its neighbour."""
@@ -148,86 +139,38 @@ class Planner:
         self._rooms = [max(free_bytes(c) + optimizers.held_on(c, tensors), 0) for c in self._cards]
         return optimizers
 
-    def _needs(
-        self,
-        optimizers: Optimizers,
-        *,
-        guess: bool,
-        measured: dict[Layer | None, Need] | None = None,
-    ) -> dict[Layer | None, Need]:
-        measured = self._measured if measured is None else measured
-        needs: dict[Layer | None, Need] = {None: measured.get(None, Need())}
+    def _problem(self, optimizers: Optimizers, step: Needs, most: Needs | None = None) -> Problem:
+        """`step` is what this step needs, and `most` the most that any step has needed."""
+        most = most or step
+        certain: Needs = {None: step.get(None, Need())}
+        guessed: Needs = {None: most.get(None, Need())}
         for layer, tensors in share_out_tensors(self._layers).items():
-            is_lookup = isinstance(layer.reference(), nn.Embedding)
-            work = 0 if measured or is_lookup else sum(each.numel() for each in layer.tensors())
-            stored = (optimizers.need_of(each, guess=guess) for each in tensors)
-            needs[layer] = sum(stored, measured.get(layer, Need(work=work)))
-        return needs
+            module = layer.reference()
+            is_lookup = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            work = 0 if most or is_lookup else sum(each.numel() for each in layer.tensors())
+            certain[layer], guessed[layer] = (
+                step.get(layer, Need()),
+                most.get(layer, Need(work=work)),
+            )
+            is_reached = certain[layer].activations > 0 and not getattr(module, "sparse", False)
+            for each in tensors:
+                certain[layer] += optimizers.need_of(each, guess=False, is_reached=is_reached)
+                guessed[layer] += optimizers.need_of(each, guess=True)
+        chunks = self._options.chunks if len(self._cards) > 1 and not self._options.shares else 1
+        speeds = speeds_of(self._cards, self._dtype) if chunks > 1 else ()
+        return Problem(self._order, certain, guessed, self._rooms, chunks, speeds)
 
-    def _share(
-        self, needs: dict[Layer | None, Need], how: Callable[[Row], list[int]], *, pin: bool
-    ) -> Plan:
-        groups = {layer: needs[layer] for layer in self._order if not layer.leader}
-        for layer in self._order:
-            if layer.leader:
-                groups[layer.leader] += needs[layer]
-        pinned = [layer for layer in groups if pin and layer.is_wanted_first]
-        on_first = sum(map(groups.pop, pinned), needs[None])
-        plan = dict(zip(groups, how(Row(list(groups.values()), on_first)), strict=True))
-        return {layer: plan.get(layer.leader or layer, 0) for layer in self._layers}
-
-    def _totals(self, needs: dict[Layer | None, Need], plan: Plan) -> list[Need]:
-        row = Row([needs[layer] for layer in plan], needs[None])
-        return row.totals(list(plan.values()), len(self._cards))
-
-    def _choose(self, needs: dict[Layer | None, Need], fitting: Plan) -> Plan:
-        """Return the best plan. `fitting` is one that is not sure to overflow."""
-        rooms = self._rooms
-
-        def share(row: Row) -> list[int]:
-            if self._options.chunks > 1 and len(self._cards) > 1:
-                return by_speed(row, rooms, speeds_of(self._cards, self._dtype))
-            return by_memory(row, rooms)
-
-        def rank(plan: Plan) -> float:
-            return max(fullness(self._totals(needs, plan), rooms), COMFORTABLE)
-
-        if self._options.shares:
-            return fitting
-        best = min((self._share(needs, share, pin=pin) for pin in (True, False)), key=rank)
-        # Frozen weights may fit only if the guess of an optimizer is left out.
-        return best if fullness(self._totals(needs, best), rooms, _weights) <= 1 else fitting
-
-    def _require_fit(
-        self, optimizers: Optimizers, measured: dict[Layer | None, Need] | None = None
-    ) -> Plan:
-        """Return a plan that may fit. This raises if none can, so it counts no guess."""
-        needs, rooms = self._needs(optimizers, guess=False, measured=measured), self._rooms
+    def _solve(self, problem: Problem, *, only_fit: bool = False) -> Plan:
+        """Return the best plan, or with `only_fit` any that may fit. Raise if none can."""
         if shares := self._options.shares:
-            guessed = self._needs(optimizers, guess=True)
-            plan = self._plan or self._share(guessed, lambda row: by_memory(row, shares), pin=True)
+            plan = self._plan or problem.by_shares(shares)
         else:
-            plan = self._share(needs, lambda row: by_memory(row, rooms, Need.least), pin=False)
-        if fullness(totals := self._totals(needs, plan), rooms, Need.least) > 1:
-            shortage = reports.describe_shortage(self._name, self._cards, totals, rooms)
-            other_shares = "Leave out `shares`, to share by free memory. " if shares else ""
-            raise reports.DoesNotFit(f"{shortage}\n{other_shares}{reports.WHAT_TO_TRY}")
-        return plan
-
-    def _is_worth_moving(self, needs: dict[Layer | None, Need], plan: Plan) -> bool:
-        """Only for a real gain, since the user may have made copies of the weights by now."""
-        now, then = self._totals(needs, self._plan), self._totals(needs, plan)
-        if (full := fullness(now, self._rooms)) > COMFORTABLE:
-            return fullness(then, self._rooms) < full
-        if plan == self._plan or self.has_copies or (chunks := self._options.chunks) == 1:
-            return False
-        speeds = speeds_of(self._cards, self._dtype)
-        is_faster = step_time(then, speeds, chunks) < _WORTH_MOVING * step_time(now, speeds, chunks)
-        return is_faster or self._cuts(plan) < self._cuts(self._plan)
-
-    def _cuts(self, plan: Plan) -> int:
-        places = [plan[layer] for layer in self._order]
-        return sum(one != other for one, other in itertools.pairwise(places))
+            plan = problem.tightest(self._plan)
+        totals = problem.totals(plan, problem.certain)
+        if fullness(totals, self._rooms, Need.least) > 1:
+            self.abandon_measurement()
+            raise reports.shortage(self._name, self._cards, totals, self._rooms, bool(shares))
+        return plan if shares or only_fit else problem.best(otherwise=plan)
 
     def _apply(self, plan: Plan, optimizers: Optimizers) -> None:
         self._plan, homes = plan, WeakIdKeyDictionary()
@@ -239,16 +182,13 @@ class Planner:
                 homes.update({each: card for each in (tensor, tensor.grad) if each is not None})
         self._move(homes)
         torch.clear_autocast_cache()
+        torch.cuda.empty_cache()  # On Windows, no failed allocation would prompt torch to.
 
-    def _announce(self, needs: dict[Layer | None, Need], heading: str) -> None:
-        totals = self._totals(needs, self._plan)
+    def _announce(self, problem: Problem, heading: str) -> None:
+        totals = problem.totals(self._plan, problem.guessed)
         lines = reports.describe_cards(self._cards, self._order, totals, self._rooms)
         if not self._measured:
             lines.append("  That counts gradients and optimizer state, but no activations yet.")
             if (model := self._model()) is not None and len(self._cards) > 1:
                 lines += reports.advise_on_chunks(model, totals, self._options.chunks)
         announce("\n".join([f"anyreduce: {heading}", *lines]))
-
-
-def _weights(need: Need) -> int:
-    return need.weights

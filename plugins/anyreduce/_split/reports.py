@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from anyreduce._errors import PlacementError
-from anyreduce._split.layers import Layer
+from anyreduce._split.layers import Layer, has_batch_norm
 from anyreduce._split.sharing import COMFORTABLE, Need, fullness, step_time
 
 WHAT_TO_TRY = (
@@ -19,10 +19,6 @@ _CHUNKS_TO_SUGGEST, _WORTH_SUGGESTING = 4, 0.85
 
 class DoesNotFit(PlacementError, torch.cuda.OutOfMemoryError):
     """Also torch's error, in type and first words, for programs that search for a batch size."""
-
-
-def does_not_fit(name: str) -> str:
-    return f"CUDA out of memory. {name} does not fit."
 
 
 def size(nbytes: float) -> str:
@@ -54,10 +50,8 @@ def describe_cards(
 
 
 def advise_on_chunks(model: nn.Module, totals: Sequence[Need], chunks: int) -> list[str]:
-    has_batch_norm = any(
-        isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.modules()
-    )
-    caveat = " BatchNorm then sees one chunk at a time, which changes the result." * has_batch_norm
+    caveat = " BatchNorm then sees one chunk at a time, which changes the result."
+    caveat = caveat if has_batch_norm(model) else ""
     if chunks > 1:
         return [f"  Each batch passes through in {chunks} chunks.{caveat}"]
     alike = [1.0] * len(totals)
@@ -70,9 +64,20 @@ def advise_on_chunks(model: nn.Module, totals: Sequence[Need], chunks: int) -> l
     ]
 
 
-def describe_shortage(
-    name: str, cards: Sequence[torch.device], totals: Sequence[Need], rooms: Sequence[int]
-) -> str:
+def too_many_activations(name: str, nbytes: int, room: int) -> DoesNotFit:
+    found = (
+        f"This batch's activations take over {size(nbytes)}, and the GPUs have {size(room)} free"
+    )
+    return _refusal(name, f"{found}.\n")
+
+
+def shortage(
+    name: str,
+    cards: Sequence[torch.device],
+    totals: Sequence[Need],
+    rooms: Sequence[int],
+    has_shares: bool,
+) -> DoesNotFit:
     whole = sum(totals, Need())
     parts = {
         "weights": whole.weights,
@@ -86,4 +91,13 @@ def describe_shortage(
         f"{card} would need at least {size(need.least())}, and has {size(room)} free"
         for card, need, room in zip(cards, totals, rooms, strict=True)
     )
-    return f"{does_not_fit(name)} It needs {needs}.\n{by_card}."
+    advice = ""
+    if has_shares:
+        advice = "Leave out `shares`, to share by free memory. "
+    elif whole.least() <= sum(rooms):
+        advice = "Whole layers fill the cards in turn, so another order of `devices` may fit. "
+    return _refusal(name, f"It needs {needs}.\n{by_card}.\n{advice}")
+
+
+def _refusal(name: str, details: str) -> DoesNotFit:
+    return DoesNotFit(f"CUDA out of memory. {name} does not fit. {details}{WHAT_TO_TRY}")

@@ -18,6 +18,7 @@ class Need:
     scratch: int = 0  # What the optimizer allocates during its step.
     activations: int = 0
     largest: int = 0  # Activation. The backward pass has about two more of its size at a time.
+    outputs: int = 0  # What a loss outside the model is likely to save.
     work: float = 0.0
 
     def __add__(self, other: "Need") -> "Need":
@@ -28,12 +29,13 @@ class Need:
             self.scratch + other.scratch,
             self.activations + other.activations,
             max(self.largest, other.largest),
+            max(self.outputs, other.outputs),
             self.work + other.work,
         )
 
     def likely(self) -> int:
         """The peak where gradients are accumulated, and so exist beside the activations."""
-        passing = max(self.scratch, self.activations + 2 * self.largest)
+        passing = max(self.scratch, self.activations + self.outputs + 2 * self.largest)
         return self.weights + self.gradients + self.state + passing
 
     def least(self) -> int:

@@ -67,6 +67,8 @@ REFUSED = {
     "a sum over the chunk's size": lambda s, y: functional.nll_loss(s, y, reduction="sum") / len(y),
     "a mean times it": lambda scores, _: scores.mean() * len(scores),
     "any other sum": lambda scores, _: scores.sum(),
+    "over a sum of weights": lambda s, _: (s * CLASS_WEIGHTS.cuda()).sum() / CLASS_WEIGHTS.sum(),
+    "a sum for each feature": lambda scores, _: scores.square().sum(0).mean(),
     "a maximum": lambda scores, _: {"top": scores.max()},
     "a Python number": lambda scores, _: (scores, scores.mean().item()),
     "rows that are not first": lambda scores, _: scores.T,

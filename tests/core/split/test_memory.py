@@ -94,7 +94,7 @@ def outgrow_the_first_plan(resume):
             fit(each, 8, optimizer, device=device)
         fit(each, 1200, optimizer, device=device)
     assert cards_of(model).count(0) < before.count(0)
-    assert "layers have moved" in messages[-1]
+    assert "have moved" in messages[-1]
     torch.testing.assert_close(on_host(model.state_dict()), twin.state_dict(), rtol=0, atol=1e-10)
 
 
@@ -150,6 +150,90 @@ def test_what_cannot_fit_is_refused_before_a_card_spills():
     assert "11.7 MiB for activations" in activations
     assert "activations take over" in far_more
     assert all("activation checkpointing" in each for each in (weights, state, activations))
+
+
+class TwoTowers(nn.Sequential):
+    def forward(self, rows):
+        return self[0](rows)
+
+
+def fit_awkward_shapes():
+    def large_block():
+        return nn.Sequential(*(nn.Linear(128, 128) for _ in range(6)))
+
+    models = [
+        nn.Sequential(*stack(10), nn.Linear(128, 2400)),  # Its head fits only the first card.
+        nn.Sequential(*(large_block() for _ in range(5))),  # Four and one do not fit.
+        TwoTowers(stack(4), stack(60)),  # The second tower never has gradients.
+    ]
+    while models:
+        fit(anyreduce.split(models.pop()))
+
+
+def test_a_model_that_some_plan_fits_is_not_refused():
+    on_two_cards(fit_awkward_shapes, host=Host(2, **SMALL))
+
+
+class Keeping(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter].setdefault("sums", [parameter.grad * 0])[0].add_(parameter.grad)
+
+
+def move_under_two_optimizers():
+    model = anyreduce.split(Funnel(*stack(16, 32)).double())
+    before = cards_of(model)
+    optimizers = [kind(model.parameters()) for kind in (Keeping, torch.optim.Adam)]
+    for rows in 8, 1200:
+        for optimizer in optimizers:
+            fit(model, rows, optimizer, steps=1)
+    assert cards_of(model) != before
+
+
+def test_every_optimizers_state_moves_whatever_its_form():
+    on_two_cards(move_under_two_optimizers, host=Host(2, memory="5MiB"))
+
+
+class Strided(torch.autograd.Function):
+    """As attention does with its mask, it insists on the strides that it saved."""
+
+    @staticmethod
+    def forward(ctx, rows):
+        ctx.save_for_backward(mask := rows[None, :, 1:-2].expand(3, -1, -1))
+        ctx.found = mask.stride(), mask.cpu()
+        return rows.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (mask,) = ctx.saved_tensors
+        assert (mask.stride(), mask.cpu().equal(ctx.found[1])) == (ctx.found[0], True)
+        return gradient
+
+
+def offload_a_view():
+    import simgpu
+
+    model = anyreduce.split(Funnel(*stack(16, 32)).double())
+    model[7].register_forward_hook(lambda *call: Strided.apply(call[-1]))
+    output = model(torch.randn(1200, 32).double())
+    assert simgpu.counters()[0]["bytes_sent"] > 3 * 1200 * 32 * 8
+    output.sum().backward()
+
+
+def test_an_activation_that_waits_on_the_host_keeps_its_strides():
+    on_two_cards(offload_a_view, host=Host(2, memory="5MiB"))
+
+
+def always_keep_the_graph():
+    model, messages = anyreduce.split(Funnel(*stack(16, 32)).double()), logged()
+    for _ in range(10):
+        model(torch.ones(1200, 32).double()).sum().backward(retain_graph=True)
+    return [each for each in messages if "a graph is always kept" in each]
+
+
+def test_it_gives_up_on_a_move_that_cannot_be_made_and_says_so():
+    host = Host(2, memory="5MiB", when_full="spills")  # A card's thread may free a graph late.
+    assert len(on_two_cards(always_keep_the_graph, host=host)) == 1
 
 
 def slice_a_dataset():

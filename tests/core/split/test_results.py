@@ -133,7 +133,10 @@ def checkpoint_around_the_model():
     model, found = nn.Sequential(*(Block() for _ in range(4))).double(), []
     rows = torch.randn(8, 2, 8, dtype=torch.float64, device=0)
     for each in copy.deepcopy(model).cuda(), anyreduce.split(model, chunks=4):
-        for _ in range(2):  # Two rows of two: the first call is cut unevenly, to tell them apart.
+        for number in range(3):  # Two rows of two: the first call is cut unevenly.
+            each.train(number > 0)
+            if number == 1:
+                each(rows)
             checkpoint(lambda x, m=each: m(x).sin().sum(), rows, use_reentrant=False).backward()
         found.append([parameter.grad.cpu() for parameter in each.parameters()])
     torch.testing.assert_close(*found, rtol=0, atol=1e-10)
