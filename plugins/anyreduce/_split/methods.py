@@ -9,6 +9,7 @@ import dataclasses
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any, ClassVar
 
 import torch
@@ -72,7 +73,9 @@ class _Method:
 
     def __init__(self, module: nn.Module, site: Site) -> None:
         self._module, self.site = weakref.ref(module), site  # Or `del model` would free no memory.
-        self._earlier = vars(module).get(self.name)
+        found = getattr(module, self.name)
+        is_of_class = inspect.ismethod(found) and self.name not in vars(module)
+        self._earlier = None if is_of_class else found
 
     @property
     def module(self) -> nn.Module:
@@ -90,7 +93,7 @@ class _Method:
 
     def _stock(self) -> Any:
         module = self.module
-        return self._earlier or inspect.getattr_static(type(module), self.name).__get__(module)
+        return self._earlier or MethodType(getattr(type(module), self.name), module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (

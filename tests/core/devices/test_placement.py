@@ -189,6 +189,7 @@ def place_on_a_gpu_each():
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_the_plan_numbers_gpus_as_the_vendors_tool_does(host, expected):
     plans, real = zip(*run_ranks(place_on_a_gpu_each, 2, host=host), strict=True)
     assert [rank.physical_gpu for rank in plans[0].ranks] == list(real) == (expected or list(real))

@@ -19,6 +19,8 @@ from tests.core.split.models import (
 )
 from tests.support.machines import Host
 
+pytestmark = pytest.mark.exhaustive
+
 
 def compare_in_chunks():
     for chunks in 2, 4, 100:
@@ -107,6 +109,7 @@ def join_losses():
 
 
 @pytest.mark.gpu
+@pytest.mark.quick
 def test_a_loss_is_joined_rightly_or_refused():
     on_two_cards(join_losses)
 

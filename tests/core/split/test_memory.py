@@ -13,6 +13,7 @@ from anyreduce._split.sharing import Need, Row, by_memory, fullness
 from tests.core.split.models import Block, UNet, cards_of, logged, on_host, on_two_cards
 from tests.support.machines import Host
 
+pytestmark = pytest.mark.exhaustive
 MIB = 1 << 20
 SMALL = {"memory": "8MiB,4MiB"}
 
@@ -44,6 +45,7 @@ def fill_the_cards():
     return sum(peaks()), messages
 
 
+@pytest.mark.quick
 def test_it_trains_a_model_that_needs_85_percent_of_both_cards():
     used, (plan, measured) = on_two_cards(fill_the_cards, host=Host(2, **SMALL))
     assert used > 0.85 * 12 * MIB
@@ -277,6 +279,7 @@ def test_only_activations_and_their_gradients_cross(chunks):
 
 
 @given(st.lists(st.integers(1, 100), min_size=1, max_size=9), st.integers(1, 9), st.integers(1, 9))
+@pytest.mark.quick
 def test_no_cut_leaves_the_fullest_card_less_full(sizes, first, second):
     row, rooms = Row([Need(size) for size in sizes], Need()), [first, second]
     cuts = ([0] * cut + [1] * (len(sizes) - cut) for cut in range(len(sizes) + 1))

@@ -10,6 +10,7 @@ import anyreduce
 from tests.core.split.models import ResNet, cards_of, on_two_cards
 from tests.support.processes import run
 
+pytestmark = pytest.mark.exhaustive
 REFUSED = [
     ({"chunks": 0}, "chunks=0 is not a number of pieces"),
     ({"chunks": "4"}, "chunks='4' is not a number of pieces"),

@@ -1,5 +1,6 @@
 """What a split patches in torch goes on working for other code. These run on every release."""
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -61,6 +62,7 @@ def patch_and_transform():
     return rows.grad.tolist(), torch.vmap(Doubling.apply)(torch.ones(2)).tolist()
 
 
+@pytest.mark.exhaustive
 def test_custom_functions_still_compile_and_transform():
     assert run(patch_and_transform) == ([2, 2], [2, 2])
 

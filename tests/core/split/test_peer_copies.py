@@ -7,6 +7,8 @@ import anyreduce
 from tests.core.split.models import LanguageModel, compare, logged, on_two_cards
 from tests.support.machines import Host
 
+pytestmark = pytest.mark.exhaustive
+
 
 def train_and_copy():
     import simgpu

@@ -26,10 +26,13 @@ from tests.core.split.models import (
 from tests.support.machines import ONE_GPU, Host
 from tests.support.processes import run
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.exhaustive]
 
 
-@pytest.mark.parametrize("kind", [LanguageModel, UNet, ResNet, Translator, UntidyModel])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(LanguageModel, marks=pytest.mark.quick), UNet, ResNet, Translator, UntidyModel],
+)
 def test_training_gives_one_cards_result(kind):
     on_two_cards(compare_with_each_share, kind)
 
@@ -80,6 +83,7 @@ def recompute(chunks):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-10)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("chunks", [1, 3])
 def test_checkpointing_across_the_cut_repeats_dropout_on_both_cards(chunks):
     on_two_cards(recompute, chunks)
@@ -117,15 +121,25 @@ class Fused(nn.Sequential):
         return Product.apply(late, self[0].linear.weight) + both.prod(0)
 
 
+def partly_scripted(*blocks):
+    scripted = torch.jit.script(nn.Linear(8, 8))
+    blocks[-1].forward = torch.sin  # As a library that patches a layer does.
+    return nn.Sequential(*blocks[:-2], scripted, *blocks[-2:])
+
+
 def compare_stack(kind):
-    model, batch = kind(*(Block() for _ in range(6))).double(), Translator.batch()
-    expected = train(copy.deepcopy(model).cuda(), [batch[0].cuda()], steps=10)
-    found = train(anyreduce.split(model), batch, steps=10)
+    def make():
+        torch.manual_seed(0)
+        return kind(*(Block() for _ in range(6))).double()
+
+    batch = Translator.batch()
+    expected = train(make().cuda(), [batch[0].cuda()], steps=10)
+    found = train(anyreduce.split(make()), batch, steps=10)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize("kind", [Forking, Fused])
-def test_code_with_a_backward_pass_of_its_own(kind):
+@pytest.mark.parametrize("kind", [Forking, Fused, partly_scripted])
+def test_code_that_is_not_plain_python_and_operators(kind):
     on_two_cards(compare_stack, kind)
 
 

@@ -19,6 +19,7 @@ from tests.core.split.models import Block, cards_of, logged, on_host, on_two_car
 from tests.support.machines import Host
 from tests.support.processes import run
 
+pytestmark = pytest.mark.exhaustive
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 CLASSES = 3
 
@@ -165,7 +166,9 @@ JOBS = {
 
 @pytest.mark.gpu
 @pytest.mark.old_releases
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize(
+    "job", [pytest.param(job, marks=[pytest.mark.quick] * (job == "in chunks")) for job in JOBS]
+)
 def test_fit_resume_validate_and_predict_give_one_cards_result(job):
     on_two_cards(compare, *JOBS[job])
 
