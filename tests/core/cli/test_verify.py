@@ -136,8 +136,10 @@ def test_it_fails_when_gradients_are_not_averaged(command):
 @starts_ray
 def test_every_framework_fails_when_ranks_agree_on_a_sum_for_a_mean(command):
     done = command("--json", sitecustomize=SUM_FOR_MEAN, host=NO_DISTRIBUTED)
-    assert [check["name"] for check in checks_of(done)] == ["pytorch", "lightning", "rllib"]
-    for check in checks_of(done):
+    checks = {check["name"]: check for check in checks_of(done)}
+    assert list(checks) == ["pytorch", "split", "lightning", "rllib"]
+    assert checks.pop("split")["state"] == "pass"  # It has no collectives.
+    for check in checks.values():
         assert (check["state"], check["weight_error"] > 0.3) == ("fail", True)
         assert "The ranks agree with each other" in check["cause"]
     assert done.code == 1
