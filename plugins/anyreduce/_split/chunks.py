@@ -29,7 +29,7 @@ class Batch:
 
     def __init__(self, inputs: Any, count: int) -> None:
         self._inputs, self._shared = inputs, list[object]()
-        self._rows = rows = next((len(each) for each in tensors_in(inputs) if each.dim()), 0)
+        self._rows = rows = next((len(each) for each in tensors_in(inputs) if _is_data(each)), 0)
         count = min(count, rows)
         args, kwargs = inputs
         if count > 1 and (found := _find_obstacle([*args, *kwargs.values()], rows, self._shared)):
@@ -58,7 +58,7 @@ class Batch:
             self.sizes[1:] = rows - fewest_rows, fewest_rows
 
     def _cut(self, start: int, rows: int, tensor: Tensor) -> Tensor:
-        has_rows = tensor.shape[:1] == (self._rows,) and not isinstance(tensor, nn.Parameter)
+        has_rows = _is_data(tensor) and len(tensor) == self._rows
         return tensor.narrow(0, start, rows) if has_rows else tensor
 
 
@@ -128,6 +128,10 @@ def _join_tensors(pieces: Sequence[Tensor], chunks: Sequence[Chunk], path: str) 
         shape, rows = list(pieces[0].shape), chunks[0].rows
         raise _refusal(path, f"has the shape {shape} for a chunk of {rows} rows")
     return torch.cat(list(pieces))
+
+
+def _is_data(tensor: Tensor) -> bool:
+    return tensor.dim() > 0 and not isinstance(tensor, nn.Parameter)
 
 
 def _find_obstacle(values: Sequence[object], rows: int, shared: list[object]) -> str | None:

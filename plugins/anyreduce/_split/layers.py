@@ -81,10 +81,9 @@ def find_branches(model: nn.Module) -> list[Branch]:
         tensors = list(tensors_of(module))
         if is_block:
             return bytes_of(tensors) > _MOST_BYTES_OF_A_BLOCK * total
-        is_large = bytes_of(tensors) > _MOST_BYTES * total or len(tensors) > _MOST_TENSORS * len(
-            whole
-        )
-        return is_large or isinstance(module, nn.Sequential)
+        is_large = bytes_of(tensors) > _MOST_BYTES * total
+        has_many = len(tensors) > _MOST_TENSORS * len(whole)
+        return is_large or has_many or isinstance(module, nn.Sequential)
 
     def visit(name: str, module: nn.Module, siblings: Sequence[nn.Module]) -> list[Layer]:
         seen.add(module)

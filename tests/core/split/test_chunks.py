@@ -189,11 +189,13 @@ def cut_inputs():
         model.sizes = []
         model(rows, extra)
         found.append(model.sizes)
-    return found
+    model.sizes = []
+    model(nn.Parameter(rows.cuda()))
+    return [*found, model.sizes]
 
 
 def test_a_call_with_inputs_that_may_hide_rows_runs_whole():
-    assert on_two_cards(cut_inputs) == [[2, 1], [3], [3], [3]]
+    assert on_two_cards(cut_inputs) == [[2, 1], [3], [3], [3], [3]]
 
 
 def see_the_order(tied):
