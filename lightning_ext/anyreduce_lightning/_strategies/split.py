@@ -55,10 +55,8 @@ class Splitting(_AnyStrategy):  # type: ignore[misc]
                 f"A split is over CUDA GPUs, but the devices here are {self.root_device.type}.\n"
                 'Set accelerator="cuda", or use strategy="auto".'
             )
-        if self.num_nodes * self._num_nodes > 1 or os.getenv("WORLD_SIZE", "").strip() not in (
-            "",
-            "1",
-        ):
+        has_peers = os.getenv("WORLD_SIZE", "").strip() not in ("", "1")
+        if has_peers or self.num_nodes * self._num_nodes > 1:
             raise OptionError(
                 "A split runs in one process, so each rank of this job would train alone.\n"
                 'Start the script with plain `python` and one node, or use strategy="anyreduce".'

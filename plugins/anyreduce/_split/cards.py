@@ -2,7 +2,6 @@
 
 import functools
 import time
-from collections.abc import Sequence
 
 import torch
 
@@ -15,11 +14,6 @@ def free_bytes(card: torch.device) -> int:
     """Return what torch can still allocate on the card itself, and not in the host's memory."""
     free, total = torch.cuda.mem_get_info(card)
     return min(free + torch.cuda.memory_reserved(card), total) - torch.cuda.memory_allocated(card)
-
-
-def synchronize(cards: Sequence[torch.device]) -> None:
-    for card in cards:
-        torch.cuda.synchronize(card)
 
 
 @functools.cache

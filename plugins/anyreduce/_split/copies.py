@@ -26,8 +26,6 @@ class Copies:
         self._writes = collections.Counter[torch.device]()
 
     def on(self, card: torch.device, tensor: Tensor) -> Tensor:
-        if tensor.device == card:
-            return tensor
         has_graph = tensor.requires_grad and torch.is_grad_enabled()
         known = (self._differentiable if has_graph else self._constant).setdefault(tensor, {})
         found: _Copy | None = known.get(card)
@@ -39,12 +37,9 @@ class Copies:
         return found.tensor
 
     def transfer(self, tensor: Tensor, card: torch.device) -> Tensor:
-        is_piped = self._pipeline and tensor.is_cuda and tensor.layout is torch.strided
-        return (
-            self._pipeline.transfer(tensor, card)
-            if self._pipeline and is_piped
-            else tensor.to(card)
-        )
+        if self._pipeline and tensor.is_cuda and tensor.layout is torch.strided:
+            return self._pipeline.transfer(tensor, card)
+        return tensor.to(card)
 
     def note_write(self, card: torch.device) -> None:
         """Say that any tensor on this card may have changed."""

@@ -142,14 +142,14 @@ class Forward(_Method):
         return call.run(self.site, self._stock(), args, kwargs, self.module.training)
 
     def _enter(self, inputs: Any) -> Any:
-        first = self.split.first
+        first, tensors = self.split.first, tensors_in(inputs)
         # Beside tensors on a GPU, one on the host may be meant to be there.
-        if not any(each.is_cuda for each in tensors_in(inputs)):
+        if not any(each.is_cuda for each in tensors):
             inputs = map_tensors(lambda each: each.to(self.site.card or first), inputs)
         batch = chunks.Batch(inputs, 1 if self.site.card else self.split.chunks)
         with self.split.measuring(self.site, inputs) as measurement:
             if len(batch.sizes) > 1:
-                kind = self.site, self.module.training, len(tensors_in(inputs)), *inputs[1]
+                kind = self.site, self.module.training, len(tensors), *inputs[1]
                 output = self._run_chunks(batch, kind, measurement)
             else:
                 with (call := Call(first, measurement)).running():

@@ -69,10 +69,8 @@ def card_for(
         chosen = operands[0]
     elif chosen is None and name in _USE_WEIGHTS:
         chosen = weight_among(operands)
-    if chosen is not None and chosen.is_cuda:
-        return chosen.device
     if chosen is not None:
-        return None  # It is on the host, and torch has its own answer to that.
+        return chosen.device if chosen.is_cuda else None  # torch has its own answer for the host.
     on_cards = [each for each in operands if each.is_cuda]
     if any(each.device == latest for each in on_cards):
         return latest

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from anyreduce._log import announce, count
 from anyreduce._split import reports
-from anyreduce._split.cards import free_bytes, speeds_of, synchronize
+from anyreduce._split.cards import free_bytes, speeds_of
 from anyreduce._split.layers import Layer, bytes_of, share_out_tensors
 from anyreduce._split.measurement import Measurement
 from anyreduce._split.optimizers import Optimizers
@@ -174,7 +174,8 @@ class Planner:
 
     def _apply(self, plan: Plan, optimizers: Optimizers) -> None:
         self._plan, homes = plan, WeakIdKeyDictionary()
-        synchronize(self._cards)
+        for card in self._cards:
+            torch.cuda.synchronize(card)
         for layer, tensors in share_out_tensors(self._layers).items():
             layer.card = card = self._cards[plan[layer]]
             for tensor in tensors:
