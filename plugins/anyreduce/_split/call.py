@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
-from anyreduce._split.copies import Copies
+from anyreduce._split.copies import Copies, Version
 from anyreduce._split.layers import Layer
 from anyreduce._split.losses import Losses
 from anyreduce._split.measurement import Measurement
@@ -148,13 +148,13 @@ class Call(TorchFunctionMode):
         kwargs: Any,
         training: bool,
     ) -> Any:
-        lent: list[tuple[Tensor, Tensor, int]] = []
+        lent: list[tuple[Tensor, Tensor, Version]] = []
 
         def lend(tensor: Tensor) -> Tensor:
             if tensor.device == card or not tensor.is_cuda:
                 return tensor
             there = self._copies.on(card, tensor)
-            lent.append((tensor, there, there._version))
+            lent.append((tensor, there, self._copies.version(there)))
             return there
 
         # A list is left as it is, since the layer may add to it for its caller.
@@ -174,9 +174,8 @@ class Call(TorchFunctionMode):
         self._switch(False)
         if is_watched and before == (self._interventions, _replacements):
             site.local_calls[kind] = _replacements
-        for original, there, version in lent:
-            if there._version != version:
-                original.copy_(self._copies.transfer(there, original.device))
+        for loan in lent:
+            self._copies.write_back(*loan)
         return result
 
     def _switch(self, on: bool) -> bool:
@@ -193,11 +192,15 @@ class Call(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "__get__":
-            return func(*args)
+            result = func(*args)
+            if func.__self__ is Tensor.data:  # Only the mode would see a write to that.
+                self._copies.note_alias(args[0], result)
+                self._interventions += 1
+            return result
         operands = operands_of(args, kwargs)
         devices = {each.device for each in operands}
         if (written := written_by(name, operands, kwargs)) is not None:
-            self._copies.note_write(written.device)
+            self._copies.note_write_to(written)
         if self._pipeline and name in CONVERSIONS:
             result = self._convert(func, args, kwargs)
         elif len(devices) > 1 and (card := card_for(name, operands, kwargs, self._latest)):

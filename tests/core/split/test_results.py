@@ -121,6 +121,28 @@ class Fused(nn.Sequential):
         return Product.apply(late, self[0].linear.weight) + both.prod(0)
 
 
+class Counting(Block):
+    def forward(self, rows, counts):
+        counts.data[:4].add_(1)
+        return super().forward(rows) * counts.clone()
+
+
+class WritesThroughData(nn.Module):
+    """Such writes change no version, in a layer or between two."""
+
+    def __init__(self, *blocks):
+        super().__init__()
+        self.blocks = nn.ModuleList(Counting() for _ in blocks)
+
+    def forward(self, rows):
+        counts = rows.new_ones(8)
+        alias = counts.data
+        for block in self.blocks:
+            rows = block(rows, counts)
+            alias.mul_(0.9)
+        return rows + counts
+
+
 def partly_scripted(*blocks):
     scripted = torch.jit.script(nn.Linear(8, 8))
     blocks[-1].forward = torch.sin  # As a library that patches a layer does.
@@ -138,7 +160,7 @@ def compare_stack(kind):
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize("kind", [Forking, Fused, partly_scripted])
+@pytest.mark.parametrize("kind", [Forking, Fused, WritesThroughData, partly_scripted])
 def test_code_that_is_not_plain_python_and_operators(kind):
     on_two_cards(compare_stack, kind)
 
