@@ -83,7 +83,7 @@ def outcomes_over_gloo(*under):
         outcomes = json.loads((job.folder / "outcomes.json").read_text())
     for outcome in outcomes.values():
         # Not C++'s log, the frames of a traceback, or the advice at its end.
-        left_out = r"\[[WE]\d{4} | |frame #|Exception raised"
+        left_out = r"\[[WE]\d{3,4} | |frame #|Exception raised"
         if "Traceback" in outcome["stderr"]:  # Python 3.10 shows the advice as a cause.
             left_out += "|(RuntimeError: )?anyreduce: |The above exception"
         lines = outcome["stderr"].splitlines()
