@@ -12,7 +12,7 @@ import torch
 
 SIMGPU = Path(__file__).parents[1] / "rigs" / "simgpu" / "simgpu"
 _ONLY_SIMULATED = ("old_driver", "cards", "nvml", "counting_starts_driver", "memory", "when_full")
-_ONLY_SIMULATED += ("speed", "link_rate", "pinned_limit", "peer_copies")
+_ONLY_SIMULATED += ("speed", "link_rate", "pinned_limit", "peer_copies", "lanes", "wddm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Host:
     link_rate: str | None = None
     pinned_limit: str | None = None
     peer_copies: str | None = None
+    lanes: str | None = None
+    wddm: bool = False
 
     def __str__(self):
         changed = (

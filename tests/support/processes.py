@@ -23,6 +23,8 @@ ROOT = Path(__file__).parents[2]
 TIMEOUT = 360
 ODD_NAME = "Zoë 长 #1 "  # As users' folders are named.
 _READ_BY_SIMGPU = ("PATH", "PYTHONPATH")
+# doctor tries every card, and ends. A split is on all of them.
+_ON_EVERY_CARD = ("doctor/torch_child.py", "doctor/measuring.py", "anyreduce/_split/")
 # What a function from each of these places would import anyway. The first match counts.
 _PRELOADS = {
     "tests.lightning.any_package": "torch",
@@ -195,8 +197,7 @@ class Job:
             opened = [number for number, card in enumerate(cards) if card["contexts"]]
             if len(opened) > self._cards_each:
                 stacks = Path(self._counters.name, f"{pid}.contexts").read_text()
-                # doctor tries every card, and ends. A split is on all of them.
-                is_meant = "doctor/torch_child.py" in stacks or "anyreduce/_split/" in stacks
+                is_meant = any(each in stacks for each in _ON_EVERY_CARD)
                 assert is_meant, f"process {pid} has contexts on GPUs {opened}\n{stacks}"
 
     def results(self, world_size):

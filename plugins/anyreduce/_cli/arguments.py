@@ -50,8 +50,8 @@ def doctor(as_json: bool, replay: BinaryIO | None) -> None:
 def test(as_json: bool, frameworks: tuple[str, ...]) -> None:
     """Train a small model on this machine's devices, and check the weights.
 
-    FRAMEWORK is pytorch, lightning, rllib or split. By default, each that can run is checked.
-    Exits 0 if the weights match one process's every time.
+    FRAMEWORK is pytorch, comm-hook, fsdp, split, lightning or rllib. By default, each that can run
+    is checked. Exits 0 if the weights always match one process's, and each rank keeps to one GPU.
     """
     from anyreduce._cli.verify import results, runner
 

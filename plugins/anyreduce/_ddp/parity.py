@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from anyreduce._torch.private import has_context
+
 STEPS, TIMEOUT = 4, 120.0
 _INPUTS, _ROWS_PER_RANK = 16, 8
 _WIDTH = 1100  # Over 4 MiB of gradients: backends move large messages in another way.
@@ -22,15 +24,18 @@ class NotApplicable(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Trained:
-    """One rank's weights, before and after training."""
+    """One rank's weights, before and after training, and the GPUs that hold a context of its."""
 
     device_type: str
     before: Weights
     after: Weights
+    gpus_opened: tuple[str, ...]
 
     @classmethod
     def of(cls, model: nn.Module, before: Weights) -> "Trained":
-        return cls(next(model.parameters()).device.type, before, weights_of(model))
+        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        opened = tuple(f"cuda:{gpu}" for gpu in gpus if has_context(gpu))
+        return cls(next(model.parameters()).device.type, before, weights_of(model), opened)
 
 
 def make_model() -> nn.Module:
@@ -68,7 +73,12 @@ def train(model: nn.Module, batch: Tensor) -> None:
 
 
 def weights_of(model: nn.Module) -> Weights:
-    return {name: each.detach().to("cpu", copy=True) for name, each in model.named_parameters()}
+    """Copy the weights to the host. Those that FSDP has sharded are gathered."""
+    whole = (
+        (name, getattr(each, "full_tensor", each.detach)())
+        for name, each in model.named_parameters()
+    )
+    return {name: each.detach().to("cpu", copy=True) for name, each in whole}
 
 
 def compare_with_one_process(ranks: Sequence[Trained]) -> tuple[float, str | None]:

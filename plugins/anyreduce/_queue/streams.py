@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyreduce._errors import BackendError
+from anyreduce._torch.private import has_context
 
 _HIGH_PRIORITY = -1  # Or a short sum would queue behind the blocks of a long kernel.
 
@@ -30,9 +30,8 @@ def gpu_among(arguments: Sequence[object], *, floats_only: bool = False) -> torc
 
 def on_this_threads_gpu() -> contextlib.AbstractContextManager[object]:
     """Return what makes it current on another thread. A new one would open a context on GPU 0."""
-    bindings: Any = torch._C
     gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
-    return torch.cuda.device(gpu if gpu >= 0 and bindings._cuda_hasPrimaryContext(gpu) else -1)
+    return torch.cuda.device(gpu if gpu >= 0 and has_context(gpu) else -1)
 
 
 def refuse_capture(tensors: Iterable[Tensor]) -> None:

@@ -15,16 +15,9 @@ from torch import Tensor
 
 from anyreduce._devices.discovery import this_machine
 from anyreduce._init.probe import cache
-from anyreduce._init.probe.runner import (
-    IMPORT_TIMEOUT,
-    READY,
-    TIMEOUT_VARIABLE,
-    UNTRIED,
-    ProbeResult,
-    probe_timeout,
-)
+from anyreduce._init.probe.runner import READY, probe_copies
 from anyreduce._log import announce, summarize
-from anyreduce._process.child import ChildProcess, module_command, report_to_parent
+from anyreduce._process.child import report_to_parent
 from anyreduce._split.cards import free_bytes
 from anyreduce._torch.private import override_operator
 
@@ -33,31 +26,23 @@ _SIZES = 1, 1 << 10, 1 << 20
 
 
 @functools.cache
-def ensure_sound_copies(cards: tuple[torch.device, ...]) -> str | None:
-    """Return what is wrong with direct copies, if anything. From then on, they are not used."""
+def ensure_sound_copies(cards: tuple[torch.device, ...], trust_untried: bool = False) -> str | None:
+    """Return what is wrong with direct copies, if anything. From then on, they are not used.
+
+    With `trust_untried`, if the child cannot use the cards, the trial in this process decides.
+    """
     if len(cards) < 2:
         return None
     key = cache.digest("peer copies", cache.fingerprint(), sorted(map(str, cards)))
     if (result := cache.recall(key)) is None:
-        result = _probe(cards)
+        result = probe_copies(cards, this_machine().variables_in_force())
         if result.conclusive:
             cache.remember(key, result)
-    if failure := result.failure or _try_copies(cards):
+    from_child = None if trust_untried and not result.conclusive else result.failure
+    if failure := from_child or _try_copies(cards):
         announce(f"anyreduce: copies between the GPUs go through the host, since {failure}.")
         _copy_through_host()
     return failure
-
-
-def _probe(cards: Sequence[torch.device]) -> ProbeResult:
-    timeout = probe_timeout()
-    command = module_command(__name__, timeout, *cards)
-    child = ChildProcess(command, this_machine().variables_in_force(), "capture")
-    ending = child.finish(IMPORT_TIMEOUT + timeout)
-    if not child.reports:
-        return ProbeResult(f"direct copies {UNTRIED}: the probe {ending}", conclusive=False)
-    if child.reports[-1] == READY:
-        return ProbeResult(f"a direct copy crashed, or hung for {timeout:g} s ({TIMEOUT_VARIABLE})")
-    return ProbeResult(child.reports[-1])
 
 
 def _try_copies(cards: Sequence[torch.device]) -> str | None:

@@ -15,6 +15,11 @@ InferenceMode = torch._C._InferenceMode  # torch.inference_mode() is twice as sl
 is_profiling = torch._C._autograd._profiler_enabled
 
 
+def has_context(gpu: int) -> bool:
+    bindings: Any = torch._C
+    return bool(bindings._cuda_hasPrimaryContext(gpu))
+
+
 def abort_group(group: Any = None) -> None:
     """Before torch had a function for this, to destroy a group was to abort it."""
     getattr(dist.distributed_c10d, "_abort_process_group", dist.destroy_process_group)(group)

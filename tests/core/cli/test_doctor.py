@@ -96,6 +96,22 @@ def test_where_all_is_well_auto_picks_nccl():
     assert [status["state"] for status in report.backends.values()] == ["works"] * 3
     assert not any(status["cause"] for status in report.backends.values())
     assert (report.diagnosis["auto"], report.code) == ("nccl", 0)
+    assert "Direct copies between the GPUs: they work." in report.text
+
+
+@pytest.mark.exhaustive
+def test_a_pc_with_unlike_cards_and_broken_copies():
+    sizes = {"memory": "24GiB,12GiB", "speed": "2G,0.5G", "link_rate": "40MB,10MB", "lanes": "16,4"}
+    report = Report(Host(2, nccl="absent", wddm=True, peer_copies="corrupt", mask="1,0", **sizes))
+    small, large = report.findings["cards"]
+    assert small.pop("copy_bytes_per_second") < large.pop("copy_bytes_per_second") <= 40e6
+    assert small.pop("speed") < large.pop("speed") == 1
+    shared = {"copy_engines": 1, "pcie_generation": 4, "driver_model": "WDDM"}
+    assert small == {"device": "cuda:0", "memory_bytes": 12 << 30, "pcie_lanes": 4, **shared}
+    assert large == {"device": "cuda:1", "memory_bytes": 24 << 30, "pcie_lanes": 16, **shared}
+    assert "WARNING Direct copies between the GPUs are broken" in report.text
+    assert report.text.endswith("model = anyreduce.split(model, chunks=4)")
+    assert report.code == 0
 
 
 @pytest.mark.exhaustive

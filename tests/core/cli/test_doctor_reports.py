@@ -15,7 +15,7 @@ from anyreduce import OptionError
 from anyreduce._cli.arguments import anyreduce as command_line
 from anyreduce._cli.doctor import document
 from anyreduce._cli.doctor.diagnosis import diagnose
-from anyreduce._cli.doctor.findings import Device, Driver, DriverGpu
+from anyreduce._cli.doctor.findings import Card, Device, DirectCopies, Driver, DriverGpu
 from anyreduce._cli.doctor.text import render
 from tests.support.fuzz import json_values, strung_from
 
@@ -194,3 +194,57 @@ def test_a_named_backend_that_fails_is_a_problem():
     (problem,), text = examine(variables={"ANYREDUCE_BACKEND": "nccl"})
     assert 'backend="nccl" was asked for' in problem.cause
     assert "auto picks nothing" in text
+
+
+ALIKE = Card("cuda:0", 12 << 30, 1.0, 12_000_000_000, 1, 4, 8, "WDDM")
+SPLIT = "model = anyreduce.split(model, chunks=4)"
+
+
+@pytest.mark.parametrize(
+    ("second", "reason", "line"),
+    [
+        (
+            {"memory_bytes": 11 << 30, "speed": 0.75},
+            "a process on each",
+            "anyreduce run -n 2 train.py",
+        ),
+        ({"memory_bytes": 8 << 30}, "cuda:1 has less memory", SPLIT),
+        ({"speed": 0.5}, "cuda:1 is slower", SPLIT),
+        ({"copy_bytes_per_second": 5_000_000_000}, "cuda:1 is in a slow slot", SPLIT),
+        ({"pcie_lanes": 4}, "cuda:1 is in a slow slot", SPLIT),
+    ],
+)
+def test_the_verdict_ends_with_the_line_that_suits_the_cards(second, reason, line):
+    _, text = examine("0,1", (0, 1), cards=(ALIKE, replace(ALIKE, device="cuda:1", **second)))
+    assert "cuda:0 12 GiB 1.00 4.0 x8 12 GB/s 1 WDDM" in text
+    assert reason in text
+    assert text.endswith(line)
+
+
+def test_one_gpu_needs_no_n_and_a_torch_without_distributed_cannot_use_it():
+    assert examine("1", (1,))[1].endswith("anyreduce run train.py")
+    assert examine(torch={"built_with": ()})[1].endswith(SPLIT)
+
+
+@pytest.mark.parametrize("path", sorted(REPORTS.glob("*.json")), ids=lambda path: path.stem)
+def test_a_fix_is_offered_only_where_something_needs_doing(path):
+    findings = document.load(path.read_bytes())
+    text = render(findings, diagnosis := diagnose(findings))
+    needs_nothing = not (diagnosis.problems or diagnosis.risks)
+    assert ("Nothing needs doing." in text) == ("Fix" not in text) == needs_nothing
+
+
+@pytest.mark.parametrize("container", ["Docker", "Kubernetes", None])
+def test_a_small_dev_shm_is_a_warning(container):
+    system = replace(THREE_GPUS.system, dev_shm_bytes=64 << 20, container=container)
+    problems, text = examine(system=system)
+    assert "WARNING /dev/shm has only 64 MiB. DataLoader workers" in text
+    assert ("--shm-size=8g" in text, "Nothing needs" in text, problems) == (True, False, [])
+
+
+def test_direct_copies_that_could_not_be_tried_are_not_called_broken():
+    untried = DirectCopies("direct copies could not be tried: the probe ended with exit code 1")
+    _, text = examine(cards_error="the process hung for 120 s", direct_copies=untried)
+    assert "could not be measured: the process hung" in text
+    assert "WARNING Some checks of the GPUs could not run" in text
+    assert ("could not be tried" in text, "broken" in text) == (True, False)

@@ -44,10 +44,10 @@ starts_ray = pytest.mark.xdist_group("ray")
 
 @pytest.fixture
 def command(tmp_path):
-    def run(*arguments, sitecustomize="", host=CPU, env=None):
+    def run(*arguments, sitecustomize="", env=None, **options):
         (tmp_path / "sitecustomize.py").write_text(sitecustomize)
         path = os.pathsep.join(filter(None, [str(tmp_path), str(ROOT), os.getenv("PYTHONPATH")]))
-        return run_command("test", *arguments, host=host, env={"PYTHONPATH": path, **(env or {})})
+        return run_command("test", *arguments, env={"PYTHONPATH": path, **(env or {})}, **options)
 
     return run
 
@@ -73,6 +73,59 @@ def test_two_gpus_pass_with_progress(command):
     ]
     assert "Training through pytorch, 2 ranks on cuda:0, cuda:1..." in done.stderr
     assert done.code == 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("host", [Host(2, nccl="absent"), Host(1, nccl="absent"), CPU], ids=str)
+def test_fsdp_and_a_comm_hook_pass_with_each_rank_on_one_gpu(command, host):
+    checks = checks_of(command("fsdp", "comm-hook", "--json", host=host))
+    opened = {2: [["cuda:0"], ["cuda:1"]], 1: [["cuda:0"]] * 2, 0: [[], []]}[host.gpus]
+    assert [(c["name"], c["state"], c["gpus_opened"]) for c in checks] == [
+        (name, "pass", opened) for name in ("fsdp", "comm-hook")
+    ]
+
+
+WRONG_SHARDS_AND_HALVES = """
+import wrapt
+
+@wrapt.when_imported("anyreduce._c10d.process_group")
+def _(module):
+    def zeroing(name, is_hit):
+        stock = getattr(module.ProcessGroup, name)
+        def call(self, *args, **kwargs):
+            if is_hit(*args):
+                (args[0][0] if name == "allreduce" else args[1]).zero_()
+            return stock(self, *args, **kwargs)
+        setattr(module.ProcessGroup, name, call)
+    zeroing("allreduce", lambda tensors, *_: str(tensors[0].dtype) == "torch.float16")
+    zeroing("reduce_scatter_single", lambda *_: True)
+"""
+
+
+@pytest.mark.exhaustive
+def test_faults_that_only_fsdp_or_a_comm_hook_meets_are_found(command):
+    done = command("pytorch", "fsdp", "comm-hook", "--json", sitecustomize=WRONG_SHARDS_AND_HALVES)
+    assert [(c["state"], c["weight_error"] > 0.5) for c in checks_of(done)] == [
+        ("pass", False),
+        *[("fail", True)] * 2,
+    ]
+
+
+TOUCHES_GPU_0 = """
+import wrapt
+
+@wrapt.when_imported("anyreduce._ddp.parity")
+def _(module):
+    stock = module.make_optimizer
+    module.make_optimizer = lambda model: (module.torch.ones(1).cuda(0), stock(model))[1]
+"""
+
+
+@pytest.mark.exhaustive
+def test_a_rank_that_opens_another_ranks_gpu_fails(command):
+    done = command("pytorch", sitecustomize=TOUCHES_GPU_0, host=NO_DISTRIBUTED, cards_each=2)
+    assert "right, but rank 1 has opened a context on cuda:0 and cuda:1" in words(done.stdout)
+    assert done.code == 1
 
 
 NO_WAY_ROUND = """

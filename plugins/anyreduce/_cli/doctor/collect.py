@@ -2,20 +2,26 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 
 from anyreduce._backends.registry import BACKENDS, GLOO, STOCK_GLOO, BackendSpec
 from anyreduce._cli.doctor import torch_child
 from anyreduce._cli.doctor.diagnosis import trial_ranks
-from anyreduce._cli.doctor.findings import Findings, Torch, Trial
+from anyreduce._cli.doctor.findings import Card, DirectCopies, Findings, Torch, Trial
 from anyreduce._cli.doctor.privacy import anonymize, relevant_variables
-from anyreduce._cli.doctor.system import ask_driver, describe_system
+from anyreduce._cli.doctor.system import ask_driver, ask_for_links, describe_system
 from anyreduce._cli.output import show_progress
 from anyreduce._facts import RankFacts
 from anyreduce._init.probe import cache
-from anyreduce._init.probe.runner import TIMEOUT_VARIABLE, ProbeResult, probe_timeout, run_probe
+from anyreduce._init.probe.runner import (
+    TIMEOUT_VARIABLE,
+    ProbeResult,
+    probe_copies,
+    probe_timeout,
+    run_probe,
+)
 from anyreduce._intercept.enabling import state
 from anyreduce._process.child import ChildProcess, module_command
 
@@ -30,11 +36,13 @@ def collect_findings() -> Findings:
         ranks = trial_ranks(findings)
         trials = tuple(_probe_backends(ranks, probe_timeout(ranks)))
         findings = dataclasses.replace(findings, trials=trials)
+        if gpus := {r.device: r.physical_gpu for r in ranks if r.device.startswith("cuda")}:
+            findings = _with_cards(findings, gpus)
     return anonymize(findings)
 
 
 def collect_environment() -> Findings:
-    """Return all findings but the trials of backends, and not yet anonymized."""
+    """Return the findings that need no trial or measurement, not yet anonymized."""
     timeout, system = probe_timeout(), describe_system()
     show_progress("Looking for GPUs")
     driver = ask_driver(system, timeout)
@@ -43,6 +51,26 @@ def collect_environment() -> Findings:
     return Findings(
         version, system, relevant_variables(), driver, torch, torch_error, enabled=state()
     )
+
+
+def _with_cards(findings: Findings, gpus: Mapping[str, str | None]) -> Findings:
+    """`gpus` has the driver's number for each device."""
+    show_progress("Measuring the GPUs")
+    timeout = _START_FACTOR * probe_timeout()
+    command = module_command("anyreduce._cli.doctor.measuring", timeout, *gpus)
+    child = ChildProcess(command, output="capture")
+    failure = child.finish(timeout)
+    error = failure and f"the process {failure}{child.last_output}"
+    links = ask_for_links(probe_timeout())  # Now, since an idle card may give up lanes.
+    measured = msgspec.convert(child.reports, list[Card])
+    cards = tuple(
+        dataclasses.replace(each, **links.get(gpus[each.device], {})) for each in measured
+    )
+    copies = None
+    if len(gpus) > 1:
+        show_progress("Trying direct copies")
+        copies = DirectCopies(probe_copies(list(gpus)).failure)
+    return dataclasses.replace(findings, cards=cards, cards_error=error, direct_copies=copies)
 
 
 def _inspect_torch(timeout: float, first_gpu: int = 0) -> tuple[Torch | None, str | None]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from anyreduce._backends.registry import BACKENDS, GLOO, NCCL, STOCK_GLOO, BackendSpec
 from anyreduce._cli.doctor.findings import Findings, Trial
 from anyreduce._cli.doctor.gpus import USABLE, Gpu, Problem, match_gpus
+from anyreduce._cli.doctor.suitability import Verdict, choose_line, find_risks
 from anyreduce._errors import BackendError, OptionError
 from anyreduce._facts import RankFacts
 from anyreduce._init.choose import choose
@@ -18,7 +19,7 @@ class BackendStatus:
     backend: str
     state: str  # "works", "fails", or "ruled out" with no trial.
     cause: str | None = None
-    fix: str | None = None
+    fix: str | None = None  # While `auto` has another backend, only a cure for this one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Diagnosis:
     tried_on: list[str]  # The device of each rank in the trials.
     backends: list[BackendStatus]
     auto: str | None  # The backend for those ranks.
+    risks: list[Problem] = dataclasses.field(default_factory=list)  # They spoil only some jobs.
+    verdict: Verdict | None = None  # Where there is no problem.
 
 
 def diagnose(findings: Findings) -> Diagnosis:
@@ -45,7 +48,11 @@ def diagnose(findings: Findings) -> Diagnosis:
     except BackendError as error:
         if len({rank.device for rank in ranks}) > 1:  # One GPU needs no backend.
             problems.append(Problem(error._cause, error._fix))
-    return Diagnosis(gpus, problems, [rank.device for rank in ranks], statuses, auto)
+    if auto is None and problems:
+        statuses = list(map(_with_advice, statuses))
+    devices = [rank.device for rank in ranks]
+    verdict = None if problems else choose_line(findings, list(dict.fromkeys(devices)))
+    return Diagnosis(gpus, problems, devices, statuses, auto, find_risks(findings), verdict)
 
 
 def trial_ranks(findings: Findings) -> list[RankFacts]:
@@ -62,16 +69,20 @@ def trial_ranks(findings: Findings) -> list[RankFacts]:
 def _status(spec: BackendSpec, ranks: Sequence[RankFacts], findings: Findings) -> BackendStatus:
     name = spec.name
     if reason := spec.objection(ranks):
-        lack = spec.missing_library(ranks)
         if spec is NCCL and len({rank.device for rank in ranks}) == 1:
-            reason = lack or "it needs two GPUs"
-        fix = _fix_for_absence(spec, findings) if reason == lack else None
-        return BackendStatus(name, "ruled out", reason, fix)
+            reason = spec.missing_library(ranks) or "it needs two GPUs"
+        return BackendStatus(name, "ruled out", reason)
     trials = [trial for trial in findings.trials if trial.backend == name]
     if not trials:
         return BackendStatus(name, "ruled out", "this report has no trial of it")
     if (failure := trials[0].failure) is not None:
-        return BackendStatus(name, "fails", failure, _fix_for_failure(spec, trials, findings))
+        tried = dict.fromkeys(setting for trial in trials for setting in trial.settings)
+        if "unsupported gloo device" in failure:
+            failure += ". On Windows, the Gloo of torch 2.8 to 2.10 cannot start."
+            return BackendStatus(name, "fails", failure)
+        if not (cure := _cure(spec, trials, findings)) and tried:
+            failure = f"{failure.rstrip('.')}. None of {', '.join(tried)} cures it."
+        return BackendStatus(name, "fails", failure, cure)
     stock = next((t.failure for t in findings.trials if t.backend == STOCK_GLOO.name), None)
     if spec is GLOO and stock:
         fix = 'For a script that has "gloo" written into it, use `anyreduce run`.'
@@ -79,16 +90,12 @@ def _status(spec: BackendSpec, ranks: Sequence[RankFacts], findings: Findings) -
     return BackendStatus(name, "works")
 
 
-def _fix_for_absence(spec: BackendSpec, findings: Findings) -> str | None:
-    assert findings.torch
-    if "distributed" not in findings.torch.built_with:
-        return "Use shm, which needs none. Scripts that call torch.distributed need group.wrap()."
-    if spec is NCCL and findings.torch.cuda:
-        return 'Use shm. For a script that has "nccl" written into it, use `anyreduce run`.'
-    return None
+def _with_advice(status: BackendStatus) -> BackendStatus:
+    advice = BACKENDS[status.backend].advice if status.state == "fails" else None
+    return dataclasses.replace(status, fix=status.fix or advice)
 
 
-def _fix_for_failure(spec: BackendSpec, trials: Sequence[Trial], findings: Findings) -> str:
+def _cure(spec: BackendSpec, trials: Sequence[Trial], findings: Findings) -> str | None:
     first, last = trials[0], trials[-1]
     if last.failure is None:
         cure = f"Set {' and '.join(last.settings)}, which cures it."
@@ -97,9 +104,6 @@ def _fix_for_failure(spec: BackendSpec, trials: Sequence[Trial], findings: Findi
         return cure
     if UNTRIED in str(first.failure):
         return "Stop other programs that use the GPUs, and try again."
-    if "unsupported gloo device" in str(first.failure):
-        return "Use shm. On Windows, the Gloo of torch 2.8 to 2.10 cannot start."
     if spec is GLOO and "GLOO_SOCKET_IFNAME" in findings.variables:
-        return "Unset GLOO_SOCKET_IFNAME, or use shm."
-    tried = dict.fromkeys(setting for trial in trials for setting in trial.settings)
-    return f"None of {', '.join(tried)} cures it. {spec.advice}" if tried else spec.advice
+        return "Unset GLOO_SOCKET_IFNAME, which may be the cause."
+    return None

@@ -7,6 +7,8 @@ import msgspec
 
 from anyreduce._intercept.enabling import State
 
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+
 
 @dataclasses.dataclass(frozen=True)
 class System:
@@ -64,6 +66,25 @@ class Trial:
 
 
 @dataclasses.dataclass(frozen=True)
+class Card:
+    """What limits training on a CUDA or ROCm GPU that works. What is not known is None."""
+
+    device: str
+    memory_bytes: _Count
+    speed: float | None = None  # Of a float32 matrix product, where the fastest GPU has 1.
+    copy_bytes_per_second: _Count | None = None  # To and from pinned memory, one way at a time.
+    copy_engines: int | None = None
+    pcie_generation: int | None = None  # The highest that both the card and its slot have.
+    pcie_lanes: int | None = None  # In use.
+    driver_model: str | None = None  # On Windows: WDDM, TCC or MCDM.
+
+
+@dataclasses.dataclass(frozen=True)
+class DirectCopies:
+    failure: str | None
+
+
+@dataclasses.dataclass(frozen=True)
 class Findings:
     anyreduce: str
     system: System
@@ -73,3 +94,6 @@ class Findings:
     torch_error: str | None = None
     trials: tuple[Trial, ...] = ()
     enabled: State | None = None  # By `anyreduce enable`.
+    cards: tuple[Card, ...] = ()
+    cards_error: str | None = None  # Why they could not be measured.
+    direct_copies: DirectCopies | None = None  # Between GPUs, if there are several.

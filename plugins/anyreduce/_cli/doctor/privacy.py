@@ -13,11 +13,12 @@ Report = TypeVar("Report")
 
 _RELEVANT = re.compile(
     r"(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|(TORCH_)?NCCL_.*|GLOO_.*|USE_LIBUV"
-    r"|ANYREDUCE_(BACKEND|DISABLE|PROBE_TIMEOUT)"
+    r"|ANYREDUCE_(BACKEND|REDUCTION|DISABLE|PROBE_TIMEOUT)"
 )
 _SECRET = re.compile("TOKEN|SECRET|PASSWORD|KEY")
 # Text that other programs, or the user, wrote. The rest must stay as it is to be replayed.
-_FREE_TEXT = ("error", "cuda_error", "torch_error", "failure", "cause", "output", "passed_over")
+_FREE_TEXT: tuple[str, ...] = ("error", "cuda_error", "torch_error", "cards_error")
+_FREE_TEXT += ("failure", "cause", "output", "passed_over")
 _REPLAYED = re.compile(r".*_VISIBLE_DEVICES|ANYREDUCE_.*")
 
 

@@ -6,6 +6,7 @@ import platform
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 from anyreduce._cli.doctor.findings import Driver, DriverGpu, System
 from anyreduce._init.probe.cache import dev_shm_bytes
@@ -21,6 +22,11 @@ _CONTAINER_CGROUPS = {"kubepods": "Kubernetes", "docker": "Docker", "lxc": "LXC"
 # Where WSL and ROCm put the tools, which is often not on PATH.
 _MORE_FOLDERS = ("/usr/lib/wsl/lib", "/opt/rocm/bin")
 _NVIDIA_QUERY = ("--query-gpu=index,uuid,driver_version,name", "--format=csv,noheader")
+_LINK_FIELDS = {
+    "pcie.link.gen.max": "pcie_generation",
+    "pcie.link.width.current": "pcie_lanes",
+    "driver_model.current": "driver_model",
+}
 
 
 def describe_system() -> System:
@@ -60,11 +66,29 @@ def ask_driver(system: System, timeout: float) -> Driver | None:
     """Return what the driver reports, or None where there is no sign of one."""
     if system.jetson:  # It has one GPU, and nvidia-smi only since JetPack 6.
         return Driver("NVIDIA", gpus=(DriverGpu("0", system.jetson),))
-    path = os.pathsep.join([os.environ.get("PATH", ""), *_MORE_FOLDERS])
     tools = {"nvidia-smi": _ask_nvidia, "rocm-smi": _ask_amd}
-    found = ((shutil.which(name, path=path), ask) for name, ask in tools.items())
+    found = ((_find_tool(name), ask) for name, ask in tools.items())
     drivers = [ask(tool, timeout) for tool, ask in found if tool]
     return max(drivers, key=lambda driver: bool(driver.gpus), default=None)
+
+
+def ask_for_links(timeout: float) -> dict[str | None, dict[str, Any]]:
+    """Return the fields of a Card that nvidia-smi knows, by its number for the GPU."""
+    query = f"--query-gpu=index,{','.join(_LINK_FIELDS)}", _NVIDIA_QUERY[1]
+    lines = _run([tool, *query], timeout)[0] if (tool := _find_tool("nvidia-smi")) else []
+    # For what it does not know, it prints "[N/A]" or the like.
+    pattern = r"(\d+), (?:(\d+)|[^,]*), (?:(\d+)|[^,]*), (?:([A-Z]{3,})|.*)"
+    rows = (match.groups() for line in lines if (match := re.fullmatch(pattern, line)))
+    return {
+        gpu: dict(
+            zip(_LINK_FIELDS.values(), (gen and int(gen), lanes and int(lanes), model), strict=True)
+        )
+        for gpu, gen, lanes, model in rows
+    }
+
+
+def _find_tool(name: str) -> str | None:
+    return shutil.which(name, path=os.pathsep.join([os.environ.get("PATH", ""), *_MORE_FOLDERS]))
 
 
 def _ask_nvidia(tool: str, timeout: float) -> Driver:

@@ -19,14 +19,15 @@ _ENABLED = {
 
 def render(findings: Findings, diagnosis: Diagnosis) -> str:
     sections = [_machine(findings), _gpus(findings, diagnosis)]
+    if findings.cards or findings.cards_error:
+        sections.append(_cards(findings))
     if diagnosis.backends:
         sections.append(_backends(diagnosis))
-    sections += (
-        _pairs([("PROBLEM", problem.cause), ("Fix", problem.fix)]) for problem in diagnosis.problems
-    )
     if findings.torch:
-        sections.append(_advice(findings.torch, diagnosis))
-    return "\n\n".join(sections)
+        sections.append(_lines_to_paste(diagnosis))
+    for label, found in ("WARNING", diagnosis.risks), ("PROBLEM", diagnosis.problems):
+        sections += (_pairs([(label, each.cause), ("Fix", each.fix)]) for each in found)
+    return "\n\n".join([*sections, _verdict(diagnosis)])
 
 
 def _machine(findings: Findings) -> str:
@@ -72,40 +73,68 @@ def _gpus(findings: Findings, diagnosis: Diagnosis) -> str:
     return tabulate(rows, ["Physical GPU", "Here", "Name", "State"], disable_numparse=True)
 
 
+def _cards(findings: Findings) -> str:
+    rows = [
+        (
+            card.device,
+            f"{card.memory_bytes / 2**30:.3g} GiB",
+            card.speed and f"{card.speed:.2f}",
+            card.pcie_lanes and f"{card.pcie_generation or '?'}.0 x{card.pcie_lanes}",
+            card.copy_bytes_per_second and f"{card.copy_bytes_per_second / 1e9:.3g} GB/s",
+            card.copy_engines,
+            card.driver_model,
+        )
+        for card in findings.cards
+    ]
+    headers = ["GPU", "Memory", "Speed", "PCIe", "Copy rate", "Copy engines", "Driver"]
+    parts = [tabulate(rows, headers, missingval="-", disable_numparse=True)] if rows else []
+    if findings.cards_error:
+        parts.append(fill(f"The GPUs could not be measured: {findings.cards_error}."))
+    if copies := findings.direct_copies:
+        parts.append(fill(f"Direct copies between the GPUs: {copies.failure or 'they work'}."))
+    return "\n".join(parts)
+
+
 def _backends(diagnosis: Diagnosis) -> str:
-    rows = []
+    rows, label = [], "Fix" if diagnosis.problems and not diagnosis.auto else "Optional"
     for status in diagnosis.backends:
         rows.append((status.backend, ": ".join(filter(None, [status.state, status.cause]))))
-        rows += [("", f"Fix: {status.fix}")] if status.fix else []
-    return f"Backends, for {describe_ranks(diagnosis.tried_on)}:\n{_pairs(rows)}"
+        rows += [("", f"{label}: {status.fix}")] if status.fix else []
+    ranks = describe_ranks(diagnosis.tried_on)
+    lines = [f"Backends, for {ranks}:", _pairs(rows)]
+    lines.append(f"For {ranks}, auto picks {diagnosis.auto or 'nothing'}.")
+    if len(devices := set(diagnosis.tried_on)) == 1:
+        lines.append(f"One rank runs on {devices.pop()}, and needs no backend.")
+    return "\n".join(lines)
 
 
-def _advice(torch: Torch, diagnosis: Diagnosis) -> str:
-    usable = [gpu.device for gpu in diagnosis.gpus if gpu.state == USABLE]
+def _lines_to_paste(diagnosis: Diagnosis) -> str:
     devices = list(dict.fromkeys(diagnosis.tried_on))
     kind, ranks = devices[0].partition(":")[0], len(devices)
-    lines = [f"For {describe_ranks(diagnosis.tried_on)}, auto picks {diagnosis.auto or 'nothing'}."]
-    if diagnosis.problems:
-        meanwhile = "" if usable else " Until then, there is only the CPU."
-        lines.insert(0, f"Fix that, and run doctor again.{meanwhile}")
-    elif ranks == 1:
-        lines.insert(0, f"One rank runs on {devices[0]}, and needs no backend.")
-
     config = f'config, device="{kind}"'
     if kind == "cuda":
         learners = ranks if ranks > 1 else 0
         config = f"config.learners(num_learners={learners}, num_gpus_per_learner=1)"
     indices = [int(device.partition(":")[2] or 0) for device in devices]
     choice = ranks if indices == list(range(ranks)) else indices
-    lines += ["", "With no edit, put this in front of your command:", "  anyreduce run"]
+    lines = ["A trainer that starts its own processes:", "  anyreduce run COMMAND"]
     lines += ["RLlib:", "  import anyreduce_rllib"]
     lines.append(f"  config = anyreduce_rllib.configure({config})")
     if kind != "xpu":  # Lightning has no such accelerator.
         lines += ["Lightning:", "  import anyreduce_lightning"]
         lines.append(f'  Trainer(accelerator="{kind}", devices={choice}, strategy="anyreduce")')
-    if ranks > 1 and "distributed" in torch.built_with:
-        lines += ["A script written for torchrun:", f"  anyreduce run -n {ranks} script.py"]
     return "\n".join(lines)
+
+
+def _verdict(diagnosis: Diagnosis) -> str:
+    if not (verdict := diagnosis.verdict):
+        has_gpu = any(gpu.state == USABLE for gpu in diagnosis.gpus)
+        meanwhile = " Until then, there is only the CPU." * (
+            bool(diagnosis.backends) and not has_gpu
+        )
+        return f"Fix that, and run doctor again.{meanwhile}"
+    state = "Training works, but see the warning." if diagnosis.risks else "Nothing needs doing."
+    return f"{fill(f'{state} {verdict.reason}')}\n  {verdict.line}"
 
 
 def describe_ranks(devices: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from anyreduce._cli.verify import split
+from anyreduce._cli.verify import pytorch, split
 from anyreduce._cli.verify.results import FAIL, PASS, SKIP, SPLIT, Check
 from anyreduce._ddp import parity
 from anyreduce._errors import DependencyError
@@ -27,12 +27,17 @@ def _check(name: str, devices: Sequence[str]) -> Check:
     os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
     kind = devices[0].partition(":")[0]
     device = devices[0] if len(set(devices)) == 1 else kind
-    module = f"anyreduce_{name}._verify" if name in ADAPTERS else "anyreduce._cli.verify.pytorch"
-    plan, ranks = importlib.import_module(module).train(device, len(devices))
+    if name in ADAPTERS:
+        plan, ranks = importlib.import_module(f"anyreduce_{name}._verify").train(
+            device, len(devices)
+        )
+    else:
+        plan, ranks = pytorch.train(name, device, len(devices))
 
     error, cause = parity.compare_with_one_process(ranks)
     if (found := [rank.device_type for rank in ranks]) != [kind] * len(devices):
         cause = f"The ranks trained on {', '.join(found)}."
+    cause = cause or _wasted_context(ranks)
     return Check(
         name,
         FAIL if cause else PASS,
@@ -40,7 +45,19 @@ def _check(name: str, devices: Sequence[str]) -> Check:
         backend=plan.backend,
         passed_over=tuple(f"{backend}: {why}" for backend, why in plan.passed_over.items()),
         weight_error=error if math.isfinite(error) else None,
+        gpus_opened=tuple(rank.gpus_opened for rank in ranks),
     )
+
+
+def _wasted_context(ranks: Sequence[parity.Trained]) -> str | None:
+    for rank, trained in enumerate(ranks):
+        if len(trained.gpus_opened) > 1:
+            return (
+                f"The weights are right, but rank {rank} has opened a context on "
+                f"{' and '.join(trained.gpus_opened)}. Each takes several hundred MB of its GPU.\n"
+                "You can still train, with that much less memory. Please report this."
+            )
+    return None
 
 
 def _explain(name: str, error: Exception) -> Check:

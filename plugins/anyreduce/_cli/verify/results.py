@@ -11,12 +11,13 @@ from anyreduce._cli.output import fill, to_json
 
 FORMAT = 1
 PASS, FAIL, SKIP = "pass", "fail", "skip"
-SPLIT = "split"  # The check of split(), which has no ranks.
+# The checks that need torch alone. That of split() has no ranks.
+PYTORCH, COMM_HOOK, FSDP, SPLIT = "pytorch", "comm-hook", "fsdp", "split"
 
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    name: str  # A framework's, or "devices" for a problem that rules out any training.
+    name: str  # One of those, an adapter's, or "devices" for a problem that rules out any training.
     state: str
     cause: str | None = None  # Of a failure or a skip.
     devices: tuple[str, ...] = ()  # Each rank's.
@@ -25,6 +26,7 @@ class Check:
     weight_error: float | None = None  # As a fraction of how far training moved the weights.
     seconds: float = 0.0
     output: tuple[str, ...] = ()  # The last lines, after a failure.
+    gpus_opened: tuple[tuple[str, ...], ...] = ()  # For each rank, those that hold its context.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,18 @@ from anyreduce._cli.doctor.collect import collect_environment
 from anyreduce._cli.doctor.gpus import USABLE, match_gpus
 from anyreduce._cli.doctor.privacy import anonymize
 from anyreduce._cli.output import show_progress
-from anyreduce._cli.verify.results import FAIL, PASS, SKIP, SPLIT, Check, Results, describe_devices
+from anyreduce._cli.verify.results import (
+    COMM_HOOK,
+    FAIL,
+    FSDP,
+    PASS,
+    PYTORCH,
+    SKIP,
+    SPLIT,
+    Check,
+    Results,
+    describe_devices,
+)
 from anyreduce._init.probe.cache import installed_version
 from anyreduce._init.probe.runner import TIMEOUT_VARIABLE, probe_timeout
 from anyreduce._options import Options, parse_choice
@@ -24,7 +35,7 @@ from anyreduce._versions import ADAPTERS
 # Times the probe's timeout: a check imports a framework in every rank, and may probe twice.
 _FACTOR = 15
 _LINES_KEPT = 200
-_FRAMEWORKS = {"pytorch": ("torch",), SPLIT: ("torch",), **ADAPTERS}
+_FRAMEWORKS = {**dict.fromkeys((PYTORCH, COMM_HOOK, FSDP, SPLIT), ("torch",)), **ADAPTERS}
 _DISTRIBUTIONS = ("anyreduce", "torch", "lightning", "pytorch-lightning", "ray")
 
 
@@ -39,7 +50,9 @@ def verify(names: Sequence[str]) -> Results:
     checks = [Check("devices", FAIL, f"{each.cause}\n{each.fix}") for each in problems]
     devices = [each.device for each in findings.torch.devices] if findings.torch else []
     can_split = "cuda:1" in devices
-    names = names or [name for name in _FRAMEWORKS if can_split or name != SPLIT]
+    has_distributed = bool(findings.torch and findings.torch.built_with)
+    possible = {SPLIT: can_split, COMM_HOOK: has_distributed, FSDP: has_distributed}
+    names = names or [name for name in _FRAMEWORKS if possible.get(name, True)]
     for name in () if problems else dict.fromkeys(names):
         if name == SPLIT and not can_split:
             checks.append(Check(name, SKIP, "It needs two CUDA GPUs."))
@@ -47,7 +60,10 @@ def verify(names: Sequence[str]) -> Results:
         if not any(map(importlib.util.find_spec, _FRAMEWORKS[name])):
             checks.append(Check(name, SKIP, "It is not installed."))
             continue
-        for ranks in _placements(devices):
+        placements = _placements(devices)
+        if name in (COMM_HOOK, FSDP) and not (placements := [p for p in placements if p[1:]]):
+            checks.append(Check(name, SKIP, "It needs two ranks."))
+        for ranks in placements:
             show_progress(f"Training through {name}, {describe_devices(name, ranks)}")
             checks.append(_run(name, ranks))
 

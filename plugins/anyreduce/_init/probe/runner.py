@@ -106,6 +106,21 @@ def run_probe(
         return ProbeResult(failure and f"the probe {failure}")
 
 
+def probe_copies(
+    cards: Sequence[object], variables: Mapping[str, str] | None = None
+) -> ProbeResult:
+    """Try direct copies between GPUs, in one child."""
+    timeout = probe_timeout()
+    command = module_command("anyreduce._split.peer_copies", timeout, *cards)
+    child = ChildProcess(command, variables, "capture")
+    ending = child.finish(IMPORT_TIMEOUT + timeout)
+    if not child.reports:
+        return ProbeResult(f"direct copies {UNTRIED}: the probe {ending}", conclusive=False)
+    if child.reports[-1] == READY:
+        return ProbeResult(f"a direct copy crashed, or hung for {timeout:g} s ({TIMEOUT_VARIABLE})")
+    return ProbeResult(child.reports[-1])
+
+
 def _status(child: ChildProcess) -> Status:
     if (code := child.exit_code) is not None:
         child.close()
