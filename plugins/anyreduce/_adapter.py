@@ -31,8 +31,8 @@ from anyreduce._launch.api import run_ranks
 from anyreduce._legacy import OldModule
 from anyreduce._log import announce, count, log, note_once, summarize
 from anyreduce._options import (
-    BACKEND_VARIABLE,
     DEFAULT_TIMEOUT,
+    VARIABLES,
     Options,
     TimeoutLike,
     refuse_unknown,

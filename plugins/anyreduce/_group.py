@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from anyreduce._backends.interface import Backend, SingleRank
 from anyreduce._c10d.async_saves import finish_saves, track_saves
+from anyreduce._c10d.fsdp import watch_fsdp
 from anyreduce._ddp.replica import Replica, backends_for_copies
 from anyreduce._devices.placement import require_on_device
+from anyreduce._devices.spills import watch_for_spills
 from anyreduce._errors import OptionError
 from anyreduce._options import parse_choice
 from anyreduce._plan import Plan, uses_torch_distributed
@@ -42,6 +44,8 @@ class Group:
         self.plan = plan
         self.rank, self.world_size = backend.rank, backend.world_size
         self.device = torch.device(plan.ranks[self.rank].device)
+        if self.device.type == "cuda":
+            watch_for_spills()
         self._backend = backend
         self._lifetime = GroupLifetime(backend, cleanup, uses_torch_distributed(plan))
         if plan.backend != "none":  # One rank has a backend too, if it needs a process group.
@@ -117,6 +121,7 @@ class GroupLifetime:
         self._default_group = weakref.ref(dist.group.WORLD) if is_default else None
         if is_default:
             track_saves()
+            watch_fsdp()
         if backend.world_size > 1 or is_default:
             atexit.register(self._leave_at_exit)
 

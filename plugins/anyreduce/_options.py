@@ -12,7 +12,7 @@ from numbers import Integral, Real
 from anyreduce._backends.registry import BACKENDS
 from anyreduce._errors import OptionError
 
-BACKEND_VARIABLE = "ANYREDUCE_BACKEND"
+BACKEND_VARIABLE, REDUCTION_VARIABLE = VARIABLES = "ANYREDUCE_BACKEND", "ANYREDUCE_REDUCTION"
 REDUCTIONS = ("auto", "cpu", "first_gpu", "sharded", "hierarchical")
 # Long, because a slow rank is normal: rank 0 may be saving a checkpoint.
 DEFAULT_TIMEOUT = 1800.0
@@ -42,11 +42,19 @@ class Options:
         )
 
     def with_environment(self, environment: Mapping[str, str] = os.environ) -> "Options":
-        """Apply ANYREDUCE_BACKEND. It replaces "auto", never a backend that the program names."""
-        value = environment.get(BACKEND_VARIABLE, "").strip()
-        if self.backend != "auto" or not value:
-            return self
-        return dataclasses.replace(self, backend=_parse_backend(BACKEND_VARIABLE, value))
+        """Apply the VARIABLES. Each replaces "auto", and never overrules the program's choice."""
+        backend, reduction = (environment.get(name, "").strip() for name in VARIABLES)
+        options = self
+        if backend and self.backend == "auto":
+            options = dataclasses.replace(
+                options, backend=_parse_backend(BACKEND_VARIABLE, backend)
+            )
+        if reduction and self.reduction == "auto":
+            reduction = parse_choice(REDUCTION_VARIABLE, reduction, REDUCTIONS)
+            named = BACKENDS.get(self.backend)
+            if not named or reduction in (*named.reductions, *named.multi_host_reductions):
+                options = dataclasses.replace(options, reduction=reduction)
+        return options
 
 
 def parse_choice(name: str, value: object, choices: Collection[str]) -> str:
@@ -74,7 +82,7 @@ def require_same_options(by_rank: Sequence[str]) -> None:
         if options != by_rank[0]:
             raise OptionError(
                 f"Rank 0 asked for {by_rank[0]}, but rank {rank} for {options}.\n"
-                "Give every rank the same options, and the same ANYREDUCE_BACKEND."
+                f"Give every rank the same options, and the same {' and '.join(VARIABLES)}."
             )
 
 

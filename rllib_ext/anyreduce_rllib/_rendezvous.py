@@ -12,7 +12,7 @@ from ray.train.backend import Backend, BackendConfig
 from typing_extensions import override
 
 from anyreduce import AnyReduceError
-from anyreduce._adapter import BACKEND_VARIABLE, LOOPBACK, RendezvousConfig, host_id, replace
+from anyreduce._adapter import LOOPBACK, VARIABLES, RendezvousConfig, host_id, replace
 
 # Calls a function of one argument, which it ignores, in the actors of some ranks.
 Call = Callable[[Callable[[Any], Any], Collection[int]], list[Any]]
@@ -37,8 +37,8 @@ class _RendezvousBackend(Backend):
 
 def prepare_learners(call: Call, ranks: int, has_exited: HasExited = None) -> None:
     """Prepare the learners' actors from the driver, before they open a group."""
-    backend = os.environ.get(BACKEND_VARIABLE)
-    call(lambda _: _prepare(backend), range(ranks))
+    variables = {name: os.environ[name] for name in VARIABLES if name in os.environ}
+    call(lambda _: _prepare(variables), range(ranks))
     share_config(call, ranks, has_exited)
 
 
@@ -83,8 +83,7 @@ def _store(config: RendezvousConfig, *_: object) -> None:
     _config = config
 
 
-def _prepare(backend: str | None) -> None:
+def _prepare(variables: dict[str, str]) -> None:
     # Ray Data's iterators would start a new cluster as a learner exits.
     replace(auto_init_hook, "enable_auto_connect", False)
-    if backend is not None:
-        os.environ[BACKEND_VARIABLE] = backend  # Actors have the cluster's environment.
+    os.environ.update(variables)  # Actors have the cluster's environment.

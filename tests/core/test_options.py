@@ -62,6 +62,15 @@ def test_the_environment_replaces_auto_only(monkeypatch):
         anyreduce.init()
 
 
+def test_the_environments_reduction_never_overrules_the_program():
+    variables = {"ANYREDUCE_REDUCTION": " Sharded"}
+    asked = Options(), Options("shm"), Options("shm", "cpu"), Options("nccl"), Options("gloo")
+    found = [each.with_environment(variables).reduction for each in asked]
+    assert found == ["sharded", "sharded", "cpu", "auto", "auto"]
+    with pytest.raises(anyreduce.OptionError, match="ANYREDUCE_REDUCTION='shard' is unknown"):
+        Options().with_environment({"ANYREDUCE_REDUCTION": "shard"})
+
+
 @pytest.mark.parametrize(
     ("variables", "words"),
     [

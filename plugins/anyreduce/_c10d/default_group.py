@@ -1,10 +1,10 @@
 """Registers our groups with torch.distributed, and opens one as the default group."""
 
+import contextlib
 import contextvars
 import functools
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -34,12 +34,14 @@ def open_default_group(plan: Plan, backend: Backend, store: dist.TCPStore) -> Ca
     return closer_of_default_group(backend)
 
 
-def offering(plan: Plan, backend: Backend, store: dist.TCPStore) -> AbstractContextManager[None]:
+@contextlib.contextmanager
+def offering(plan: Plan, backend: Backend, store: dist.TCPStore) -> Iterator[GroupBase]:
     """Inside the block, torch gets a group over `backend` when it asks for `name_in_torch`."""
     _register(name := name_in_torch(plan))
     on_a_gpu = plan.ranks[backend.rank].device.startswith("cuda")
     identity = Identity(name, ("cuda", "cpu") if on_a_gpu else ("cpu", "cuda"))
-    return setting(_next_group, ProcessGroup(plan, backend, store, identity))
+    with setting(_next_group, group := ProcessGroup(plan, backend, store, identity)):
+        yield group
 
 
 def closer_of_default_group(backend: Backend) -> Callable[[], None]:
@@ -57,10 +59,10 @@ def closer_of_default_group(backend: Backend) -> Callable[[], None]:
 @functools.cache
 def _register(name: str) -> None:
     install_patches()
-    dist.Backend.register_backend(name, _create, extended_api=True, devices=["cpu", "cuda"])
+    dist.Backend.register_backend(name, create_group, extended_api=True, devices=["cpu", "cuda"])
 
 
-def _create(options: Any, _: object) -> GroupBase:
+def create_group(options: Any, _: object) -> GroupBase:
     if offered := _next_group.get():
         return offered
     if not isinstance(default := dist.group.WORLD, GroupBase):

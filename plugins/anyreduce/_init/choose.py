@@ -35,5 +35,5 @@ def choose(options: Options, ranks: Sequence[RankFacts], failures: Mapping[str, 
         f"Run on one host with at most {MOST_SHM_RANKS} ranks, or install a torch whose Gloo works."
     )
     if any(not (spec.objection(ranks) or name in failures) for name, spec in BACKENDS.items()):
-        fix = 'Use reduction="auto".'
+        fix = 'Use reduction="auto", and leave ANYREDUCE_REDUCTION unset.'
     raise refusal(f"No backend works for these {len(ranks)} ranks.{reasons}", fix)

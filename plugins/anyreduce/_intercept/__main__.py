@@ -1,4 +1,4 @@
-"""Runs `[-m] SCRIPT ARGUMENT...` with the wrappers installed, where Python ignores PYTHONPATH."""
+"""Runs `[-m] SCRIPT ARGUMENT...` with the wrappers installed, and no help from PYTHONPATH."""
 
 import runpy
 import sys

@@ -29,7 +29,7 @@ from anyreduce._intercept.stores import keep_listening
 from anyreduce._log import announce, keep_lines_whole, summarize
 from anyreduce._options import Options
 from anyreduce._patch import Stock
-from anyreduce._process.serving import after_the_script
+from anyreduce._process.serving import after_the_script, is_serving
 from anyreduce._rendezvous.config import WHOLE_JOB, RendezvousConfig
 from anyreduce._rendezvous.environment import job_token
 from anyreduce._rendezvous.rendezvous import Rendezvous, join_rendezvous
@@ -41,7 +41,7 @@ from anyreduce._torch.private import abort_group
 class Request:
     """A call of torch's helper that all ranks have come to, with a store that has no old keys."""
 
-    stock: Stock
+    stock: Stock | None  # None if that helper is the caller, and wants a group of ours.
     call: Call
     options: Options
     on_one_host: bool
@@ -81,6 +81,7 @@ def _try_nccl(
             f"anyreduce: NCCL is checked in the script's own process, since {failure}. "
             "If it hangs, set ANYREDUCE_BACKEND=shm."
         )
+    assert request.stock
     group, store = request.stock(**request.call)
     if len(ranks) > 1 and not chosen:
         check_at_first_use(group)
@@ -112,17 +113,20 @@ def _open_ours(
     request: Request, reason: str, ranks: Sequence[RankFacts], rendezvous: Rendezvous
 ) -> tuple[Any, Any]:
     call, is_default = request.call, not dist.is_initialized()
-    asked_for_nccl = "nccl" in libraries_by_device(call["backend"]).values()
-    failures = {"nccl": reason if asked_for_nccl else "the script asked for Gloo"}
+    only_gloo = set(libraries_by_device(call["backend"]).values()) == {"gloo"}
+    failures = {"nccl": "the script asked for Gloo" if only_gloo else reason}
     opened = open_first_working(request.options, ranks, rendezvous, failures, start_cuda=False)
     plan, backend, own_store = opened.plan, opened.backend, opened.store
     assert own_store
-    with opened.cleanup as cleanup, offering(plan, backend, own_store):
-        group, store = open_in_place(request.stock, call, plan)
+    with opened.cleanup as cleanup, offering(plan, backend, own_store) as offered:
+        stock = request.stock
+        group, store = open_in_place(stock, call, plan) if stock else (offered, call["store"])
         if is_default:
             c10d._update_default_pg(group)  # Stock is about to, and a Group needs it now.
             cleanup.callback(closer_of_default_group(backend))
-            lifetime_of(Group(plan, backend, cleanup.pop_all())).leave_with(after_the_script)
+            lifetime = lifetime_of(Group(plan, backend, cleanup.pop_all()))
+            if is_serving():
+                lifetime.leave_with(after_the_script)
             if len(ranks) > 1:
                 note = functools.partial(note_if_crowded, own_store, backend.rank, len(ranks))
                 group.at_first_gpu_call = note

@@ -15,6 +15,8 @@ from torch.distributed import distributed_c10d as c10d
 from torch.utils._python_dispatch import _disable_current_modes
 
 from anyreduce._backends.nccl import opening_stock_group
+from anyreduce._c10d.fsdp import watch_fsdp
+from anyreduce._c10d.group_base import GroupBase
 from anyreduce._c10d.stand_ins import Call, libraries_by_device, read_call, serve_subgroup
 from anyreduce._devices.discovery import host_id
 from anyreduce._errors import BackendError
@@ -63,18 +65,20 @@ def _open(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         return _decide(stock, call, libraries, inherited)
 
 
-def _decide(stock: Stock, call: dict[str, Any], libraries: set[str], inherited: set[str]) -> Any:
+def _decide(stock: Stock, call: Call, libraries: set[str], inherited: set[str]) -> Any:
     if libraries == {"gloo"} and not can_poll(call["store"]):
         return stock(**call)
     options = _options(call, libraries)
     fault = None
     if options.backend not in ("auto", "nccl" if "nccl" in libraries else "gloo"):
         fault = f"ANYREDUCE_BACKEND={options.backend} asks for it"
+    elif options.reduction != "auto":
+        fault = f"ANYREDUCE_REDUCTION={options.reduction} asks for it"
     elif "gloo" in libraries:
         on_gpus = "nccl" not in libraries | inherited and call["backend"] != "cpu:gloo"
         fault = fault_of_gloo(with_peers=call["group_size"] > 1, on_gpus=on_gpus)
     try:
-        reports, call["store"] = _roll_call(call, options, _Report(str(options), host_id(), fault))
+        request, fault = _agree(stock, call, options, fault)
     except NotServedError as error:
         if "nccl" in libraries:
             raise BackendError(
@@ -84,12 +88,19 @@ def _decide(stock: Stock, call: dict[str, Any], libraries: set[str], inherited: 
         announce(f"anyreduce: {error}, so Gloo is used as the script asks. {SERVE_ALL}")
         return stock(**call)
 
-    require_same_options([report.options for report in reports])
-    fault = next((report.fault for report in reports if report.fault), None)
     if fault or "nccl" in libraries:
-        on_one_host = len({report.host for report in reports}) == 1
-        return open_nccl_or_ours(Request(stock, call, options, on_one_host), fault)
-    return _open_gloo(stock, call)
+        return open_nccl_or_ours(request, fault)
+    return _open_gloo(stock, request.call)
+
+
+def open_named_group(call: Call) -> GroupBase:
+    """Open a group of ours for a script that has named our backend, from inside stock's helper."""
+    note_joining()
+    options = Options.parse("auto", "auto", call["timeout"]).with_environment()
+    with _disable_current_modes():
+        request, reason = _agree(None, call, options, 'the script asked for "anyreduce"')
+        group: GroupBase = open_nccl_or_ours(request, reason)[0]
+    return group
 
 
 def _options(call: Call, libraries: set[str]) -> Options:
@@ -102,13 +113,19 @@ def _options(call: Call, libraries: set[str]) -> Options:
     return forced if applies else options
 
 
-def _roll_call(call: Call, options: Options, own: _Report) -> tuple[list[_Report], dist.Store]:
-    if call["group_size"] == 1:
-        return [own], call["store"]
-    store = dist.PrefixStore(call["group_name"], call["store"])
-    roll_call = RollCall(store, call["group_rank"], call["group_size"], options.timeout)
-    reports, fresh = roll_call.gather(msgspec.to_builtins(own))
-    return msgspec.convert(reports, list[_Report]), fresh
+def _agree(
+    stock: Stock | None, call: Call, options: Options, fault: str | None
+) -> tuple[Request, str | None]:
+    """Wait for all ranks, and return the first fault that any has found."""
+    reports = [_Report(str(options), host_id(), fault)]
+    if call["group_size"] > 1:
+        store = dist.PrefixStore(call["group_name"], call["store"])
+        roll_call = RollCall(store, call["group_rank"], call["group_size"], options.timeout)
+        answers, fresh = roll_call.gather(msgspec.to_builtins(reports[0]))
+        reports, call = msgspec.convert(answers, list[_Report]), {**call, "store": fresh}
+    require_same_options([report.options for report in reports])
+    request = Request(stock, call, options, len({report.host for report in reports}) == 1)
+    return request, next((report.fault for report in reports if report.fault), None)
 
 
 def _open_gloo(stock: Stock, call: Call) -> Any:
@@ -124,6 +141,7 @@ def _open_gloo(stock: Stock, call: Call) -> Any:
 
 @functools.cache
 def _install() -> None:
+    watch_fsdp()
     install_on_import(SERVED_GROUP, {"DistributedDataParallel.__init__": _wait_for_broadcast})
 
 

@@ -1,6 +1,7 @@
 """Installs the wrappers, each as its module is imported. It imports no torch."""
 
 import contextlib
+import functools
 import importlib
 import os
 import re
@@ -11,18 +12,19 @@ from typing import Any
 
 import wrapt
 
+from anyreduce._devices import spills
 from anyreduce._errors import DependencyError
-from anyreduce._intercept import idle_gpus, stores
+from anyreduce._intercept import idle_gpus, notebooks, stores
 from anyreduce._intercept.availability import answer_callers, explain_answer
 from anyreduce._intercept.callers import is_being_imported
 from anyreduce._log import print_to_stderr
-from anyreduce._patch import replace
+from anyreduce._patch import Stock, replace
 from anyreduce._process import serving
 from anyreduce._process.job import EXITS_VARIABLE, JOB_VARIABLE, SECONDARY, mark
 from anyreduce._process.shutdown import uncaught_error
 from anyreduce._process.supervisor import is_secondary
 from anyreduce._table import install_on_import
-from anyreduce._torch.table import SERVED
+from anyreduce._torch.table import DATA_PARALLEL, SERVED, SERVED_LAUNCHER
 from anyreduce._versions import ADAPTERS
 
 _LIGHTNING_PACKAGES = {*ADAPTERS["lightning"], "lightning_fabric"}
@@ -35,16 +37,17 @@ def install() -> Callable[[], None]:
         serving.has_hooks = True
         wrapt.register_post_import_hook(_patch_package, "torch.distributed")
         wrapt.register_post_import_hook(_import_rllib_adapter, "ray.rllib")
+        wrapt.register_post_import_hook(_watch_optimizers, "torch.optim")
+        install_on_import(DATA_PARALLEL, {"DataParallel.__init__": _init_data_parallel})
         for package in _LIGHTNING_PACKAGES - sys.modules.keys():  # Else it is half-way.
             wrapt.register_post_import_hook(_import_lightning_adapter, package)
-        if _is_watched_rank():
-            wrapt.register_post_import_hook(idle_gpus.check_at_first_step, "torch.optim.optimizer")
     return _at_exit
 
 
 def _patch_package(dist: ModuleType) -> None:
     if dist.is_available():
         install_on_import(SERVED, {"_new_process_group_helper": _open_group, **stores.HANDLERS})
+        install_on_import(SERVED_LAUNCHER, {"launch_agent": notebooks.launch_agent})
         if (c10d := dist.distributed_c10d).default_pg_nccl_timeout is None:
             replace(c10d, "default_pg_nccl_timeout", c10d.default_pg_timeout)
     else:
@@ -58,6 +61,20 @@ def _open_group(*args: Any, **kwargs: Any) -> Any:
     from anyreduce._intercept.groups import open_group  # torch is whole by now.
 
     return open_group(*args, **kwargs)
+
+
+def _init_data_parallel(stock: Stock, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+    stock(wrapper, *args, **kwargs)
+    if len(wrapper.device_ids) > 1 and wrapper.src_device_obj.type == "cuda":
+        from anyreduce._intercept.data_parallel import serve
+
+        serve(wrapper)
+
+
+def _watch_optimizers(optim: ModuleType) -> None:
+    spills.watch_for_spills()
+    if _is_watched_rank():
+        idle_gpus.check_at_first_step()
 
 
 def _import_lightning_adapter(package: ModuleType) -> None:
@@ -78,9 +95,12 @@ def _is_watched_rank() -> bool:
     return os.environ.keys() >= {idle_gpus.GPUS_VARIABLE, EXITS_VARIABLE, "RANK", "WORLD_SIZE"}
 
 
+@functools.cache  # A rank of launch() can have two hooks.
 def _at_exit() -> None:
     if _is_watched_rank() and "torch" in sys.modules:
         idle_gpus.report_use()
+    if "torch.optim" in sys.modules:  # torch is whole. This is for a program with no optimizer.
+        spills.warn_if_spilled()
     explain_answer(uncaught_error())
     if "RANK" in os.environ and _has_only_lost_a_peer(uncaught_error()):
         mark(os.environ.get(JOB_VARIABLE), SECONDARY, os.environ["RANK"])

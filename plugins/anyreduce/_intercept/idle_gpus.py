@@ -1,7 +1,7 @@
 """Finds ranks that crowd onto one GPU while another is idle. It imports torch only in a rank.
 
-Under `anyreduce run -n`, ranks that do so and open no group are stopped: each would train by
-itself, and write the same files. Ranks in a served group get a note.
+Under `anyreduce run -n`, ranks that do so, or share GPUs through DataParallel, and open no group
+are stopped: each would train by itself, and write the same files. Ranks in a group get a note.
 """
 
 import dataclasses
@@ -9,7 +9,6 @@ import functools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -27,6 +26,8 @@ if TYPE_CHECKING:
 GPUS_VARIABLE = "ANYREDUCE_JOB_GPUS"
 _TAKE_OWN_GPU = 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'
 
+_has_data_parallel = False
+
 
 @dataclasses.dataclass
 class GpuUse:
@@ -37,6 +38,7 @@ class GpuUse:
     used: list[str]
     available: int
     has_distributed: bool
+    has_data_parallel: bool = False
 
 
 def variables_to_watch() -> dict[str, str]:
@@ -45,9 +47,15 @@ def variables_to_watch() -> dict[str, str]:
     }
 
 
-def check_at_first_step(optimizer: ModuleType) -> None:
+def note_data_parallel() -> None:
+    global _has_data_parallel
+    _has_data_parallel = True
+
+
+def check_at_first_step() -> None:
     """Until a script trains, it may yet open its group."""
     import torch
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     @functools.cache
     def check() -> None:
@@ -58,7 +66,7 @@ def check_at_first_step(optimizer: ModuleType) -> None:
         if not torch.compiler.is_compiling():
             check()
 
-    optimizer.register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_pre_hook(before_step)
 
 
 def report_use() -> bool:
@@ -77,7 +85,7 @@ def require_no_separate_copies(folder: str, ranks: int) -> None:
     """Raise if the reports so far prove it."""
     uses = [] if is_marked(folder, JOINED) else load_records(folder, GpuUse)
     silent = ranks - len({use.rank for use in uses})
-    if not (crowding := _describe_crowding(uses, silent)):
+    if not (crowding := _describe_crowding(uses, silent) or _describe_copies(uses)):
         return
     together = (
         "To train one model on all GPUs, the script needs DistributedDataParallel, or "
@@ -124,10 +132,18 @@ def _describe_crowding(uses: Sequence[GpuUse], silent: int) -> str | None:
     return None
 
 
+def _describe_copies(uses: Sequence[GpuUse]) -> str | None:
+    users = defaultdict(set)
+    for use in (each for each in uses if each.has_data_parallel and each.used[1:]):
+        users[" and ".join(use.used)].add(use.rank)
+    shared = ((gpus, ranks) for gpus, ranks in users.items() if len(ranks) > 1)
+    return next((f"{name_ranks(r)} each run DataParallel on GPUs {g}" for g, r in shared), None)
+
+
 def _use_of(rank: int, indices: Iterable[int]) -> GpuUse:
     from anyreduce._devices.discovery import built_with, host_id, this_machine
 
     machine = this_machine()
     available = max(machine.gpu_count, int(os.environ.get(GPUS_VARIABLE, 0)))
     used = list(map(machine.physical_gpu, indices))
-    return GpuUse(rank, host_id(), used, available, has_distributed=bool(built_with()))
+    return GpuUse(rank, host_id(), used, available, bool(built_with()), _has_data_parallel)

@@ -40,8 +40,9 @@ def launch(
 ) -> list[T]:
     """Call `function(*args)` in a fresh process for each rank, and return the results in order.
 
-    Inside, `anyreduce.init()` gives each rank its device and its group. If a rank raises, all are
-    stopped, and its exception is raised here with its traceback as the cause.
+    Inside, `anyreduce.init()` gives each rank its device and its group. A trainer that opens its
+    own group is served, as under `anyreduce run`. If a rank raises, all are stopped, and its
+    exception is raised here with its traceback as the cause.
 
     Args:
         function: It may come from a notebook's cell. What it uses there goes with it, as copies.
@@ -58,7 +59,7 @@ def launch(
         raise OptionError(f"args must be a tuple, not a {type(args).__name__}. Write args=(x,).")
     ranks = parse_rank_count("nprocs", nprocs) or one_rank_per_gpu()
     call = functools.partial(_call, _imported_by_the_script(), function, args)
-    return run_ranks(call, variables_for_ranks(ranks))
+    return run_ranks(call, variables_for_ranks(ranks), served=True)
 
 
 def _imported_by_the_script() -> list[str]:
@@ -82,12 +83,16 @@ def run_ranks(
     function: Callable[[int], T],
     variables: Sequence[Mapping[str, str]],
     start_method: str | None = None,
+    served: bool = False,
 ) -> list[T]:
     """Call `function(rank)` in a child for each set of `variables`, and return the results.
 
     `start_method` is one of multiprocessing's. Without one, each rank is a fresh interpreter that
-    gets `function` by value, which needs neither fork nor a script to import.
+    gets `function` by value, which needs neither fork nor a script to import. Such ranks can be
+    `served`, as under `anyreduce run`.
     """
+    # By name, since the hook lies above this layer, and must start before a rank imports torch.
+    main = ["anyreduce._intercept", "-m"] * served + ["anyreduce._launch"]
     with (
         tempfile.TemporaryDirectory(prefix="anyreduce-", ignore_cleanup_errors=True) as folder,
         Supervisor[ChildProcess | MultiprocessingChild]() as supervisor,
@@ -97,7 +102,7 @@ def run_ranks(
             save_function(function, context.function)
         for rank, given in enumerate(variables):
             own = {**given, EXITS_VARIABLE: folder}
-            command = module_command("anyreduce._launch", folder, context.parent, rank)
+            command = module_command(main[0], *main[1:], folder, context.parent, rank)
             supervisor.children.append(
                 MultiprocessingChild(start_method, run_rank, context, rank, function, own)
                 if start_method

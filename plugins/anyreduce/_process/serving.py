@@ -1,4 +1,4 @@
-"""Whether this process has opted in, by `anyreduce run` or `anyreduce enable`."""
+"""Whether this process has opted in, by `anyreduce run`, `anyreduce enable` or launch()."""
 
 import contextlib
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from anyreduce._devices.placement import DeviceLike
+from anyreduce._devices.spills import watch_for_spills
 from anyreduce._errors import OptionError
 from anyreduce._log import note_once
 from anyreduce._split.call import Call, Site, notice_replaced_tensors
@@ -52,6 +53,7 @@ def split(
     cards = choose_cards(devices)
     options.require_a_share_each(len(cards))
     ensure_sound_copies(cards)
+    watch_for_spills()
     patch_autograd()
     notice_replaced_tensors()
 

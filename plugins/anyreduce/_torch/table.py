@@ -37,6 +37,14 @@ ANY_GROUP = [
     Patch(f"{_SAVER}._async_thread_executor", "ThreadPoolExecutor", _SAVES, since="2.7"),
     Patch(f"{_SAVER}._async_process_executor", "ThreadPoolExecutor", _SAVES, since="2.7"),
 ]
+_FSDP1, _FSDP2_STATE = f"{_DIST}.fsdp._runtime_utils", f"{_DIST}.fsdp._fully_shard._fsdp_state"
+_ONE_UNIT = "To warn if FSDP has the whole model as one unit"
+FSDP_START = [
+    Patch(_FSDP1, "_share_state_and_init_handle_attrs", _ONE_UNIT, takes="root_state root_module"),
+    Name(f"{_DIST}.fsdp._common_utils:_FSDPState", "_all_fsdp_states", "A model's units"),
+    Patch(f"{_FSDP2_STATE}:FSDPState", "_init_shared_state", _ONE_UNIT, since="2.6"),
+    Name(f"{_FSDP2_STATE}:FSDPState", "_state_ctx _modules", "A model's units", since="2.6"),
+]
 OUR_GROUP = [
     Patch(_C10D, "_new_process_group_helper", "To serve a subgroup whose library cannot start"),
     _NO_TIMEOUT,
@@ -90,6 +98,22 @@ SERVED = [
     Patch(f"{_DIST}:FileStore", "__init__", "On Windows, to open a path that is not ASCII"),
     Patch(f"{_DIST}.rendezvous", "_rendezvous_error", "To say that a launcher is missing"),
     Patch(_DIST, "is_nccl_available is_backend_available", "To pass a library's check for NCCL"),
+]
+SERVED_LAUNCHER = [
+    Patch(
+        f"{_DIST}.launcher.api",
+        "launch_agent",
+        "To start a notebook's ranks where there is no fork",
+        takes="config entrypoint args",
+    )
+]
+_DP = "torch.nn.parallel.data_parallel:DataParallel"
+DATA_PARALLEL = [Patch(_DP, "__init__", "To say what would help")]
+DATA_PARALLEL_CALLS = [Patch(_DP, "scatter", "To try direct copies before the first of them")]
+_PAST_NCCL = "NCCL would take the same broken path"
+DATA_PARALLEL_COPIES = [
+    Patch("torch.nn.parallel.comm", "broadcast_coalesced", _PAST_NCCL),
+    Patch("torch.cuda.nccl", "is_available", _PAST_NCCL),
 ]
 SERVED_GROUP = [
     Patch(_DDP, "__init__", "Lightning builds DDP on a stream that it never waits for"),
@@ -148,17 +172,20 @@ TABLE: Table = {
     "Always": ALWAYS,
     "On a build for GPUs": FOR_GPUS,
     "Once anyreduce has opened torch.distributed's default group": ANY_GROUP,
+    "Once any default group is opened or served": FSDP_START,
     "Once a ProcessGroup of ours is open, over shm or our Gloo": OUR_GROUP,
     "The same, on a build for GPUs": OUR_GROUP_ON_GPUS,
     "For our Gloo": OUR_GLOO,
     "Once a group of ours has a library's name": BORROWED_NAME,
     "While a group is open, on a build without torch.distributed": OUR_AVERAGING,
     "Once a model has been split": SPLIT,
-    "The same, if direct copies between its GPUs are broken": BROKEN_COPIES,
-    "Under `anyreduce run` or `enable`": SERVED,
-    "The same, once the script opens a group": SERVED_GROUP,
+    "For a split or a served DataParallel, if direct copies are broken": BROKEN_COPIES,
+    "The same, for DataParallel alone": DATA_PARALLEL_COPIES,
+    "Under `anyreduce run`, `enable` or `launch()`": [*SERVED, *SERVED_LAUNCHER, *DATA_PARALLEL],
+    "The same, once the script has a DataParallel over several GPUs": DATA_PARALLEL_CALLS,
+    "When served, once the script opens a group": SERVED_GROUP,
     "The same, until an NCCL group's first collective": UNCHECKED_NCCL,
-    "Under `anyreduce run` or `enable`, on a build without torch.distributed": SERVED_ALONE,
+    "When served, on a build without torch.distributed": SERVED_ALONE,
     "In the processes that anyreduce starts": [
         Patch("subprocess:Popen", "__init__", "Under `run`, to keep the hook on PYTHONPATH"),
         Patch(

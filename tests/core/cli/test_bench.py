@@ -115,7 +115,10 @@ def test_the_step_decides_and_the_all_reduce_breaks_a_tie():
     assert 'Fastest: backend="nccl". Set that.' in text(
         auto, setting("nccl", "native", 0.003, 0.05)
     )
-    assert 'reduction="cpu". Set that.' in text(auto, setting("shm", "cpu", 0.001, 0.062))
+    assert text(auto, setting("shm", "cpu", 0.001, 0.062)).endswith(
+        'reduction="cpu". Set that. Under `anyreduce run`, set ANYREDUCE_BACKEND=shm and '
+        "ANYREDUCE_REDUCTION=cpu."
+    )
 
 
 def test_overlap_is_shown_beside_the_limit_and_nccl_beside_shm():

@@ -38,6 +38,20 @@ def test_copies_of_a_plain_script_are_stopped_before_a_second_one_saves(before, 
         assert fix in run.job.output()
 
 
+def test_copies_of_a_script_with_data_parallel_are_stopped_too():
+    code = TRAINS.replace(
+        "model(torch.ones(1).cuda())", "torch.nn.DataParallel(model)(torch.ones(2, 1)).sum()"
+    )
+    with running(code, host=WINDOWS_PC, cards_each=2) as run:
+        assert run.finish() == 1
+        assert len(run.notes("saved")) <= 1
+        assert (
+            "rank 0 and rank 1 each run DataParallel on GPUs 0 and 1, and no rank has"
+            in run.job.output()
+        )
+        assert "-n 2" not in run.job.output()
+
+
 @pytest.mark.gpu
 def test_a_script_with_no_optimizer_fails_at_its_end():
     with running("import torch; torch.ones(1).cuda()", host=Host(2)) as run:
@@ -51,6 +65,7 @@ def test_a_script_with_no_optimizer_fails_at_its_end():
         (OWN_GPU, 2, 2),
         (OWN_MASK, 2, 2),
         (f"{OWN_GPU}; torch.ones(1).cuda(0)", 3, 2),
+        (f"{OWN_GPU}; torch.ones(1).cuda(0), torch.ones(1).cuda(1)", 2, 2),
         ("", 1, 2),
         ("import torch; torch.cuda.set_device(RANK // 2); RANK == 2 and wait_for('saved-1')", 2, 3),
         ("import anyreduce; anyreduce.init(device='cpu').close()", 2, 2),
@@ -59,6 +74,7 @@ def test_a_script_with_no_optimizer_fails_at_its_end():
         "own GPU",
         "own mask",
         "a load on GPU 0",
+        "both GPUs each",
         "one GPU",
         "a late rank takes the other",
         "a group",

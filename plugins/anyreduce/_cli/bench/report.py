@@ -9,6 +9,7 @@ from anyreduce._cli.bench.recommendation import Recommendation, SplitGain
 from anyreduce._cli.bench.results import FORMAT, Results, Setting, has_reductions
 from anyreduce._cli.output import fill, to_json
 from anyreduce._log import count
+from anyreduce._options import VARIABLES
 
 
 def dump(results: Results, best: Recommendation | None) -> str:
@@ -134,11 +135,18 @@ def _advice(results: Results, best: Recommendation) -> list[str]:
             f"For your own model, expect a gain only if a step on one GPU takes well over "
             f"{duration(best.break_even_seconds)} for each million parameters."
         )
-    options = f'backend="{best.backend}"'
-    options += f', reduction="{best.reduction}"' if has_reductions(best.backend) else ""
-    action = "The default is as fast, so set nothing" if best.auto_is_as_fast else "Set that"
     lines += _advice_on_split(best.split) if best.split else []
-    return [*lines, *_nccl_beside_shm(results), f"Fastest: {options}. {action}."]
+    return [*lines, *_nccl_beside_shm(results), _advice_on_options(best)]
+
+
+def _advice_on_options(best: Recommendation) -> str:
+    chosen = {"backend": best.backend}
+    chosen |= {"reduction": best.reduction} if has_reductions(best.backend) else {}
+    options = ", ".join(f'{name}="{value}"' for name, value in chosen.items())
+    if best.auto_is_as_fast:
+        return f"Fastest: {options}. The default is as fast, so set nothing."
+    variables = (f"{name}={value}" for name, value in zip(VARIABLES, chosen.values(), strict=False))
+    return f"Fastest: {options}. Set that. Under `anyreduce run`, set {' and '.join(variables)}."
 
 
 def _advice_on_split(gain: SplitGain) -> list[str]:
