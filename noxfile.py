@@ -39,6 +39,7 @@ TEST_TOOLS = (
 LINTERS = ("import-linter==2.18", "mypy==2.5.0", "nox", "ruff==0.17.8", "types-tabulate")
 DREAMER_NEEDS = "pillow"  # Tune imports DreamerV3 too, to find an algorithm by its name.
 TORCH_SUITE_NEEDS = "expecttest"
+BUILD_NEEDS = "hatchling"  # The README and the notebook install anyreduce, with no index in reach.
 JUPYTER_AND_CLI = ("ipykernel", "jsonargparse[signatures]>=4.39,<5")
 ACCELERATE, TRANSFORMERS = "accelerate==1.16.0", "transformers==5.27.1"
 PROJECTS = ("ultralytics-opencv-headless==8.4.190", "pytorch-ignite==0.5.5")
@@ -57,6 +58,8 @@ VARY_WITH_TORCH = [
 ]
 TRAINING_ON_CPUS = (
     "tests/core/c10d/test_closing.py::test_a_save_that_nothing_waited_for_is_whole",
+    "tests/core/intercept/test_entry_point.py::test_a_script_names_our_backend_with_no_import",
+    "tests/core/intercept/test_notices.py::test_fsdp_with_no_layers_named[cpu]",
     "tests/core/intercept/test_starting.py::test_one_group_after_another_on_one_port",
     "tests/core/intercept/test_starting.py::test_ranks_of_which_only_one_is_served[gloo-0]",
     "tests/core/intercept/test_twins.py::test_where_gloo_works_a_program_does_as_without_us",
@@ -86,7 +89,7 @@ nox.options.reuse_venv = "yes"
 @nox.session
 def tests(session: nox.Session) -> None:
     """The quick tier. Arguments after -- go to pytest."""
-    needs = DREAMER_NEEDS, TORCH_SUITE_NEEDS, *JUPYTER_AND_CLI
+    needs = DREAMER_NEEDS, TORCH_SUITE_NEEDS, BUILD_NEEDS, *JUPYTER_AND_CLI
     install(session, RAY, LIGHTNING, *needs, *TEST_TOOLS)
     run_pytest(session, *ON_TWO_CORES, *session.posargs)
 
@@ -196,8 +199,10 @@ def every_ray(session: nox.Session) -> None:
 @nox.session
 def hugging_face(session: nox.Session) -> None:
     """Accelerate and the Trainer, unedited. Apart, since they slow Lightning's import."""
-    install(session, ACCELERATE, TRANSFORMERS, PEFT, LIGHTNING, *TEST_TOOLS)
+    install(session, ACCELERATE, TRANSFORMERS, PEFT, LIGHTNING, "ipykernel", *TEST_TOOLS)
     files = (
+        "tests/core/intercept/test_notebooks.py",
+        "tests/core/intercept/test_notices.py",
         "tests/core/intercept/test_serving.py",
         "tests/core/intercept/test_no_distributed.py",
         "tests/sharding",

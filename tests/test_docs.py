@@ -1,17 +1,21 @@
 """The code blocks of the README and the docs run as written, and their links lead somewhere."""
 
+import ast
 import importlib.util
+import json
 import os
 import re
 import shlex
 import shutil
+import sys
 
 import pytest
 
+from tests.support.docs import PAGES, blocks, commands
 from tests.support.machines import Host
 from tests.support.processes import ROOT, Job, run, run_ranks
+from tests.support.pythons import OFFLINE_PIP, copy_the_source, virtual_environment
 
-PAGES = {path.stem: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 # What a page leaves to its reader.
 LIGHTNING_MODEL = """
 from lightning.pytorch.demos.boring_classes import BoringDataModule as MyData
@@ -54,12 +58,16 @@ PROGRAMS = {
 }
 SPLITS = re.compile(r"anyreduce[._]split")
 START_RAY = ("lightning", "rllib")
-OTHERS_PROGRAMS = {"accelerate", "gui.bat", "torchrun", "yolo"}
-
-
-def blocks(page, *languages):
-    found = re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
-    return [(language, text) for language, text in found if not languages or language in languages]
+SHOWN = {
+    "tools/torch_build.py": "pip install",
+    "-m": "Successfully installed",
+    "doctor": "auto picks",
+}
+SHOWN |= {"test": "Passed", "bench": "Fastest", "enable": "Enabled for", "disable": "Disabled for"}
+FOR_DEVELOPERS = ("architecture", "development", "performance")
+TORCHRUN = (
+    "#!{}\nfrom torch.distributed.run import main\nmain()"  # The shared torch's is on no PATH.
+)
 
 
 def program(page, *, splits=False):
@@ -71,20 +79,15 @@ def program(page, *, splits=False):
     )
 
 
-def commands(page):
-    lines = (line for _, text in blocks(page, "sh") for line in text.splitlines())
-    return [shlex.split(part, comments=True) for line in lines for part in line.split("&&")]
-
-
-def succeed(job, *arguments):
-    process = job.start(*arguments)
+def succeed(job, *arguments, **options):
+    process = job.start(*arguments, **options)
     job.wait()
     assert process.returncode == 0, arguments
     return (job.folder / f"output-{len(job.processes) - 1}").read_text("utf-8", errors="replace")
 
 
 def test_no_block_is_left_out():
-    assert {page for page in PAGES if program(page)} == {*PROGRAMS, "sharding"}
+    assert {page for page in PAGES if program(page)} == {*PROGRAMS, "sharding", "fine-tuning"}
     kinds = {language for page in PAGES for language, _ in blocks(page)}
     assert kinds == {"python", "diff", "sh", "yaml", "text", "mermaid"}
     assert [page for page in PAGES for _ in blocks(page, "yaml")] == ["lightning"]
@@ -128,7 +131,8 @@ def run_what_splits():
 
 
 def test_the_blocks_that_split_a_model_run():
-    assert {page for page in PAGES if program(page, splits=True)} == {"README", "sharding"}
+    splitting = {page for page in PAGES if program(page, splits=True)}
+    assert splitting == {"README", "sharding", "fine-tuning"}  # test_notebooks.py runs the last.
     assert run(run_what_splits, host=Host(2)) == ([{0, 1}] * 2, True)
 
 
@@ -141,27 +145,40 @@ def test_the_yaml_trains_through_lightning_cli():
         assert "2 ranks, backend shm" in output
 
 
-def test_our_own_commands_run(empty_cache):
-    """Those that have tests of their own are only parsed, and other people's programs left out."""
-    ours = [words for page in PAGES for words in commands(page) if words[0] == "anyreduce"]
-    with Job() as job:
+def run_in_other_lanes():
+    trees = (ast.parse(path.read_text("utf-8")) for path in ROOT.glob("tests/**/test_*.py"))
+    calls = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call))
+    lines = (call.args[0].value for call in calls if ast.unparse(call.func) == "documented")
+    return {tuple(shlex.split(line)) for line in lines}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its torchrun is a script")
+@pytest.mark.xdist_group("ray")
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p) and p not in FOR_DEVELOPERS])
+def test_a_pages_commands_run(page, tmp_path, empty_cache):
+    """In order, in a copy of the source and an environment of their own. CI itself runs nox."""
+    python, elsewhere = virtual_environment(tmp_path / "env"), run_in_other_lanes()
+    (torchrun := python.with_name("torchrun")).write_text(TORCHRUN.format(python))
+    torchrun.chmod(0o755)
+    with Job(env=OFFLINE_PIP | {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"}) as job:
+        copy_the_source(job.folder)
         (job.folder / "package").mkdir()
         (job.folder / "train.py").write_text("print('it ran')")
         shutil.copy(job.folder / "train.py", job.folder / "package")
-        for words in dict.fromkeys(map(tuple, ours)):
-            if OTHERS_PROGRAMS & set(words):
-                continue
-            if words[1] in ("bench", "test", "enable", "disable"):
-                assert "Usage" in succeed(job, "-m", *words, "--help")
-            elif ">" in words:
-                output = succeed(job, "-m", *words[:-2])
-                (job.folder / words[-1]).write_text(output[output.index("{") :])
-            elif "benchmarks" not in words[-1]:
-                assert re.search("it ran|auto picks", succeed(job, "-m", *words))
+        for words in (
+            each for each in commands(page) if each not in elsewhere and "nox" not in each
+        ):
+            arguments = words[1:] if words[0] == "python" else ("-m", *words)
+            if ">" in words:
+                with open(job.folder / words[-1], "w+") as report:
+                    succeed(job, *arguments[:-2], python=python, stdout=report)
+                    assert json.loads((job.folder / words[-1]).read_text())["format"] == 1
+            else:
+                shown = "it ran" if words[1] == "run" else SHOWN[words[1]]
+                assert shown in succeed(job, *arguments, python=python)
 
 
 def test_other_commands_name_what_exists():
-    """CI runs those that install and test, in lanes of their own."""
     text = "".join(path.read_text("utf-8") for path in PAGES.values())
     for module in re.findall(r"-m ((?:benchmarks|tests)\.\w+)", text):
         assert importlib.util.find_spec(module), module

@@ -11,7 +11,8 @@ import torch
 
 from tests.core.intercept.scripts import regression
 from tests.core.intercept.test_no_distributed import JETSON
-from tests.core.intercept.test_serving import WINDOWS_PC, train
+from tests.core.intercept.test_serving import WINDOWS_PC, train, train_by
+from tests.support.docs import documented
 from tests.support.machines import CPU, Host
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -40,9 +41,13 @@ def model(tmp_path):
     return tmp_path / "model"
 
 
-def assert_same_adapter(found, expected):
+def load_file(path):
     from safetensors.torch import load_file
 
+    return load_file(path)
+
+
+def assert_same_adapter(found, expected):
     found, expected = (load_file(each / "adapter_model.safetensors") for each in (found, expected))
     assert min(each.abs().max() for each in expected.values()) > 1e-3  # Half of them start at zero.
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
@@ -53,11 +58,38 @@ def test_trl_with_lora(model, tmp_path):
     """torchao is installed, which PEFT imports, and which names torch.distributed's operators."""
     script = SCRIPTS / "with_trl.py", model
     train(*script, tmp_path / "alone", *TEXTS, host=CPU, env=OFFLINE, under=())
-    _, output = train("-n2", *script, tmp_path / "two", *TEXTS, env=OFFLINE)
+    command, files = documented("anyreduce run -n 2 sft.py"), {"sft.py": script[0]}
+    _, output = train_by(command, model, tmp_path / "two", *TEXTS, env=OFFLINE, files=files)
     assert output.count("is served by shm") == 1
     assert_same_adapter(tmp_path / "two", tmp_path / "alone")
     train(*script, tmp_path / "one", *TEXTS, host=JETSON, env=OFFLINE)
     assert_same_adapter(tmp_path / "one", tmp_path / "alone")
+
+
+@pytest.mark.fine_tuning
+def test_trls_own_command(model, tmp_path):
+    (tmp_path / "texts").mkdir()
+    rows = "\n".join(json.dumps({"text": text}) for text in TEXTS)
+    (tmp_path / "texts" / "train.jsonl").write_text(rows)
+
+    def config(name, batch):
+        settings = {"model_name_or_path": str(model), "dataset_name": str(tmp_path / "texts")}
+        settings |= {"output_dir": str(tmp_path / name), "per_device_train_batch_size": batch}
+        settings |= {"optim": "sgd", "learning_rate": 0.5, "max_steps": 4, "report_to": "none"}
+        (file := tmp_path / f"{name}.yaml").write_text(json.dumps(settings | {"bf16": False}))
+        return file
+
+    alone = "-m", "trl.scripts.sft", "--config", config("alone", len(TEXTS))
+    train(*alone, host=CPU, env=OFFLINE, under=())
+    command = documented("anyreduce run trl sft --config sft.yaml --num_processes 2")
+    _, output = train_by(command, env=OFFLINE, files={"sft.yaml": config("two", len(TEXTS) // 2)})
+    assert output.count("is served by shm") == 1
+    found, expected, before = (
+        load_file(folder / "model.safetensors")
+        for folder in (tmp_path / "two", tmp_path / "alone", model)
+    )
+    assert (expected["lm_head.weight"] - before["lm_head.weight"]).abs().max() > 1e-3
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.fine_tuning
@@ -77,9 +109,9 @@ def test_diffusers_imports_beside_torchao_without_torch_distributed():
     ids=str,
 )
 def test_each_stage_of_deepspeeds_zero(backend, host):
-    ranks, output = train(
-        "-n2", SCRIPTS / "with_deepspeed.py", *backend.split(), host=host, env=UTF8
-    )
+    command = documented("anyreduce run -n 2 train_deepspeed.py")
+    files = {"train_deepspeed.py": SCRIPTS / "with_deepspeed.py"}
+    ranks, output = train_by(command, *backend.split(), host=host, env=UTF8, files=files)
     assert output.count("is served by shm") == 1
     regression.train(alone := regression.make_model(0), regression.samples())
     expected = dict.fromkeys((1, 2, 3), alone(regression.samples()[:, :3]).detach().float())
@@ -111,6 +143,9 @@ def test_llama_factory(model, tmp_path):
         return "train", file
 
     train("-m", "llamafactory.cli", *arguments("alone", len(TEXTS)), host=CPU, env=env, under=())
-    _, output = train("llamafactory-cli", *arguments("two", len(TEXTS) // 2), env=env)
+    command = documented("anyreduce run llamafactory-cli train config.yaml")
+    _, output = train_by(
+        command, env=env, files={"config.yaml": arguments("two", len(TEXTS) // 2)[1]}
+    )
     assert output.count("is served by shm") == 1
     assert_same_adapter(tmp_path / "two", tmp_path / "alone")

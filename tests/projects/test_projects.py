@@ -16,8 +16,10 @@ from tests.core.intercept.test_serving import (
     WINDOWS_PC,
     assert_as_one_process,
     train,
+    train_by,
 )
 from tests.rllib.driver.test_unedited import OPTED_IN, UTF8
+from tests.support.docs import documented
 
 pytestmark = pytest.mark.projects
 
@@ -44,10 +46,13 @@ def test_ultralytics(host, device, tmp_path):
     draw_boxes(tmp_path)
     (tmp_path / "Ultralytics").mkdir()
     (tmp_path / "Ultralytics" / "Arial.ttf").touch()  # Or it would be downloaded.
-    line = f"yolo train model=yolo11n.yaml device={device} epochs=2 imgsz=64 batch=4 workers=0"
-    words = [*line.split(), "plots=False", f"data={tmp_path / 'data.yaml'}", f"project={tmp_path}"]
+    command = documented("anyreduce run yolo train model=yolo11n.yaml data=data.yaml device=0,1")
+    more = f"device={device} epochs=2 imgsz=64 batch=4 workers=0 plots=False".split()
+    files = {"data.yaml": tmp_path / "data.yaml"}
     offline = {"YOLO_OFFLINE": "true", "YOLO_CONFIG_DIR": tmp_path}
-    _, output = train(*words, host=host, env=UTF8 | offline)
+    _, output = train_by(
+        command, *more, f"project={tmp_path}", host=host, env=UTF8 | offline, files=files
+    )
     assert output.count("is served by shm") == (host.gpus > 1)
     assert "CUDA:0 (simgpu" in output
     epochs = list(csv.DictReader((tmp_path / "train" / "results.csv").read_text().splitlines()))

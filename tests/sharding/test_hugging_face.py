@@ -8,6 +8,7 @@ import torch
 
 from tests.core.intercept.test_serving import WINDOWS_PC, train
 from tests.sharding import plain
+from tests.support.docs import documented
 from tests.support.processes import ROOT, Job
 
 pytestmark = pytest.mark.hugging_face
@@ -78,3 +79,13 @@ def test_the_example_learns_saves_for_transformers_and_resumes(tiny, flags):
     resumed = finetune(tiny, "--steps=31", f"--resume={tiny / 'saved.ckpt'}", *flags)
     assert list(resumed) == [30]
     assert resumed[30] < 0.2
+
+
+def test_the_examples_command_in_the_docs(tiny):
+    words = documented("python examples/finetune_lightning.py book.txt --strategy split --chunks 4")
+    small = f"--model={tiny}", "--length=8", "--rate=0.02", "--steps=10"
+    with Job(host=WINDOWS_PC, env={"HF_HUB_OFFLINE": 1}) as job:
+        (tiny / "text.txt").rename(job.folder / "book.txt")
+        process = job.start(ROOT / words[1], *words[2:], *small)
+        job.wait()
+        assert (process.returncode, "split over 2 GPUs" in job.output()) == (0, True)

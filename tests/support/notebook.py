@@ -11,14 +11,20 @@ from tests.support.processes import TIMEOUT, Job, wait_until
 
 
 class Kernel:
-    def __init__(self, job):
+    def __init__(self, job, python=None):
         self.job = job
         file, _ = write_connection_file(str(job.folder / "kernel.json"), ip="127.0.0.1")
-        self.process = job.start("-m", "ipykernel_launcher", "-f", file)
+        self.process = job.start("-m", "ipykernel_launcher", "-f", file, python=python)
         self.client = BlockingKernelClient(connection_file=file)
         self.client.load_connection_file()
         self.client.start_channels()
         wait_until(self._answers, TIMEOUT)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.stop_channels()
 
     def _answers(self):
         assert self.process.poll() is None
@@ -48,10 +54,7 @@ class Kernel:
 
 @contextlib.contextmanager
 def notebook(host, first_cell):
-    with Job(host=host, env={"PYTHONIOENCODING": "utf-8"}) as job:  # It prints its folder.
-        kernel = Kernel(job)
-        try:
-            kernel.succeed(first_cell)
-            yield kernel
-        finally:
-            kernel.client.stop_channels()
+    utf8 = {"PYTHONIOENCODING": "utf-8"}  # It prints its folder.
+    with Job(host=host, env=utf8) as job, Kernel(job) as kernel:
+        kernel.succeed(first_cell)
+        yield kernel

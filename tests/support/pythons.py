@@ -9,8 +9,17 @@ from pathlib import Path
 import pytest
 
 import anyreduce
+from tests.support.processes import ROOT
 
 _PATH = [str(Path(anyreduce.__file__).parents[1]), *filter(None, sys.path)]
+# pip may use only what is here. For pip, "0" switches build isolation off.
+OFFLINE_PIP = {"PIP_NO_INDEX": 1, "PIP_NO_BUILD_ISOLATION": 0, "PYTHONIOENCODING": "utf-8"}
+_SOURCE = "pyproject.toml", "README.md", "plugins", "rllib_ext", "lightning_ext", "tools"
+
+
+def copy_the_source(folder):
+    for name in _SOURCE:
+        (shutil.copy if "." in name else shutil.copytree)(ROOT / name, folder / name)
 
 
 def site_packages(prefix):

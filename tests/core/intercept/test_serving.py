@@ -1,14 +1,19 @@
 """Scripts that ask for NCCL, unedited, against one process."""
 
 import json
+import os
+import runpy
+import shutil
 import sys
 
 import pytest
 import torch
 
+import anyreduce
 from tests.core.intercept.scripts import regression
+from tests.support.docs import documented
 from tests.support.machines import CPU, Host, weights
-from tests.support.processes import ROOT, Job
+from tests.support.processes import ROOT, Job, run
 
 SCRIPTS = ROOT / "tests" / "core" / "intercept" / "scripts"
 WINDOWS_PC = Host(2, nccl="absent", gloo="no-transport")
@@ -17,13 +22,19 @@ TORCHRUN = "python -m torch.distributed.run --nproc_per_node=2"
 SERVED = 'anyreduce: init_process_group("nccl") is served by shm: torch was built without NCCL'
 
 
-def train(*arguments, host=WINDOWS_PC, env=None, under=("-m", "anyreduce", "run")):
-    """What each rank saved, and the output."""
+def train(*arguments, host=WINDOWS_PC, env=None, under=("-m", "anyreduce", "run"), files=None):
+    """What each rank saved, and the output. `files` are copied to its folder, under new names."""
     with Job(host=host, env=env) as job:
+        for name, path in (files or {}).items():
+            shutil.copy(path, job.folder / name)
         process = job.start(*under, *arguments)
         job.wait()
         assert process.returncode == 0
         return [torch.load(path) for path in sorted(job.folder.glob("rank-*.pt"))], job.output()
+
+
+def train_by(command, *more, **options):
+    return train(*command, *more, under=["-m"], **options)
 
 
 def assert_as_one_process(ranks, devices=("cuda:0", "cuda:1")):
@@ -58,9 +69,20 @@ def test_accelerate(launcher):
 
 
 @pytest.mark.hugging_face
-def test_the_hugging_face_trainer():
+@pytest.mark.parametrize(
+    "command",
+    [
+        documented("anyreduce run -n 2 train.py"),
+        documented("anyreduce run --stats -n 2 train.py"),
+        documented("anyreduce run accelerate launch --multi_gpu --num_processes=2 train.py"),
+    ],
+    ids=["-n", "--stats", "accelerate"],
+)
+def test_the_hugging_face_trainer(command):
     offline = {"HF_HUB_OFFLINE": 1}
-    ranks, output = train("-n2", SCRIPTS / "with_trainer.py", env=offline)
+    files = {"train.py": SCRIPTS / "with_trainer.py", "regression.py": SCRIPTS / "regression.py"}
+    ranks, output = train_by(command, env=offline, files=files)
+    assert ("on transfers" in output) == ("--stats" in command)
     (alone,), _ = train(SCRIPTS / "with_trainer.py", host=CPU, env=offline, under=())
     assert [rank["device"] for rank in ranks] == ["cuda:0", "cuda:1"]
     assert (alone["weights"] - alone["before"]).abs().max() > 1e-3
@@ -161,6 +183,25 @@ def test_the_backend_can_be_named():
     ranks, output = train("-n2", SCRIPTS / "plain_ddp.py", NCCL, host=host, env=gloo)
     assert_as_one_process(ranks)
     assert "is served by gloo: ANYREDUCE_BACKEND=gloo asks for it" in output
+
+
+@pytest.mark.exhaustive
+def test_the_reduction_can_be_named():
+    script, env = SCRIPTS / "plain_ddp.py", {"ANYREDUCE_REDUCTION": "CPU "}
+    ranks, output = train("-n2", script, NCCL, host=Host(2, nccl="working"), env=env)
+    assert_as_one_process(ranks)
+    assert "is served by shm: ANYREDUCE_REDUCTION=cpu asks for it" in output
+
+
+def train_over_nccl():
+    sys.argv[1:], sys.path[:0] = [NCCL], [str(SCRIPTS)]
+    runpy.run_path(str(SCRIPTS / "plain_ddp.py"))
+    return torch.load(f"rank-{os.environ['RANK']}.pt")
+
+
+@pytest.mark.exhaustive
+def test_a_function_that_asks_for_nccl_inside_launch():
+    assert_as_one_process(run(anyreduce.launch, train_over_nccl, host=WINDOWS_PC))
 
 
 @pytest.mark.wine
