@@ -168,7 +168,12 @@ def test_no_import_by_name_hides_a_circle_from_the_linter():
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module")
         if "anyreduce" in ast.unparse(node)
     }
-    assert by_name == {"__init__.py", "_intercept/hooks.py", "_discovery.py"}
+    assert by_name == {
+        "__init__.py",
+        "_intercept/hooks.py",
+        "_cli/verify/child.py",
+        "_discovery.py",
+    }
 
 
 def test_the_adapters_use_every_name_of_their_interface():

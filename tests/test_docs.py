@@ -152,6 +152,7 @@ def run_in_other_lanes():
     return {tuple(shlex.split(line)) for line in lines}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform == "win32", reason="its torchrun is a script")
 @pytest.mark.xdist_group("ray")
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p) and p not in FOR_DEVELOPERS])

@@ -2,7 +2,7 @@
 
 import subprocess
 
-EXHAUSTIVE_SLICES = 15
+EXHAUSTIVE_SLICES = 16
 # Every minor release but the newest, which the tiers run on.
 OLDER_RAYS = [f"2.{minor}" for minor in range(41, 61)]
 # Of these, only the tests marked `wine` run there.

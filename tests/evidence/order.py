@@ -1,6 +1,6 @@
 """The order of the checks. Each entry holds words that are all in the name of a check."""
 
-# These have never passed on a card, or not on today's code. The most valuable are first.
+# These have never passed on a card, or have changed since. The most valuable are first.
 FIRST = [
     "test_streams.py one_card",
     "core/split/",
@@ -21,6 +21,7 @@ FIRST = [
     "test_resuming.py",
     "test_restarts.py test_ppo",
     "test_anyreduce_test_passes",
+    "test_doctor_finds",
     "test_unedited.py",
     "test_starting.py",
     "two_cards nccl",
@@ -41,7 +42,6 @@ PASSED = [
     "test_masks_as_the_driver_reads_them",
     "test_gpus_are_counted_as_torch",
     "test_tensors_that_share_memory",
-    "test_doctor_finds",
     "test_no_copy_overtakes one_card",
     "test_conformance.py gpus=1",
     "test_ddp_matches one_card",

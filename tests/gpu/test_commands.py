@@ -33,7 +33,11 @@ def test_anyreduce_test_passes():
 
 
 def test_doctor_finds_every_gpu_usable_and_shm_working():
-    diagnosis = report_of("doctor")["diagnosis"]
+    report = report_of("doctor")
+    diagnosis, cards = report["diagnosis"], report["findings"]["cards"]
+    assert [card["device"] for card in cards] == GPUS
+    for name in "copy_bytes_per_second", "copy_engines", "pcie_lanes":
+        assert all(card[name] for card in cards), name
     assert sorted(gpu["device"] for gpu in diagnosis["gpus"] if gpu["state"] == "usable") == GPUS
     assert {each["backend"]: each["state"] for each in diagnosis["backends"]}["shm"] == "works"
 

@@ -1,8 +1,11 @@
 """PPO trains where it was asked to, judged by the parameters themselves."""
 
+import os
+from unittest import mock
+
 import pytest
 
-from anyreduce_rllib import configure
+from anyreduce_rllib import configure, plan_of
 from tests.rllib.runs import (
     OLD_RAY,
     assert_trained_as_one_model,
@@ -76,3 +79,17 @@ def test_two_cpu_learners_adapt_to_their_mean_kl_divergence(in_cluster):
     assert_trained_as_one_model(before, after, ["cpu", "cpu"])
     # Older Rays adapt only within an update.
     assert factors == pytest.approx([1 if OLD_RAY else 1.5] * 2)
+
+
+def plan_under(variables):
+    """The cluster has started without them."""
+    config = configure(small_ppo(num_learners=2))
+    with mock.patch.dict(os.environ, variables), running(config.build_algo()) as algorithm:
+        return plan_of(algorithm)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("host", [CPU], ids=str)
+def test_the_drivers_variables_reach_the_learners(in_cluster):
+    assert in_cluster(plan_under, {"ANYREDUCE_REDUCTION": "sharded"}).reduction == "sharded"
+    assert in_cluster(plan_under, {"ANYREDUCE_BACKEND": "gloo"}).backend == "gloo"

@@ -20,7 +20,6 @@ from tests.core.intercept.test_serving import (
 from tests.support.machines import CPU, weights
 from tests.support.processes import caught, run_ranks
 
-pytestmark = pytest.mark.exhaustive
 NAMED = json.dumps({"backend": "anyreduce"})
 
 

@@ -14,7 +14,7 @@ from tests.support.notebook import notebook
 pytestmark = pytest.mark.hugging_face
 FIRST_CELL = f"""
     import os, runpy, sys
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")
     sys.path.append({str(SCRIPTS)!r})
 
     def train(script):

@@ -15,8 +15,6 @@ from tests.core.intercept.test_serving import SCRIPTS, WINDOWS_PC, assert_as_one
 from tests.support.machines import CPU, Host, weights
 from tests.support.processes import Job, run, run_ranks, serve
 
-pytestmark = pytest.mark.exhaustive
-
 
 def listen():
     heard = []
@@ -39,7 +37,12 @@ def train_in_one_process(served=True):
 
 
 @pytest.mark.parametrize(
-    "host", [pytest.param(Host(2), marks=pytest.mark.gpu), Host(2, distributed=False)], ids=str
+    "host",
+    [
+        pytest.param(Host(2), marks=pytest.mark.gpu),
+        pytest.param(Host(2, distributed=False), marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
 )
 def test_data_parallel_is_told_once_what_would_help(host):
     trained, (line,) = run(train_in_one_process, host=host, cards_each=2)
@@ -49,6 +52,7 @@ def test_data_parallel_is_told_once_what_would_help(host):
     assert ("anyreduce run -n 2" in line) == host.distributed
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("nccl", ["working", "absent"])
 def test_data_parallel_is_right_where_direct_copies_are_broken(nccl):
     options = {"host": Host(2, nccl=nccl, peer_copies="corrupt"), "cards_each": 2}
@@ -128,6 +132,7 @@ def start_fsdp(opening):
 @pytest.mark.parametrize(
     ("opening", "host"), [("init", CPU), ("served", Host(2, nccl="working"))], ids=["cpu", "nccl"]
 )
+@pytest.mark.exhaustive
 def test_fsdp_with_no_layers_named(opening, host):
     first, second = run_ranks(start_fsdp, 2, opening, host=host)
     assert not any(second.values())

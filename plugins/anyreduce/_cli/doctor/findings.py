@@ -8,6 +8,7 @@ import msgspec
 from anyreduce._intercept.enabling import State
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+_Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Card:
 
     device: str
     memory_bytes: _Count
-    speed: float | None = None  # Of a float32 matrix product, where the fastest GPU has 1.
+    speed: _Fraction | None = None  # Of a float32 matrix product, over the fastest GPU's.
     copy_bytes_per_second: _Count | None = None  # To and from pinned memory, one way at a time.
     copy_engines: int | None = None
     pcie_generation: int | None = None  # The highest that both the card and its slot have.
