@@ -41,7 +41,8 @@ def _advice(gpus: int) -> str:
     accelerate = sys.modules.get("accelerate.state")
     if not (accelerate and accelerate.is_initialized()):
         other = f" If the script has a mode for torchrun, {start} instead."
-        return f"Write {_SPLIT} in its place.{other * (can_start_ranks and not in_notebook)}"
+        other *= can_start_ranks and not in_notebook
+        return f"Write {_SPLIT} in its place, with chunks=4 to keep the GPUs busy.{other}"
     if can_start_ranks:
         return f"For a process on each GPU, {start}. The batch size stays the same."
     return f"Give the trainer {_SPLIT}, and it will not use DataParallel."
