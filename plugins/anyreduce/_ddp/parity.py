@@ -74,11 +74,11 @@ def train(model: nn.Module, batch: Tensor) -> None:
 
 def weights_of(model: nn.Module) -> Weights:
     """Copy the weights to the host. Those that FSDP has sharded are gathered."""
-    whole = (
-        (name, getattr(each, "full_tensor", each.detach)())
-        for name, each in model.named_parameters()
-    )
-    return {name: each.detach().to("cpu", copy=True) for name, each in whole}
+    weights = {}
+    for name, each in model.named_parameters():
+        whole = each.full_tensor() if hasattr(each, "full_tensor") else each
+        weights[name] = whole.detach().to("cpu", copy=True)
+    return weights
 
 
 def compare_with_one_process(ranks: Sequence[Trained]) -> tuple[float, str | None]:

@@ -4,7 +4,6 @@ It is installed in the middle of `import torch`, so it does not import torch at 
 """
 
 import functools
-import math
 import platform
 import sys
 import time
@@ -18,7 +17,7 @@ _SETTING = (
     'Sysmem Fallback" in the NVIDIA Control Panel, under "Manage 3D settings".'
 )
 
-_steps, _last_look, _is_done = 0, -math.inf, False
+_steps, _last_look, _is_done = 0, 0.0, False
 
 
 @functools.cache

@@ -22,11 +22,7 @@ _CONTAINER_CGROUPS = {"kubepods": "Kubernetes", "docker": "Docker", "lxc": "LXC"
 # Where WSL and ROCm put the tools, which is often not on PATH.
 _MORE_FOLDERS = ("/usr/lib/wsl/lib", "/opt/rocm/bin")
 _NVIDIA_QUERY = ("--query-gpu=index,uuid,driver_version,name", "--format=csv,noheader")
-_LINK_FIELDS = {
-    "pcie.link.gen.max": "pcie_generation",
-    "pcie.link.width.current": "pcie_lanes",
-    "driver_model.current": "driver_model",
-}
+_LINK_FIELDS = "index,pcie.link.gen.max,pcie.link.width.current,driver_model.current"
 
 
 def describe_system() -> System:
@@ -74,15 +70,17 @@ def ask_driver(system: System, timeout: float) -> Driver | None:
 
 def ask_for_links(timeout: float) -> dict[str | None, dict[str, Any]]:
     """Return the fields of a Card that nvidia-smi knows, by its number for the GPU."""
-    query = f"--query-gpu=index,{','.join(_LINK_FIELDS)}", _NVIDIA_QUERY[1]
+    query = f"--query-gpu={_LINK_FIELDS}", _NVIDIA_QUERY[1]
     lines = _run([tool, *query], timeout)[0] if (tool := _find_tool("nvidia-smi")) else []
     # For what it does not know, it prints "[N/A]" or the like.
     pattern = r"(\d+), (?:(\d+)|[^,]*), (?:(\d+)|[^,]*), (?:([A-Z]{3,})|.*)"
     rows = (match.groups() for line in lines if (match := re.fullmatch(pattern, line)))
     return {
-        gpu: dict(
-            zip(_LINK_FIELDS.values(), (gen and int(gen), lanes and int(lanes), model), strict=True)
-        )
+        gpu: {
+            "pcie_generation": gen and int(gen),
+            "pcie_lanes": lanes and int(lanes),
+            "driver_model": model,
+        }
         for gpu, gen, lanes, model in rows
     }
 

@@ -129,9 +129,8 @@ def _lines_to_paste(diagnosis: Diagnosis) -> str:
 def _verdict(diagnosis: Diagnosis) -> str:
     if not (verdict := diagnosis.verdict):
         has_gpu = any(gpu.state == USABLE for gpu in diagnosis.gpus)
-        meanwhile = " Until then, there is only the CPU." * (
-            bool(diagnosis.backends) and not has_gpu
-        )
+        only_the_cpu = diagnosis.backends and not has_gpu
+        meanwhile = " Until then, there is only the CPU." if only_the_cpu else ""
         return f"Fix that, and run doctor again.{meanwhile}"
     state = "Training works, but see the warning." if diagnosis.risks else "Nothing needs doing."
     return f"{fill(f'{state} {verdict.reason}')}\n  {verdict.line}"
