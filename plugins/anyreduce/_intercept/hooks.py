@@ -14,7 +14,7 @@ import wrapt
 
 from anyreduce._devices import spills
 from anyreduce._errors import DependencyError
-from anyreduce._intercept import idle_gpus, notebooks, stores
+from anyreduce._intercept import direct_copies, idle_gpus, notebooks, stores
 from anyreduce._intercept.availability import answer_callers, explain_answer
 from anyreduce._intercept.callers import is_being_imported
 from anyreduce._log import print_to_stderr
@@ -24,7 +24,7 @@ from anyreduce._process.job import EXITS_VARIABLE, JOB_VARIABLE, SECONDARY, mark
 from anyreduce._process.shutdown import uncaught_error
 from anyreduce._process.supervisor import is_secondary
 from anyreduce._table import install_on_import
-from anyreduce._torch.table import DATA_PARALLEL, SERVED, SERVED_LAUNCHER
+from anyreduce._torch.table import BETWEEN_GPUS, DATA_PARALLEL, SERVED, SERVED_LAUNCHER
 from anyreduce._versions import ADAPTERS
 
 _LIGHTNING_PACKAGES = {*ADAPTERS["lightning"], "lightning_fabric"}
@@ -39,6 +39,7 @@ def install() -> Callable[[], None]:
         wrapt.register_post_import_hook(_import_rllib_adapter, "ray.rllib")
         wrapt.register_post_import_hook(_watch_optimizers, "torch.optim")
         install_on_import(DATA_PARALLEL, {"DataParallel.__init__": _init_data_parallel})
+        install_on_import(BETWEEN_GPUS, direct_copies.HANDLERS)
         for package in _LIGHTNING_PACKAGES - sys.modules.keys():  # Else it is half-way.
             wrapt.register_post_import_hook(_import_lightning_adapter, package)
     return _at_exit
@@ -66,9 +67,10 @@ def _open_group(*args: Any, **kwargs: Any) -> Any:
 def _init_data_parallel(stock: Stock, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
     stock(wrapper, *args, **kwargs)
     if len(wrapper.device_ids) > 1 and wrapper.src_device_obj.type == "cuda":
-        from anyreduce._intercept.data_parallel import serve
+        from anyreduce._intercept.data_parallel import advise
 
-        serve(wrapper)
+        advise(len(wrapper.device_ids))
+        idle_gpus.note_data_parallel()
 
 
 def _watch_optimizers(optim: ModuleType) -> None:

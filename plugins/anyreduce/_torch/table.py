@@ -109,12 +109,12 @@ SERVED_LAUNCHER = [
 ]
 _DP = "torch.nn.parallel.data_parallel:DataParallel"
 DATA_PARALLEL = [Patch(_DP, "__init__", "To say what would help")]
-DATA_PARALLEL_CALLS = [Patch(_DP, "scatter", "To try direct copies before the first of them")]
-_PAST_NCCL = "NCCL would take the same broken path"
-DATA_PARALLEL_COPIES = [
-    Patch("torch.nn.parallel.comm", "broadcast_coalesced", _PAST_NCCL),
-    Patch("torch.cuda.nccl", "is_available", _PAST_NCCL),
+_TRY_COPIES = "To try direct copies before the first of them"
+BETWEEN_GPUS = [
+    Patch("torch.nn.parallel.comm", "scatter broadcast_coalesced", _TRY_COPIES),
+    Patch("accelerate.big_modeling", "dispatch_model", _TRY_COPIES, takes="model device_map"),
 ]
+PAST_NCCL = [Patch("torch.cuda.nccl", "is_available", "NCCL would take the same broken path")]
 SERVED_GROUP = [
     Patch(_DDP, "__init__", "Lightning builds DDP on a stream that it never waits for"),
     Name(_C10D, "_update_default_pg", "Our check, and a Group, need the default group early"),
@@ -179,10 +179,14 @@ TABLE: Table = {
     "Once a group of ours has a library's name": BORROWED_NAME,
     "While a group is open, on a build without torch.distributed": OUR_AVERAGING,
     "Once a model has been split": SPLIT,
-    "For a split or a served DataParallel, if direct copies are broken": BROKEN_COPIES,
-    "The same, for DataParallel alone": DATA_PARALLEL_COPIES,
-    "Under `anyreduce run`, `enable` or `launch()`": [*SERVED, *SERVED_LAUNCHER, *DATA_PARALLEL],
-    "The same, once the script has a DataParallel over several GPUs": DATA_PARALLEL_CALLS,
+    "For a split or a served program, if direct copies are broken": BROKEN_COPIES,
+    "The same, for a served program alone": PAST_NCCL,
+    "Under `anyreduce run`, `enable` or `launch()`": [
+        *SERVED,
+        *SERVED_LAUNCHER,
+        *DATA_PARALLEL,
+        *BETWEEN_GPUS,
+    ],
     "When served, once the script opens a group": SERVED_GROUP,
     "The same, until an NCCL group's first collective": UNCHECKED_NCCL,
     "When served, on a build without torch.distributed": SERVED_ALONE,

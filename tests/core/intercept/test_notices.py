@@ -1,6 +1,7 @@
 """Where anyreduce cannot help a job as it was started, it says what will."""
 
 import copy
+import functools
 import logging
 
 import pytest
@@ -61,6 +62,35 @@ def test_data_parallel_is_right_where_direct_copies_are_broken(nccl):
     assert "copies between the GPUs go through the host" in heard[1]
     stock, _ = run(train_in_one_process, False, **options)
     assert (stock["weights"] - trained["weights"]).abs().max() > 0.01
+
+
+def train_across_gpus(way, served):
+    if served:
+        hooks.install()
+    model = regression.make_model(0)
+    if way == "device_map":
+        import accelerate
+
+        call = accelerate.dispatch_model(model, {"0": 0, "1": 0, "2": "cuda:1"})
+    else:
+        call = functools.partial(nn.parallel.data_parallel, model.cuda())
+        call.parameters = model.parameters
+    regression.train(call, regression.samples().cuda())
+    return {"weights": weights(model), "device": "cuda:0"}
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        pytest.param("function", marks=pytest.mark.exhaustive),
+        pytest.param("device_map", marks=pytest.mark.hugging_face),
+    ],
+)
+def test_other_ways_across_gpus_are_right_where_direct_copies_are_broken(way):
+    options = {"host": Host(2, peer_copies="corrupt"), "cards_each": 2}
+    served, stock = (run(train_across_gpus, way, each, **options) for each in (True, False))
+    assert_as_one_process([served], devices=("cuda:0",))
+    assert (stock["weights"] - served["weights"]).abs().max() > 0.01
 
 
 def use_one_card_of_two():

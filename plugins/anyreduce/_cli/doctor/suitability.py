@@ -44,8 +44,8 @@ def find_risks(findings: Findings) -> list[Problem]:
             "hang or give wrong results with no error."
         )
         fix = (
-            "Switch off the IOMMU (VT-d, AMD-Vi) or ACS in the BIOS. shm, split() and a "
-            "DataParallel under `anyreduce run` avoid those copies, but device_map does not."
+            "Switch off the IOMMU (VT-d, AMD-Vi) or ACS in the BIOS. Until then, use split(), "
+            "or start the program with `anyreduce run`, which sends those two through the host."
         )
         risks.append(Problem(cause, fix))
     return risks
