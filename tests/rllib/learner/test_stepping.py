@@ -99,7 +99,9 @@ def train_ppo(config, episodes, *, ours):
 
 def compare_ppo():
     config = small_ppo().rl_module(model_config={"fcnet_hiddens": [16, 16]}).debugging(seed=0)
+    torch.manual_seed(0)  # On Ray 2.41, the config's seed reaches neither the module nor the env.
     runner = SingleAgentEnvRunner(config=config)
+    runner.env.reset(seed=0)
     episodes = runner.sample(num_timesteps=128)
     config.rl_module(rl_module_spec=config.get_multi_rl_module_spec(spaces=runner.get_spaces()))
     return {
